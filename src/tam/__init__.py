@@ -1,0 +1,41 @@
+"""Toroidal attention: tokens on a ring, several rings in a stack."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tam.config import TorusConfig
+from tam.errors import TamError
+
+if TYPE_CHECKING:
+    from tam.functional import toroidal_attention
+    from tam.hosts.loading import load
+    from tam.hosts.replace import replace_attention
+    from tam.modules import ToroidalAttention
+
+__version__ = "0.1.0"
+__all__ = [
+    "TamError",
+    "ToroidalAttention",
+    "TorusConfig",
+    "load",
+    "replace_attention",
+    "toroidal_attention",
+]
+
+# Imported on first use: the attention needs only torch, and `--help` not even that.
+_HOMES = {
+    "ToroidalAttention": "tam.modules",
+    "toroidal_attention": "tam.functional",
+    "load": "tam.hosts.loading",
+    "replace_attention": "tam.hosts.replace",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tam' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

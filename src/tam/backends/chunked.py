@@ -1,0 +1,104 @@
+"""The readable backend: matmul and softmax over chunks of queries, recomputed in backward.
+
+It is the one that can return or edit attention weights. Shapes: see `tam.platters`.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from tam.backends.problem import Problem
+
+SCORES_PER_CHUNK = {"cpu": 2**22, "cuda": 2**26}
+MAX_CHUNK = 128
+
+
+def attend(problem: Problem) -> Tensor:
+    exact = _prepared(problem)
+
+    def chunk_output(rows: slice) -> Tensor:
+        return _mix(exact, *_weights(exact, rows))
+
+    if problem.needs_grad:
+        outputs = [checkpoint(chunk_output, rows, use_reentrant=False) for rows in _chunks(exact)]
+    else:
+        outputs = [chunk_output(rows) for rows in _chunks(exact)]
+    return torch.cat(outputs, dim=-2).to(problem.q.dtype)
+
+
+def attend_with_weights(
+    problem: Problem, reduce: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The output, and the weights after `reduce` has made each chunk's (…, queries, Nk)."""
+    outputs, reduced = [], []
+    with torch.autocast(problem.q.device.type, enabled=False):
+        exact = _prepared(problem)
+        for rows in _chunks(exact):
+            weights, keys = _weights(exact, rows)
+            outputs.append(_mix(exact, weights, keys))
+            reduced.append(F.pad(reduce(weights), (keys.start, problem.n_keys - keys.stop)))
+    return torch.cat(outputs, dim=-2).to(problem.q.dtype), torch.cat(reduced, dim=-2)
+
+
+def attend_edited(problem: Problem, edit: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """The output and all weights (B, G, D, R, Nq, D, Nk), after `edit` has changed the weights."""
+    with torch.autocast(problem.q.device.type, enabled=False):
+        exact = _prepared(problem)
+        weights, keys = _weights(exact, slice(None))
+        weights = edit(F.pad(weights, (keys.start, problem.n_keys - keys.stop)))
+        return _mix(exact, weights, range(problem.n_keys)).to(problem.q.dtype), weights
+
+
+def _prepared(problem: Problem) -> Problem:
+    q, k, v = (x.to(problem.score_dtype) for x in (problem.q, problem.k, problem.v))
+    return replace(problem, q=q, k=k, v=v).twisted()
+
+
+def _chunks(problem: Problem) -> list[slice]:
+    scores_per_query = problem.q.shape[:4].numel() * problem.depth * problem.n_keys
+    budget = SCORES_PER_CHUNK.get(problem.q.device.type, SCORES_PER_CHUNK["cpu"])
+    size = max(1, min(MAX_CHUNK, budget // max(1, scores_per_query)))
+    return [slice(start, start + size) for start in range(0, problem.n_queries, size)]
+
+
+def _weights(problem: Problem, rows: slice) -> tuple[Tensor, range]:
+    """Softmax weights (B, G, D, R, queries, D, keys), and the stretch of keys that they cover."""
+    queries, device = problem.positions(rows), problem.q.device
+    q = problem.q[..., rows, :] * problem.scale
+    reached = [(span, span.keys(queries, problem.n_keys)) for span in problem.spans(MAX_CHUNK)]
+    reached = [(span, keys) for span, keys in reached if keys]
+    covered = range(min(k.start for _, k in reached), max(k.stop for _, k in reached))
+
+    scores = q.new_full((*q.shape[:-1], problem.depth, len(covered)), -torch.inf)
+    i = torch.arange(queries.start, queries.stop, device=device)
+    for span, keys in reached:
+        d = i[:, None] - torch.arange(keys.start, keys.stop, device=device)
+        bias = problem.ring.bias(d, span, problem.strength, q.dtype)[:, None, :]
+        bias = bias + problem.platter_bias()[:, None, None, :, None]
+        k = problem.k[:, :, :, 0, keys.start : keys.stop]
+        lap = torch.einsum("bgprie,bgsje->bgprisj", problem.advance(q, span.shift), k) + bias
+        # Neighbouring laps share the keys on their border. Each (query, key) is in at most one.
+        columns = slice(keys.start - covered.start, keys.stop - covered.start)
+        scores[..., columns] = torch.where(bias > -torch.inf, lap, scores[..., columns])
+
+    if problem.mask is not None:
+        allowed = problem.mask[:, None, None, None, rows, None, covered.start : covered.stop]
+        scores = scores.masked_fill(~allowed, -torch.inf)
+    scores = scores.flatten(-2)
+    if problem.mask is None:  # every query sees at least itself
+        weights = scores.softmax(-1)
+    else:
+        blind = scores.isneginf().all(-1, keepdim=True)
+        weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    return weights.unflatten(-1, (problem.depth, -1)), covered
+
+
+def _mix(problem: Problem, weights: Tensor, keys: range) -> Tensor:
+    if problem.dropout:
+        weights = F.dropout(weights, problem.dropout)
+    v = problem.v[:, :, :, 0, keys.start : keys.stop]
+    return torch.einsum("bgprisj,bgsje->bgprie", weights, v)

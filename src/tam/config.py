@@ -1,0 +1,83 @@
+"""The settings of toroidal attention, declared once for the API, YAML, flags and checkpoints."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
+
+from tam.errors import TamError, check_choice, check_nonnegative, check_whole
+
+Layout = Literal["heads", "channels"]
+FusionMode = Literal["low_rank", "attention", "mean"]
+Twist = Literal["orthogonal", "standard", "none"]
+Backend = Literal["sdpa", "chunked", "flash2"]
+
+DEFAULT_PERIOD = 2048
+
+
+@dataclass(frozen=True)
+class TorusConfig:
+    """Settings of toroidal attention.
+
+    Args:
+        depth: Number of platters, D.
+        lambda_distance: Strength of the distance penalty.
+        period: Ring length. None: the host's context length, or 2048 without a host.
+        collar: Nearest offsets that never wrap. None: period / 4 in a host, or 0 without one.
+        window_size: Keys further away than this are hidden.
+        wrap: False makes the ring a line.
+        layout: What a platter is made of.
+        fusion_mode: How the platters' outputs are mixed.
+        fusion_rank: Rank of low_rank fusion. None: max(1, depth // 4).
+        pe: The twist that tells platters apart.
+        backend: The implementation. All compute the same function.
+    """
+
+    depth: int = 4
+    lambda_distance: float = 0.1
+    period: int | None = None
+    collar: int | None = None
+    window_size: int | None = None
+    wrap: bool = True
+    layout: Layout = "heads"
+    fusion_mode: FusionMode = "low_rank"
+    fusion_rank: int | None = None
+    pe: Twist = "orthogonal"
+    backend: Backend = "sdpa"
+
+    def __post_init__(self) -> None:
+        check_whole("depth", self.depth)
+        check_nonnegative("lambda_distance", self.lambda_distance)
+        for name, minimum in (("period", 1), ("collar", 0), ("window_size", 0), ("fusion_rank", 1)):
+            if getattr(self, name) is not None:
+                check_whole(name, getattr(self, name), minimum)
+        if not isinstance(self.wrap, bool):
+            raise TamError(f"wrap must be true or false, not {self.wrap!r}.")
+        check_choice("layout", self.layout, get_args(Layout))
+        check_choice("fusion_mode", self.fusion_mode, get_args(FusionMode))
+        check_choice("pe", self.pe, get_args(Twist))
+        check_choice("backend", self.backend, get_args(Backend))
+        if self.period is not None and self.collar is not None and self.collar >= self.period:
+            raise TamError(f"collar {self.collar} must be smaller than period {self.period}.")
+        if self.fusion_rank is not None and self.fusion_rank > self.depth:
+            raise TamError(f"fusion_rank {self.fusion_rank} must be at most depth {self.depth}.")
+
+
+def resolve(config: TorusConfig, host_context: int | None = None) -> TorusConfig:
+    """Fill in the settings left as None, for a host of that context length or for no host."""
+    period = config.period or host_context or DEFAULT_PERIOD
+    collar = config.collar
+    if collar is None:
+        collar = period // 4 if host_context else 0
+    rank = config.fusion_rank or max(1, config.depth // 4)
+    return replace(config, period=period, collar=collar, fusion_rank=rank)
+
+
+def platter_width(config: TorusConfig, kv_heads: int, head_width: int) -> int:
+    """Channels in one platter. Refuses a depth that does not fit these heads."""
+    by_heads = config.layout == "heads"
+    count, unit = (kv_heads, "KV heads") if by_heads else (head_width, "channels of a head")
+    if count % config.depth:
+        fitting = ", ".join(str(depth) for depth in range(1, count + 1) if count % depth == 0)
+        raise TamError(
+            f"depth {config.depth} does not divide the {count} {unit}. Use one of {fitting}."
+        )
+    return head_width if by_heads else head_width // config.depth

@@ -1,0 +1,160 @@
+"""The modules: `Torus`, which goes inside any attention layer, and a whole layer built on it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from tam.backends import chunked
+from tam.config import TorusConfig, platter_width, resolve
+from tam.errors import TamError, check_whole
+from tam.functional import pose, solve
+from tam.fusion import build_fusion
+from tam.geometry import Ring
+from tam.platters import stack, unstack, weights_by_head
+from tam.positions import precise, turn, twist_angles, usual_frequencies, whole_harmonics
+
+
+class Torus(nn.Module):
+    """Twist, the operation and fusion: all that lies between the projections.
+
+    Attributes:
+        weights_hook: If set, it is shown the weights (B, G, D, R, Nq, D, Nk) after the softmax, and
+            what it returns is used in their place. They are all held at once, so keep inputs short.
+    """
+
+    def __init__(self, config: TorusConfig, width: int, frequencies: Tensor) -> None:
+        super().__init__()
+        self.config = config
+        self.twist = twist_angles(config, frequencies)
+        self.fusion = build_fusion(config, width)
+        self.weights_hook: Callable[[Tensor], Tensor] | None = None
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        causal: bool = True,
+        mask: Tensor | None = None,
+        scale: float | None = None,
+        inv_freq: Tensor | None = None,
+        dropout: float = 0.0,
+        return_attention: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output (B, H, Nq, E) and, on request, token-level weights (B, H, Nq, Nk)."""
+        problem = pose(
+            q, k, v, self.config,
+            causal=causal, mask=mask, scale=scale, inv_freq=inv_freq,
+            twist=self.twist, dropout=dropout,
+        )  # fmt: skip
+        weights = None
+        if self.weights_hook is not None:
+            out, weights = chunked.attend_edited(problem, self.weights_hook)
+            weights = weights_by_head(weights, self.config)
+        elif return_attention:
+            out, weights = chunked.attend_with_weights(
+                problem, lambda chunk: weights_by_head(chunk, self.config)
+            )
+        else:
+            out = solve(problem, self.config)
+        return unstack(self.fusion(out), self.config), weights if return_attention else None
+
+    def extra_repr(self) -> str:
+        return repr(self.config)
+
+
+class ToroidalAttention(nn.Module):
+    """A whole layer: projections, rotary positions, twist, attention, fusion, output projection.
+
+    Args:
+        d_model: Width of the input and the output.
+        n_heads: Query heads.
+        config: The torus. None: the defaults.
+        causal: Hide later tokens.
+        n_kv_heads: Key and value heads. None: one per query head.
+        dropout: Dropout on the attention weights while training.
+        bias: Give the projections a bias.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        n_heads: int,
+        config: TorusConfig | None = None,
+        *,
+        causal: bool = True,
+        n_kv_heads: int | None = None,
+        dropout: float = 0.0,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        n_kv_heads = n_heads if n_kv_heads is None else n_kv_heads
+        for name, value in (("d_model", d_model), ("n_heads", n_heads), ("n_kv_heads", n_kv_heads)):
+            check_whole(name, value)
+        if d_model % n_heads:
+            raise TamError(f"n_heads {n_heads} must divide d_model {d_model}.")
+        if n_heads % n_kv_heads:
+            raise TamError(f"n_kv_heads {n_kv_heads} must divide n_heads {n_heads}.")
+        if not 0 <= dropout < 1:
+            raise TamError(f"dropout must be at least 0 and below 1, not {dropout}.")
+
+        self.config = resolve(config or TorusConfig())
+        self.causal, self.dropout = causal, dropout
+        self.n_kv_heads, self.head_width = n_kv_heads, d_model // n_heads
+        ring = Ring.of(self.config, causal)
+        width = platter_width(self.config, n_kv_heads, self.head_width)
+        usual = usual_frequencies(width // 2)
+        # A line has no ring to close. It keeps the usual frequencies, and so is a fair control.
+        self.frequencies = whole_harmonics(usual, ring.period) if ring.wrap else usual
+
+        self.q_proj = nn.Linear(d_model, d_model, bias=bias)
+        self.k_proj = nn.Linear(d_model, n_kv_heads * self.head_width, bias=bias)
+        self.v_proj = nn.Linear(d_model, n_kv_heads * self.head_width, bias=bias)
+        self.torus = Torus(self.config, width, usual)
+        self.out_proj = nn.Linear(d_model, d_model, bias=bias)
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, return_attention: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Attend over `x` (B, N, d_model).
+
+        `mask` is boolean and broadcasts to (B, 1, N, N); True means visible. `return_attention`
+        adds the weights (B, H, N, N), before dropout, whose rows sum to 1.
+        """
+        if x.ndim != 3 or x.shape[-1] != self.q_proj.in_features:
+            raise TamError(f"x must be (B, N, {self.q_proj.in_features}), not {tuple(x.shape)}.")
+        out, weights = self._attend(*self._project(x), mask, return_attention)
+        return out if weights is None else (out, weights)
+
+    def _project(self, x: Tensor, start: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v by head, for tokens from position `start` on."""
+        q, k, v = (
+            projection(x).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        frequencies = precise(self.frequencies, x.device)
+        positions = torch.arange(start, start + x.shape[1], device=frequencies.device)
+        angles = positions[:, None] * frequencies
+        q, k = (
+            unstack(turn(stack(t, self.config, self.n_kv_heads), angles), self.config)
+            for t in (q, k)
+        )
+        return q, k, v
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, return_attention: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        out, weights = self.torus(
+            q,
+            k,
+            v,
+            causal=self.causal,
+            mask=mask,
+            # Without a collar a lap is a whole period, which whole harmonics do not notice.
+            inv_freq=self.frequencies if self.config.collar else None,
+            dropout=self.dropout if self.training else 0.0,
+            return_attention=return_attention,
+        )
+        return self.out_proj(out.transpose(1, 2).flatten(2)), weights

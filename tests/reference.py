@@ -1,0 +1,162 @@
+"""The definition written out naively in float64, and random cases to hold the backends to it.
+
+It shares no code with the package.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from hypothesis import strategies as st
+
+from tam import TorusConfig, toroidal_attention
+
+
+def rotate(x, angles):
+    r = angles.shape[-1]
+    z = torch.complex(x[..., :r], x[..., r : 2 * r]) * torch.polar(torch.ones_like(angles), angles)
+    return torch.cat([z.real, z.imag, x[..., 2 * r :].expand(*z.shape[:-1], -1)], dim=-1)
+
+
+def naive_attention(q, k, v, config, *, causal=True, mask=None, scale=None, inv_freq=None):
+    q, k, v = q.double(), k.double(), v.double()
+    (batch, heads, n_q, head_width), (_, kv_heads, n_k, _) = q.shape, k.shape
+    depth, period, collar = config.depth, config.period or 2048, config.collar or 0
+
+    d = (torch.arange(n_k - n_q, n_k)[:, None] - torch.arange(n_k)).to(q.device)
+    w = torch.where((d >= 0) & (d < collar), d, collar + (d - collar) % (period - collar))
+    w, rho = (w, torch.minimum(w, period - w)) if config.wrap else (d, d.abs())
+    visible = torch.ones(batch, 1, n_q, n_k, dtype=torch.bool, device=q.device)
+    if mask is not None:
+        visible = visible & mask
+    if causal:
+        visible = visible & (d >= 0)
+    if config.window_size is not None:
+        visible = visible & (rho <= config.window_size)
+    visible = visible[:, 0].repeat(1, 1, depth)
+
+    def one_platter(query, platter, keys, values):
+        query = query[:, :, None, :]
+        if inv_freq is not None:
+            query = rotate(query, (w - d)[..., None] * inv_freq.double().to(q.device))
+        factor = query.shape[-1] ** -0.5 if scale is None else scale
+        scores = [
+            factor * (query * key[:, None]).sum(-1)
+            - config.lambda_distance * (rho.double() / period + abs(platter - other) / depth)
+            for other, key in enumerate(keys)
+        ]
+        weights = torch.cat(scores, -1).masked_fill(~visible, -1e300).softmax(-1) * visible
+        return weights @ torch.cat(values, dim=1)
+
+    outputs = []
+    for head in range(heads):
+        kv = head // (heads // kv_heads)
+        if config.layout == "heads":
+            group = range(kv // depth * depth, (kv // depth + 1) * depth)
+            keys, values = [k[:, h] for h in group], [v[:, h] for h in group]
+            outputs.append(one_platter(q[:, head], kv % depth, keys, values))
+        else:
+            queries, keys, values = (
+                x.split(head_width // depth, -1) for x in (q[:, head], k[:, kv], v[:, kv])
+            )
+            parts = [one_platter(query, p, keys, values) for p, query in enumerate(queries)]
+            outputs.append(torch.cat(parts, -1))
+    return torch.stack(outputs, dim=1)
+
+
+@dataclass
+class Case:
+    config: TorusConfig
+    causal: bool = True
+    n_q: int = 63
+    n_k: int = 63
+    groups: int = 2
+    repeats: int = 1
+    width: int = 8
+    planes: int = 0
+    mask: str | None = None
+    scale: float | None = None
+    batch: int = 2
+    seed: int = 0
+
+    def tensors(self, dtype, device="cpu"):
+        """q, k, v, an output gradient, and the keyword arguments."""
+        rng = torch.Generator().manual_seed(self.seed)
+        by_heads = self.config.layout == "heads"
+        kv_heads = self.groups * (self.config.depth if by_heads else 1)
+        head_width = self.width * (1 if by_heads else self.config.depth)
+
+        def randn(heads, n):  # laid out token by token, as a projection gives it
+            x = torch.randn(self.batch, n, heads, head_width, generator=rng).transpose(1, 2)
+            return x.to(device, dtype)
+
+        q, grad = (randn(kv_heads * self.repeats, self.n_q) for _ in range(2))
+        k, v = (randn(kv_heads, self.n_k) for _ in range(2))
+        mask = self._mask(rng)
+        options = {
+            "causal": self.causal,
+            "scale": self.scale,
+            "mask": None if mask is None else mask.to(device),
+            "inv_freq": torch.rand(self.planes, generator=rng) if self.planes else None,
+        }
+        return q, k, v, grad, options
+
+    def _mask(self, rng):
+        position = torch.arange(self.n_k)
+        cut = torch.randint(self.n_k + 1, (self.batch, 1, 1, 2), generator=rng)
+        if self.mask == "left":
+            return position >= cut[..., :1]
+        if self.mask == "right":
+            return position < cut[..., :1]
+        if self.mask == "packed":
+            document = (position >= cut[..., :1]).int() + (position >= cut[..., 1:]).int()
+            return (document.mT == document)[:, :, -self.n_q :]
+        if self.mask == "random":
+            return torch.rand(self.n_q, self.n_k, generator=rng) < 0.5
+        return None
+
+    def errors(self, backend, dtype, device="cpu"):
+        """Largest errors in the output, the output without autograd, dq, dk and dv."""
+        *inputs, grad, options = self.tensors(dtype, device)
+        exact = [x.double().clone().requires_grad_() for x in inputs]
+        want = naive_attention(*exact, self.config, **options)
+        wanted = [want, want, *torch.autograd.grad(want, exact, grad.double())]
+
+        config = replace(self.config, backend=backend)
+        plain = toroidal_attention(*inputs, config, **options)
+        out = toroidal_attention(*(x.requires_grad_() for x in inputs), config, **options)
+        assert out.dtype == plain.dtype == dtype
+        got = [out, plain, *torch.autograd.grad(out, inputs, grad)]
+        return torch.stack(
+            [(a - b).abs().max() / b.abs().max().clamp(min=1) for a, b in zip(got, wanted, strict=True)]
+        ).detach()
+
+
+@st.composite
+def cases(draw, widths=(1, 4, 6, 8), masks=(None, None, "left", "right", "packed", "random")):
+    causal = draw(st.booleans())
+    period = draw(st.sampled_from([1, 2, 5, 8, 17, 50, 64, 200]))
+    n_k = draw(st.sampled_from([1, 2, 7, 33, 63, 111, 131]))
+    width = draw(st.sampled_from(widths))
+    config = TorusConfig(
+        depth=draw(st.sampled_from([1, 2, 3, 4])),
+        lambda_distance=draw(st.sampled_from([0.0, 0.1, 7.0])),
+        period=period,
+        collar=draw(st.integers(0, period - 1)) if causal else 0,
+        window_size=draw(st.none() | st.integers(0, 40)),
+        wrap=draw(st.sampled_from([True, True, False])),
+        layout=draw(st.sampled_from(["heads", "channels"])),
+    )
+    return Case(
+        config,
+        causal=causal,
+        n_q=draw(st.sampled_from([n_k, n_k, 1]) | st.integers(1, n_k)),
+        n_k=n_k,
+        groups=draw(st.integers(1, 2)),
+        repeats=draw(st.integers(1, 2)),
+        width=width,
+        planes=draw(st.integers(0, width // 2)),
+        mask=draw(st.sampled_from(masks)),
+        scale=draw(st.sampled_from([None, 0.2])),
+        batch=draw(st.integers(1, 2)),
+        seed=draw(st.integers(0, 1000)),
+    )
