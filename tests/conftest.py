@@ -1,9 +1,13 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+import flash_stand_in
+from tam.backends import flash2, flash_kernel
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -31,3 +35,12 @@ def real_data():
     if "TAM_TEST_DATA" not in os.environ:
         pytest.skip("set TAM_TEST_DATA to a folder of the public data sets")
     return Path(os.environ["TAM_TEST_DATA"])
+
+
+@pytest.fixture
+def flash_on_cpu(monkeypatch):
+    """Backend flash2, with a stand-in for the package and the CPU for a GPU."""
+    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", flash_stand_in)
+    monkeypatch.setattr(flash_kernel, "_is_cuda", lambda device: True)
+    yield flash_stand_in
+    flash2._self_check.cache_clear()
