@@ -1,0 +1,1 @@
+"""Toroidal attention inside pretrained models: converting, loading and exporting them."""

@@ -1,0 +1,124 @@
+"""The bridge from a host's attention module to its `Torus`.
+
+The host keeps its projections, rotary positions and KV cache. It finds `toroidal_forward` through
+transformers' attention registry, under a name that only its own copy of the config holds. The
+model's config still says `sdpa` or `eager`, so masks are built as before.
+"""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, Cache, PreTrainedConfig
+
+from tam.errors import TamError
+from tam.modules import Torus
+
+IMPLEMENTATION = "toroidal"
+HOST_IMPLEMENTATIONS = ("sdpa", "eager")
+
+
+@dataclass
+class Host:
+    """Parts of the model that a converted layer reads but does not own."""
+
+    config: PreTrainedConfig
+    rotary: nn.Module | None
+
+
+def attach(attention: Any, torus: Torus, host: Host) -> None:
+    attention.torus, attention.host = torus, host
+    attention.config = copy.copy(attention.config)
+    attention.config._attn_implementation = IMPLEMENTATION
+    attention.register_forward_pre_hook(_before, with_kwargs=True)
+    attention.register_forward_hook(_after, with_kwargs=True)
+
+
+def check_implementation(config: PreTrainedConfig) -> None:
+    if (name := config._attn_implementation) not in (None, *HOST_IMPLEMENTATIONS):
+        raise TamError(
+            f"A converted layer cannot read the masks of attn_implementation {name!r}. Load the "
+            "host with 'sdpa'; the torus has its own setting, backend."
+        )
+
+
+def toroidal_forward(
+    attention: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    tam_cached: int | None = None,
+    tam_dtype: torch.dtype | None = None,
+    **_: Any,
+) -> tuple[Tensor, Tensor | None]:
+    host, torus = attention.host, attention.torus
+    check_implementation(host.config)
+    mask = _boolean(attention_mask)
+    if tam_cached is not None:  # a static cache also hands over the slots that it has not filled
+        filled = tam_cached + q.shape[2]
+        k, v = k[:, :, :filled], v[:, :, :filled]
+    if mask is not None:
+        mask = mask[..., : k.shape[2]]
+    if tam_dtype is not None and torus.config.backend == "flash2":
+        q, k, v = (x.to(tam_dtype) for x in (q, k, v))
+    out, weights = torus(
+        q,
+        k,
+        v,
+        mask=mask,
+        scale=scaling,
+        # Read on every call: a cast may have rounded them, and laps must turn as the host does.
+        inv_freq=None if host.rotary is None else host.rotary.inv_freq,
+        dropout=dropout,
+        # Eager layers always return weights, and `output_attentions` omits any layer that does not.
+        return_attention=host.config._attn_implementation == "eager",
+    )
+    dtype = v.dtype if tam_dtype is None else _own_dtype(attention)
+    return out.transpose(1, 2).to(dtype), None if weights is None else weights.to(dtype)
+
+
+def _boolean(mask: Tensor | None) -> Tensor | None:
+    if mask is None or mask.dtype == torch.bool:
+        return mask
+    hidden = mask <= -1e4  # additive masks use −∞, the dtype's minimum, or some such number
+    if not torch.compiler.is_compiling() and mask.masked_fill(hidden, 0).any():
+        raise TamError("A converted layer takes masks that hide keys, not additive biases.")
+    return ~hidden
+
+
+def _own_dtype(attention: nn.Module) -> torch.dtype | None:
+    """The precision of the projections, or None if they are quantised."""
+    dtype = next(attention.parameters()).dtype
+    return dtype if dtype.is_floating_point else None
+
+
+def _before(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """Tell `toroidal_forward` about the cache, and let a float32 layer sit in a half model."""
+    kwargs = dict(kwargs)
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Cache):
+            kwargs["tam_cached"] = int(value.get_seq_length(attention.layer_idx))
+            break
+    hidden, own = args[0] if args else kwargs["hidden_states"], _own_dtype(attention)
+    if own not in (None, hidden.dtype) and not torch.is_autocast_enabled(hidden.device.type):
+        kwargs["tam_dtype"] = hidden.dtype
+        if args:
+            args = (hidden.to(own), *args[1:])
+        else:
+            kwargs["hidden_states"] = hidden.to(own)
+    return args, kwargs
+
+
+def _after(_: nn.Module, args: Any, kwargs: dict[str, Any], output: tuple[Any, ...]) -> Any:
+    if "tam_dtype" not in kwargs:
+        return output
+    return (output[0].to(kwargs["tam_dtype"]), *output[1:])
+
+
+AttentionInterface.register(IMPLEMENTATION, toroidal_forward)

@@ -1,0 +1,98 @@
+"""A converted model as a Hugging Face folder.
+
+The folder's `model_type` is our own, so transformers cannot mistake it for the stock host. Its
+`auto_map` points at a two-line shim, which takes the classes from this package.
+"""
+
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from tam.files import check_format, read_json, write_json, write_text
+from tam.hosts.architectures import ARCHITECTURES, EXPORT_PREFIX, attention_of, host_type
+from tam.hosts.replace import Conversions, conversions, convert, from_primitives, to_primitives
+
+FORMAT_VERSION = 1
+SHIM = "modeling_tam"
+
+# Exported folders hold this text, so `exported_classes` must keep its name and its place.
+_SHIM_TEXT = '''"""Loads this folder as a model with toroidal attention. Needs toroidal-attention."""
+
+from tam.hosts.export import exported_classes
+
+ToroidalConfig, ToroidalForCausalLM = exported_classes({host!r}, __name__)
+'''
+
+
+def save_converted(model: PreTrainedModel, folder: str | Path, **options: Any) -> None:
+    """`save_pretrained` for a converted model."""
+    folder, host = Path(folder), host_type(model.config)
+    # The renamings that undo and redo a host's legacy weight names go by its model_type.
+    PreTrainedModel.save_pretrained(model, folder, **{**options, "save_original_format": False})
+    if not (folder / "config.json").exists():  # not the process that saves
+        return
+    write_text(folder / f"{SHIM}.py", _SHIM_TEXT.format(host=host))
+    config = read_json(folder / "config.json") | {
+        "model_type": EXPORT_PREFIX + host,
+        "architectures": ["ToroidalForCausalLM"],
+        "auto_map": {
+            "AutoConfig": f"{SHIM}.ToroidalConfig",
+            "AutoModelForCausalLM": f"{SHIM}.ToroidalForCausalLM",
+        },
+        "tam": {"format_version": FORMAT_VERSION, "layers": to_primitives(conversions(model))},
+    }
+    write_json(folder / "config.json", config)
+
+
+def conversions_in(config: PreTrainedConfig) -> Conversions:
+    """The converted layers that an exported config declares. Empty for any other config."""
+    if not config.model_type.startswith(EXPORT_PREFIX):
+        return {}
+    check_format("The exported model", config.tam["format_version"], FORMAT_VERSION)
+    return from_primitives(config.tam["layers"])
+
+
+@cache
+def exported_classes(host: str, module: str = __name__) -> tuple[Any, Any]:
+    """The config and model classes of an exported host, as members of `module`."""
+    host_config: Any = CONFIG_MAPPING[host]
+    host_model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[host_config]
+
+    class ToroidalConfig(host_config):
+        model_type = EXPORT_PREFIX + host
+
+    class ToroidalForCausalLM(host_model):
+        config_class = ToroidalConfig
+
+        def __init__(self, config: PreTrainedConfig) -> None:
+            super().__init__(config)
+            layers = conversions_in(config)
+            convert(self, layers)
+            trained = {attention_of(self, layer) for layer in layers}
+            self._keep_in_fp32_modules_strict = {
+                f"{name}." for name, module in self.named_modules() if module in trained
+            }
+
+    for cls in (ToroidalConfig, ToroidalForCausalLM):
+        cls.__qualname__, cls.__module__ = cls.__name__, module
+    return ToroidalConfig, ToroidalForCausalLM
+
+
+def register_for(config: Mapping[str, Any]) -> None:
+    """If this config.json is an export's, let the Auto classes load it with no remote code."""
+    model_type = str(config.get("model_type"))
+    host = model_type.removeprefix(EXPORT_PREFIX)
+    if model_type != host and host in ARCHITECTURES:
+        config_class, model_class = exported_classes(host)
+        AutoConfig.register(model_type, config_class, exist_ok=True)
+        AutoModelForCausalLM.register(config_class, model_class, exist_ok=True)

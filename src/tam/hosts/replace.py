@@ -1,0 +1,124 @@
+"""Converting a pretrained model's layers to toroidal attention."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from functools import partial
+from numbers import Integral
+from typing import Any, Literal
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tam.config import TorusConfig, platter_width, resolve
+from tam.errors import TamError
+from tam.hosts import bridge
+from tam.hosts.architectures import architecture_of, attention_of, heads_of, is_supported
+from tam.modules import Torus
+from tam.positions import usual_frequencies
+
+Layers = Iterable[int] | Literal["all"]
+Conversions = dict[int, TorusConfig]
+
+LENGTH_DEPENDENT_ROTARY = ("dynamic", "longrope")
+
+
+def replace_attention(
+    model: PreTrainedModel, layers: Layers, config: TorusConfig | None = None
+) -> PreTrainedModel:
+    """Convert layers of a transformers model in place, and return the model.
+
+    Args:
+        model: A Phi, GPT-NeoX, Llama, Qwen2, GPT-2 or OLMo-2 model.
+        layers: Layer indices, or "all". Call again to convert others with other settings.
+        config: The torus. None: the defaults.
+    """
+    return convert(model, plan(model.config, layers, config or TorusConfig(), conversions(model)))
+
+
+def plan(
+    host: PreTrainedConfig, layers: Layers, config: TorusConfig, taken: Iterable[int] = ()
+) -> Conversions:
+    """The resolved settings of each layer. This checks all that can be checked without weights."""
+    architecture_of(host)
+    bridge.check_implementation(host)
+    indices = layer_indices(layers, host.num_hidden_layers)
+    if twice := sorted(set(indices) & set(taken)):
+        raise TamError(f"layers {twice} are already converted. Choose others, or load the host.")
+    if config.layout != "heads":
+        raise TamError(
+            f"layout {config.layout!r} does not work in a pretrained model, where slices of a "
+            "head do not share rotary positions. Use layout 'heads'."
+        )
+    heads = heads_of(host)
+    platter_width(config, heads.kv, heads.width)
+    if config.wrap and (kind := length_dependent_rotary(host)):
+        raise TamError(
+            f"The host's rotary positions ({kind!r}) change with the input's length, so laps "
+            "cannot turn by them. Set wrap to false, or use a host with fixed frequencies."
+        )
+    return dict.fromkeys(indices, resolve(config, host.max_position_embeddings))
+
+
+def layer_indices(layers: Layers, count: int, option: str = "layers") -> list[int]:
+    if isinstance(layers, str) and layers == "all":
+        return list(range(count))
+    advice = f"Give a list of indices from 0 to {count - 1}, or 'all'."
+    if isinstance(layers, str) or not isinstance(layers, Iterable) or not (indices := list(layers)):
+        raise TamError(f"{option} is {layers!r}. {advice}")
+    for index in indices:
+        if isinstance(index, bool) or not isinstance(index, Integral) or not 0 <= index < count:
+            raise TamError(f"{option}: layer {index!r} is out of range. {advice}")
+    if len(set(indices)) < len(indices):
+        raise TamError(f"{option} {indices} names a layer twice.")
+    return sorted(map(int, indices))
+
+
+def length_dependent_rotary(host: PreTrainedConfig) -> str | None:
+    kind = (getattr(host, "rope_parameters", None) or {}).get("rope_type", "default")
+    return kind if any(name in kind for name in LENGTH_DEPENDENT_ROTARY) else None
+
+
+def convert(model: PreTrainedModel, planned: Mapping[int, TorusConfig]) -> PreTrainedModel:
+    """Carry out a plan. If any layer's settings are refused, no layer is changed."""
+    if not planned:
+        return model
+    name, width = architecture_of(model.config).rotary, heads_of(model.config).width
+    rotary = getattr(model.base_model, name) if name else None
+    with torch.device("cpu"):  # from the config: the model's own copy may have been rounded
+        fresh = type(rotary)(model.config).inv_freq if rotary else usual_frequencies(width // 2)
+    tori = {layer: Torus(config, width, fresh) for layer, config in planned.items()}
+    for layer, torus in tori.items():
+        attention = attention_of(model, layer)
+        weight = next(attention.parameters())
+        torus.to(weight.device, torch.promote_types(weight.dtype, torch.float32))
+        bridge.attach(attention, torus.train(attention.training), bridge.Host(model.config, rotary))
+    model.save_pretrained = partial(_save_pretrained, model)
+    return model
+
+
+def _save_pretrained(model: PreTrainedModel, save_directory: str, **options: Any) -> None:
+    """Plain `save_pretrained` would write a folder that loads, silently, as the stock model."""
+    from tam.hosts.export import save_converted
+
+    save_converted(model, save_directory, **options)
+
+
+def tori(model: PreTrainedModel) -> dict[int, Torus]:
+    """The converted layers' cores. Empty for any model that has none."""
+    if not is_supported(model.config):
+        return {}
+    attentions = {i: attention_of(model, i) for i in range(model.config.num_hidden_layers)}
+    cores = {i: getattr(attention, "torus", None) for i, attention in attentions.items()}
+    return {i: core for i, core in cores.items() if core is not None}
+
+
+def conversions(model: PreTrainedModel) -> Conversions:
+    return {layer: torus.config for layer, torus in tori(model).items()}
+
+
+def to_primitives(planned: Mapping[int, TorusConfig]) -> dict[str, dict[str, Any]]:
+    return {str(layer): asdict(config) for layer, config in sorted(planned.items())}
+
+
+def from_primitives(saved: Mapping[str, Mapping[str, Any]]) -> Conversions:
+    return {int(layer): TorusConfig(**settings) for layer, settings in saved.items()}

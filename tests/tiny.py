@@ -1,0 +1,87 @@
+"""Tiny random models of the six architectures, a tokenizer and text, all made without a network."""
+
+import random
+from functools import cache
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from tam import TorusConfig, replace_attention
+from tam.hosts.replace import tori
+
+VOCAB = 400
+CONTEXT = 128
+HOSTS = {
+    "phi": {"partial_rotary_factor": 0.5},
+    "gpt_neox": {"rotary_pct": 0.5},
+    "llama": {"num_key_value_heads": 2},
+    "qwen2": {"num_key_value_heads": 2},
+    "gpt2": {},
+    "olmo2": {"num_key_value_heads": 2},
+}
+ACTIVE = TorusConfig(depth=2, lambda_distance=2.0, period=12, collar=3)
+WORDS = "The nurse man woman said that she he is a of the ring token A B C D Answer and".split()
+
+
+def prose(words, seed=0):
+    rng = random.Random(seed)
+    lines = (" ".join(rng.choices(WORDS, k=10)) + "." for _ in range(words // 10))
+    return "\n".join(lines) + "\n"
+
+
+@cache
+def tokenizer():
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB,
+        special_tokens=["<end>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    bpe.train_from_iterator([prose(3000)], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=bpe, bos_token="<end>", eos_token="<end>")
+
+
+def model(host="llama", seed=0, attn_implementation="sdpa", **changes):
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": CONTEXT,
+        "initializer_range": 0.2,  # large enough for attention to matter
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+        "pad_token_id": None,
+    }
+    config = AutoConfig.for_model(host, **{**settings, **HOSTS.get(host, {}), **changes})
+    torch.manual_seed(seed)
+    built = AutoModelForCausalLM.from_config(config, attn_implementation=attn_implementation)
+    with torch.no_grad():  # biases start at 0 and gains at 1, which would hide mistakes
+        for parameter in built.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+    return built.eval()
+
+
+def converted(host="llama", layers="all", config=ACTIVE, **changes):
+    """A model whose torus is active in every part, fusion included."""
+    built = replace_attention(model(host, **changes), layers, config)
+    for torus in tori(built).values():
+        for parameter in torus.parameters():
+            torch.nn.init.normal_(parameter, std=0.5)
+    return built
+
+
+def save(folder, host="llama", **changes):
+    model(host, **changes).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def tokens(batch, length, seed=0):
+    return torch.randint(1, VOCAB, (batch, length), generator=torch.Generator().manual_seed(seed))
