@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,8 +17,6 @@ from tam.files import read_text
 @contextmanager
 def short_errors() -> Iterator[None]:
     """Turn a user's mistake into one message on stderr and a non-zero exit."""
-    # Loading bars and advice from these libraries would bury our own output.
-    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     try:
         yield
     except KeyboardInterrupt:
@@ -29,6 +28,25 @@ def short_errors() -> Iterator[None]:
             raise
         print(f"error: {cause}", file=sys.stderr)
         raise SystemExit(2) from None
+
+
+def quiet_libraries() -> None:
+    """Hide loading bars, which would bury our own output, and show warnings as one line."""
+    from huggingface_hub.utils import enable_progress_bars
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    if sys.stderr.isatty() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        enable_progress_bars()  # downloads are worth watching
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+
+
+def parser_error(message: str, cause: BaseException | None, command: str) -> TamError:
+    """A parser's complaint as one short message. It nests a line for each type that it tried."""
+    lines = dict.fromkeys(line.strip(" -") for line in message.splitlines() if line.strip())
+    kept = [line for line in lines if not line.startswith(("Subtypes:", "Errors:", "Given value type"))]
+    text = " ".join(kept).rstrip(".")[:500]
+    return own_cause(cause) or TamError(f"{text}. See `{command} --help`.")
 
 
 def own_cause(error: BaseException | None) -> TamError | None:

@@ -1,0 +1,21 @@
+# A one-layer model from scratch, on noisy repeats of a random motif. The ring is one motif long.
+model:
+  class_path: tam.training.FromScratch
+  init_args:
+    d_model: 64
+    n_heads: 4
+    n_layers: 1
+    torus:
+      depth: 4
+      period: 16
+    steps: 600
+    lr: 1e-2
+data:
+  class_path: tam.training.SyntheticData
+  init_args:
+    kind: periodic
+    period: 16
+    vocab_size: 32
+    noise: 0.1
+    seq_len: 64
+    batch_size: 16

@@ -1,0 +1,1 @@
+"""Text and synthetic tokens, for training and for evaluation."""

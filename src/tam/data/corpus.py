@@ -1,0 +1,110 @@
+"""Where text comes from, and which of it is held out. Training and evaluation share this."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tam.data import local
+from tam.data.hub import hub_errors
+from tam.errors import TamError
+from tam.files import field
+
+ALIASES = {"wikitext": "Salesforce/wikitext", "openwebtext": "Skylion007/openwebtext"}
+WIKITEXT_CONFIG = "wikitext-2-raw-v1"
+ROW_SEPARATOR = "\n\n"
+HELD_OUT_ONE_IN = 100
+SHUFFLE_BUFFER = 10_000
+
+
+def is_held_out(document: str) -> bool:
+    """A split by content: stable across runs and orderings, and never across two copies."""
+    digest = hashlib.sha256(document.encode(errors="replace")).digest()
+    return int.from_bytes(digest[:8]) % HELD_OUT_ONE_IN == 0
+
+
+@dataclass
+class Files:
+    """A file, or a folder whose files may be named after splits."""
+
+    path: Path
+    text_field: str
+
+    @cached_property
+    def splits(self) -> dict[str, list[Path]]:
+        return local.split_files(self.path) if self.path.is_dir() else {"all": [self.path]}
+
+    def documents(self, split: str) -> list[str]:
+        files = self.splits.get(split) or self.splits.get("all")
+        if not files:
+            raise TamError(f"{self.path} has no {split} file, only: {', '.join(self.splits)}.")
+        return [text for path in files for text in local.read_documents(path, self.text_field)]
+
+
+class Pydoc:
+    """The Python language reference, which the standard library ships: 400 KB of prose."""
+
+    splits = ("train", "validation", "test")
+
+    def documents(self, split: str) -> list[str]:
+        from pydoc_data.topics import topics
+
+        # Topics quote one another at length, so keep each paragraph once.
+        paragraphs = (p.strip("\n") for _, text in sorted(topics.items()) for p in text.split("\n\n"))
+        unique = list({" ".join(p.split()): p for p in paragraphs if p.strip()}.values())
+        cut = len(unique) * 19 // 20
+        return [ROW_SEPARATOR.join(unique[:cut] if split == "train" else unique[cut:])]
+
+
+@dataclass
+class Hub:
+    """A hub data set, streamed. If it has no validation split, one is made by `is_held_out`."""
+
+    name: str
+    config: str | None
+    text_field: str
+    option: str
+
+    @property
+    def rows_are_lines(self) -> bool:
+        """WikiText's rows are the lines of one text, and must be neither shuffled nor parted."""
+        return self.name == ALIASES["wikitext"]
+
+    @cached_property
+    def splits(self) -> Any:
+        import datasets
+
+        config = self.config or (WIKITEXT_CONFIG if self.rows_are_lines else None)
+        with hub_errors(self.name, self.option):
+            return datasets.load_dataset(self.name, config, streaming=True)
+
+    def documents(self, split: str, shuffle_seed: int | None = None) -> Iterator[str]:
+        carved = "validation" not in self.splits and (split == "train" or split not in self.splits)
+        if (stored := "train" if carved else split) not in self.splits:
+            raise TamError(f"{self.name} has no {stored} split, only: {', '.join(self.splits)}.")
+        rows = self.splits[stored]
+        if shuffle_seed is not None:
+            rows = rows.shuffle(seed=shuffle_seed, buffer_size=SHUFFLE_BUFFER)
+        with hub_errors(self.name, self.option):
+            for row in rows:
+                text = field(row, self.text_field, str, self.name)
+                if not carved or is_held_out(text) != (split == "train"):
+                    yield text
+
+
+Corpus = Files | Pydoc | Hub
+
+
+def open_corpus(source: str, config: str | None, text_field: str, option: str) -> Corpus:
+    """`pydoc`, `wikitext`, `openwebtext`, a local path, or a hub id. `option` takes local paths."""
+    path = Path(source).expanduser()
+    if source == "pydoc":
+        return Pydoc()
+    if source not in ALIASES:
+        if path.exists():
+            return Files(path, text_field)
+        if path.suffix.lower() in local.SUFFIXES or source.count("/") > 1 or source.startswith((".", "/", "~")):
+            raise TamError(f"{option} {source} does not exist.")
+    return Hub(ALIASES.get(source, source), config, text_field, option)

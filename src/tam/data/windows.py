@@ -1,0 +1,73 @@
+"""Endless streams of training windows, which can be entered again at any cursor.
+
+A window has `seq_len + 1` tokens: the inputs and, one later, the targets. A stream yields each
+window with the cursor of the next, in an order that depends on the seed alone.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+
+from tam.errors import TamError
+
+Cursor = tuple[int, int, int]  # pass over the data, item in the pass, token in the item
+Stream = Iterator[tuple[np.ndarray, Cursor]]
+START: Cursor = (0, 0, 0)
+
+PIECE = 2**20  # characters; a tokenizer needs some hundred bytes for each
+
+
+def encode(tokenizer: Any, document: str) -> np.ndarray:
+    """A document's tokens, and then the end-of-text token."""
+    tokens, start = [], 0
+    while start < len(document):
+        stop = document.find("\n", start + PIECE) + 1 or len(document)
+        piece = tokenizer(document[start:stop], add_special_tokens=start == 0, verbose=False)
+        tokens.append(np.array(piece["input_ids"], dtype=np.int32))
+        start = stop
+    if tokens and tokenizer.eos_token_id is not None:
+        tokens.append(np.array([tokenizer.eos_token_id], dtype=np.int32))
+    return np.concatenate(tokens) if tokens else np.empty(0, dtype=np.int32)
+
+
+def cut(tokens: np.ndarray, seq_len: int) -> np.ndarray:
+    """(windows, seq_len + 1), as a view. Each token is a target once."""
+    if len(tokens) <= seq_len:
+        return np.empty((0, seq_len + 1), dtype=tokens.dtype)
+    return np.lib.stride_tricks.sliding_window_view(tokens, seq_len + 1)[::seq_len]
+
+
+def shuffled(windows: np.ndarray, seed: int, cursor: Cursor) -> Stream:
+    first_pass, start, _ = cursor
+    for number in count(first_pass):
+        order = np.random.default_rng([seed, number]).permutation(len(windows))
+        for position in range(start, len(windows)):
+            yield windows[order[position]], (number, position + 1, 0)
+        start = 0
+
+
+def packed(documents: Iterable[str], tokenizer: Any, seq_len: int, cursor: Cursor) -> Stream:
+    """One pass of documents laid end to end. Those before the cursor are read but not encoded."""
+    number, first, offset = cursor
+    pending = np.empty(0, dtype=np.int32)
+    for index, document in islice(enumerate(documents), first, None):
+        tokens = encode(tokenizer, document)
+        pending, offset = np.concatenate([pending, tokens[offset:]]), 0
+        while len(pending) > seq_len:
+            window, pending = pending[: seq_len + 1], pending[seq_len:]
+            yield window, (number, index, len(tokens) - len(pending))
+
+
+def streamed(
+    documents_of_pass: Callable[[int], Iterable[str]], tokenizer: Any, seq_len: int, cursor: Cursor
+) -> Stream:
+    while True:
+        empty = cursor[1:] == (0, 0)
+        for item in packed(documents_of_pass(cursor[0]), tokenizer, seq_len, cursor):
+            empty = False
+            yield item
+        if empty:
+            raise TamError(f"The training text is shorter than one window of seq_len {seq_len}.")
+        cursor = (cursor[0] + 1, 0, 0)

@@ -1,0 +1,164 @@
+"""What every LightningModule here shares: the schedule, resuming, and small checkpoints."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule
+from torch import Tensor, nn
+from torchmetrics import MeanMetric
+from transformers import PreTrainedModel
+
+from tam.errors import TamError
+from tam.hosts import checkpoint
+from tam.training.checkpoints import CheckpointFiles
+from tam.training.data import Batch
+from tam.training.losses import language_model_loss
+from tam.training.monitor import AttentionMonitor, StepMonitor
+from tam.training.schedule import Optimizer, Phase, lay_out
+from tam.training.stages import Stages
+
+FROZEN_DTYPES = {
+    "32-true": torch.float32,
+    "bf16-mixed": torch.bfloat16,
+    "16-mixed": torch.float16,
+}
+
+
+class ScheduledModule(LightningModule):
+    """Trains in phases, and saves only what it trains.
+
+    The learning rate is a function of the step, and the random state a function of one seed and the
+    data's position. So a resumed run repeats an unbroken one, whatever callbacks ran in between.
+    """
+
+    model: PreTrainedModel
+    tokenizer: Any
+
+    def __init__(self, phases: list[tuple[str, int, float]], optimizer: Optimizer) -> None:
+        super().__init__()
+        self.wanted_phases, self.optimizer_settings = phases, optimizer
+        self.phases = lay_out(phases, max_steps=0)
+        self.rng_seed = torch.initial_seed()
+
+    def header(self) -> dict[str, Any]:
+        """What the checkpoint must say about the model; see `tam.hosts.checkpoint`."""
+        raise NotImplementedError
+
+    def check_resumes(self, saved: Mapping[str, Any]) -> None:
+        """Raise unless a checkpoint with this header is of this model."""
+        for name, value in self.header().items():
+            if difference := _first_difference(name, saved.get(name), value):
+                raise TamError(
+                    f"--ckpt_path is of another model: {difference}. Use the checkpoint's "
+                    "settings, or start a new run without --ckpt_path."
+                )
+
+    @property
+    def phase(self) -> Phase:
+        return next((p for p in self.phases if self.global_step < p.stop), self.phases[-1])
+
+    def setup(self, stage: str) -> None:
+        trainer = self.trainer
+        if trainer.precision not in FROZEN_DTYPES:
+            raise TamError(
+                f"trainer.precision {trainer.precision} would not keep the trained weights in "
+                f"float32. Use one of {', '.join(FROZEN_DTYPES)}."
+            )
+        trainer.strategy.checkpoint_io = CheckpointFiles()
+        self.phases = lay_out(self.wanted_phases, trainer.max_steps)
+        if trainer.max_steps == -1:
+            trainer.fit_loop.epoch_loop.max_steps = self.phases[-1].stop
+
+    def configure_callbacks(self) -> list[Callback]:
+        return [StepMonitor()]
+
+    def trained_parameters(self) -> dict[str, nn.Parameter]:
+        return {name: p for name, p in self.named_parameters() if p.requires_grad}
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        parameters = self.trained_parameters().values()
+        groups = [[p for p in parameters if (p.ndim > 1) == matrix] for matrix in (True, False)]
+        return torch.optim.AdamW([{"params": group} for group in groups])
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        entropy = [self.rng_seed, self.global_rank, *batch["cursor"]]
+        torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+        optimizer, settings = self.trainer.optimizers[0], self.optimizer_settings
+        if self.global_step == self.phase.start:  # the moments of another loss would mislead
+            optimizer.state.clear()
+        for group, decay in zip(optimizer.param_groups, (settings.weight_decay, 0.0), strict=True):
+            group["lr"] = self.phase.learning_rate(self.global_step, settings)
+            group["betas"], group["weight_decay"] = (settings.beta1, settings.beta2), decay
+
+    def on_save_checkpoint(self, content: dict[str, Any]) -> None:
+        trained = self.trained_parameters()
+        content["state_dict"] = {name: content["state_dict"][name] for name in trained}
+        content["rng"] = {"seed": self.rng_seed}
+        content[checkpoint.HEADER] = {
+            "format_version": checkpoint.FORMAT_VERSION,
+            **self.header(),
+            "trained": [name.removeprefix(checkpoint.PREFIX) for name in trained],
+        }
+
+    def on_load_checkpoint(self, content: dict[str, Any]) -> None:
+        self.check_resumes(content[checkpoint.HEADER])
+        checkpoint.check_keys(self.trained_parameters(), content["state_dict"], "--ckpt_path")
+        self.rng_seed = content["rng"]["seed"]
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Frozen weights may be absent. Trained ones may not, whatever `strict` says."""
+        trained = self.trained_parameters()
+        checkpoint.check_keys(trained, trained.keys() & state_dict.keys(), "The state")
+        return super().load_state_dict(state_dict, strict=False, assign=assign)
+
+
+class LanguageModelModule(ScheduledModule):
+    """A `ScheduledModule` whose model is judged by its held-out perplexity."""
+
+    def __init__(self, phases: list[tuple[str, int, float]], optimizer: Optimizer) -> None:
+        super().__init__(phases, optimizer)
+        self.held_out_loss = MeanMetric(nan_strategy="disable")
+
+    def configure_callbacks(self) -> list[Callback]:
+        return [*super().configure_callbacks(), AttentionMonitor(), Stages()]
+
+    def training_step(self, batch: Batch) -> dict[str, Tensor]:
+        self.model.train()  # a pretrained model arrives in eval mode, and Lightning leaves it so
+        loss = language_model_loss(self.model, batch["tokens"]).mean()
+        return {"loss": loss, "train/lm_loss": loss.detach()}
+
+    def validation_step(self, batch: Batch) -> None:
+        self.held_out_loss.update(language_model_loss(self.model, batch["tokens"]), batch["real"])
+
+    def pop_held_out_loss(self) -> Tensor:
+        loss = self.held_out_loss.compute()
+        self.held_out_loss.reset()
+        if not loss.exp().isfinite():
+            raise TamError(
+                f"The held-out loss is {loss.item():.4g} at step {self.global_step}: the model has "
+                "diverged. Lower the learning rate, or use a wider --trainer.precision."
+            )
+        return loss
+
+    def on_validation_epoch_end(self) -> None:
+        loss, prefix = self.pop_held_out_loss(), "test" if self.trainer.testing else "val"
+        scores = {f"{prefix}/loss": loss, f"{prefix}/perplexity": loss.exp()}
+        self.log_dict({**scores, "step": float(self.global_step)}, sync_dist=True)
+
+    test_step = validation_step
+    on_test_epoch_end = on_validation_epoch_end
+
+
+def _first_difference(name: str, saved: Any, current: Any) -> str | None:
+    if name.endswith(".backend"):  # all backends compute the same function
+        return None
+    if isinstance(saved, dict) and isinstance(current, dict):
+        if saved.keys() != current.keys():
+            return f"its {name} are {', '.join(saved)}, not {', '.join(current)}"
+        differences = (_first_difference(f"{name}.{key}", saved[key], current[key]) for key in saved)
+        return next(filter(None, differences), None)
+    return None if saved == current else f"its {name} is {saved!r}, not {current!r}"

@@ -1,0 +1,74 @@
+"""Writing checkpoints, so that no failure leaves a run without a loadable one."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from tam.errors import TamError, check_whole, first_line
+from tam.files import atomic, set_aside
+from tam.hosts.checkpoint import read_checkpoint
+
+LAST = "last.ckpt"
+
+
+class CheckpointFiles(TorchCheckpointIO):
+    """Saves atomically and never saves a diverged model. Loads tensors and primitives only."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if not all(weight.isfinite().all() for weight in checkpoint["state_dict"].values()):
+            raise TamError(
+                f"The weights are no longer finite, so {path} was not overwritten. Lower the "
+                "learning rate, or use a wider --trainer.precision."
+            )
+        try:
+            with atomic(Path(path)) as temporary, temporary.open("wb") as file:
+                torch.save(checkpoint, file)
+        except (OSError, RuntimeError) as error:  # torch's writer wraps what the file raised
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            raise TamError(
+                f"Cannot save {path} ({first_line(cause)}). The previous checkpoint is intact: "
+                "make room, and resume with --ckpt_path last."
+            ) from error
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = None) -> Any:
+        return read_checkpoint(path)
+
+
+class LastCheckpoint(Checkpoint):
+    """Keeps `last.ckpt` in the trainer's `default_root_dir`.
+
+    Args:
+        every_n_steps: Steps between saves. The end of a run is always saved.
+    """
+
+    def __init__(self, every_n_steps: int = 100) -> None:
+        check_whole("checkpoint.every_n_steps", every_n_steps)
+        self.every_n_steps = every_n_steps
+        self.saved_step = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        folder, self.saved_step = Path(trainer.default_root_dir), trainer.global_step
+        if trainer.is_global_zero:
+            for abandoned in folder.glob(f".{LAST}.*.tmp"):  # left by a kill during a save
+                abandoned.unlink()
+            resumed = trainer.ckpt_path and Path(trainer.ckpt_path).resolve()
+            if resumed != (folder / LAST).resolve():
+                earlier = (path for path in folder.glob("*.ckpt") if path.resolve() != resumed)
+                if moved := set_aside(earlier, folder):
+                    pl_module.print(f"Moved an earlier run's checkpoints to {moved}")
+        trainer.strategy.barrier()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if trainer.global_step % self.every_n_steps == 0 and trainer.global_step > self.saved_step:
+            self._save(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer)
+
+    def _save(self, trainer: Trainer) -> None:
+        self.saved_step = trainer.global_step
+        trainer.save_checkpoint(Path(trainer.default_root_dir) / LAST, weights_only=False)

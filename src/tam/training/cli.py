@@ -1,0 +1,144 @@
+"""`train.py`: LightningCLI, with this project's defaults and one folder per run."""
+
+import logging
+import shlex
+import sys
+import tempfile
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+from jsonargparse import Namespace
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar as AnyProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from tam.commandline import bracket_lists, parser_error, quiet_libraries, read_yaml, short_errors
+from tam.errors import TamError
+from tam.hosts.checkpoint import read_checkpoint
+from tam.training.checkpoints import LAST, LastCheckpoint
+from tam.training.monitor import ProgressBar, tensorboards
+from tam.training.summary import closing_lines
+
+TRAINER_DEFAULTS = {
+    "devices": 1,
+    "max_epochs": -1,
+    "gradient_clip_val": 1.0,
+    "val_check_interval": 100,
+    "check_val_every_n_epoch": None,
+    "num_sanity_val_steps": 0,
+    "log_every_n_steps": 10,
+    "inference_mode": False,  # some evaluators need gradients
+    "enable_model_summary": False,
+}
+
+
+class Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise parser_error(message, ex, self.prog)
+
+
+class SaveSettings(SaveConfigCallback):
+    """Writes config.yaml beside the logs, and shows it in TensorBoard."""
+
+    def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        text = self.parser.dump(self.config)
+        for writer in tensorboards(trainer):
+            writer.add_text("settings", "\n".join(f"    {line}" for line in text.splitlines()))
+        settings = yaml.safe_load(text)
+        for logger in trainer.loggers:
+            logger.log_hyperparams({part: settings.get(part) for part in ("model", "data")})
+
+
+class TrainCLI(LightningCLI):
+    """Train toroidal attention: fit --config configs/quickstart.yaml"""
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        return {name: skip for name, skip in LightningCLI.subcommands().items() if name != "predict"}
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_class_arguments(LastCheckpoint, "checkpoint")
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would let a checkpoint's settings overrule the command line here."""
+
+    def before_instantiate_classes(self) -> None:
+        config = self.config[str(self.subcommand)]
+        if config.get("data") is None:
+            raise TamError("The config has no data section. Start from one in configs/.")
+        if config.trainer.default_root_dir is None:
+            name = Path(str(config.config[0])).stem if config.config else "run"
+            config.trainer.default_root_dir = str(Path("checkpoints") / name)
+        if config.ckpt_path == "last":
+            config.ckpt_path = str(Path(config.trainer.default_root_dir) / LAST)
+        if config.ckpt_path is not None:
+            read_checkpoint(config.ckpt_path)  # before the host's weights are loaded
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        config: Namespace = self.config_init[str(self.subcommand)]
+        trainer, given = config.trainer, config.trainer.callbacks or []
+        callbacks = list(given) if isinstance(given, list) else [given]
+        if trainer.enable_checkpointing is not False:
+            callbacks.append(config.checkpoint)
+        has_bar = any(isinstance(callback, AnyProgressBar) for callback in callbacks)
+        if trainer.enable_progress_bar is not False and not has_bar:
+            callbacks.append(ProgressBar(refresh_rate=1 if sys.stdout.isatty() else 50))
+        if trainer.logger in (None, True):
+            kwargs["logger"] = TensorBoardLogger(
+                trainer.default_root_dir, "tensorboard", default_hp_metric=False
+            )
+        return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+
+    def after_fit(self) -> None:
+        if self.trainer.is_global_zero:
+            script = Path(sys.argv[0])
+            evaluate = "tam-eval"
+            if script.name == "train.py":
+                evaluate = f"python {shlex.quote(str(script.with_name('evaluate.py')))}"
+            print("\n".join(closing_lines(self.trainer, evaluate)))
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    with short_errors():
+        build(sys.argv[1:] if args is None else args)
+
+
+def build(args: Sequence[str], cli_class: type[TrainCLI] = TrainCLI) -> TrainCLI:
+    """Run a command line, and return the finished CLI object."""
+    quiet_libraries()
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
+    for noise in ("LightningCLI's args parameter", r".*isinstance\(treespec, LeafSpec\)", "Found .* in eval mode", "You're resuming from a checkpoint that ended"):
+        warnings.filterwarnings("ignore", noise)
+    with tempfile.TemporaryDirectory() as folder:
+        args = bracket_lists(args, ("--model.layers", "--model.init_args.layers"))
+        return cli_class(
+            LightningModule,
+            LightningDataModule,
+            subclass_mode_model=True,
+            subclass_mode_data=True,
+            args=_with_clean_configs(args, Path(folder)),
+            parser_class=Parser,
+            trainer_defaults=TRAINER_DEFAULTS,
+            seed_everything_default=0,
+            save_config_callback=SaveSettings,
+            save_config_kwargs={"overwrite": True},
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+
+def _with_clean_configs(args: list[str], folder: Path) -> list[str]:
+    """Point each `--config` at a copy in plain UTF-8, which is all that the parser reads."""
+    args = [part for arg in args for part in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
+    for index, argument in enumerate(args[:-1]):
+        if argument in ("--config", "-c"):
+            copy = folder / str(index) / Path(args[index + 1]).name
+            copy.parent.mkdir()
+            copy.write_text(yaml.safe_dump(read_yaml(args[index + 1]), sort_keys=False))
+            args[index + 1] = str(copy)
+    return args

@@ -1,0 +1,74 @@
+"""Training a small model of `ToroidalAttention` layers from scratch."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tam.config import TorusConfig, resolve
+from tam.errors import TamError, check_nonnegative, check_whole
+from tam.hosts.loading import load_tokenizer
+from tam.hosts.scratch import ToroidalLM, ToroidalLMConfig, number_tokenizer
+from tam.training.base import LanguageModelModule
+from tam.training.data import SyntheticData
+from tam.training.schedule import Optimizer
+from tam.training.sharding import FSDP2Strategy
+
+
+class FromScratch(LanguageModelModule):
+    """A small pre-norm transformer with toroidal attention in every layer.
+
+    Args:
+        d_model: Width of the model.
+        n_heads: Attention heads.
+        n_layers: Blocks.
+        torus: Settings of the attention.
+        dropout: Dropout on the attention weights.
+        tokenizer: Hub id or folder of a tokenizer, for text. Synthetic data needs none.
+        steps: Training steps.
+        lr: Peak learning rate.
+        optimizer: AdamW and the shape of the schedule.
+    """
+
+    def __init__(
+        self,
+        d_model: int = 64,
+        n_heads: int = 4,
+        n_layers: int = 1,
+        torus: TorusConfig = TorusConfig(),  # noqa: B008
+        dropout: float = 0.0,
+        tokenizer: str | None = None,
+        steps: int = 1000,
+        lr: float = 1e-2,
+        optimizer: Optimizer = Optimizer(),  # noqa: B008
+    ) -> None:
+        check_whole("model.n_layers", n_layers)
+        check_whole("model.steps", steps)
+        check_nonnegative("model.lr", lr)
+        super().__init__([("lm", steps, lr)], optimizer)
+        if tokenizer and Path(tokenizer).is_dir():
+            tokenizer = str(Path(tokenizer).resolve())
+        self.tokenizer_name = tokenizer
+        self.tokenizer = load_tokenizer(tokenizer) if tokenizer else None
+        self.shape: dict[str, Any] = {
+            "hidden_size": d_model,
+            "num_attention_heads": n_heads,
+            "num_hidden_layers": n_layers,
+            "attention_dropout": dropout,
+            "torus": asdict(resolve(torus)),
+        }
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if isinstance(self.trainer.strategy, FSDP2Strategy):
+            raise TamError("FSDP2Strategy shards pretrained hosts. Use --trainer.strategy ddp.")
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(data, SyntheticData) and self.tokenizer_name is None:
+            self.tokenizer = number_tokenizer(data.signal.vocab_size)
+        self.shape |= {"vocab_size": len(self.tokenizer), "max_position_embeddings": data.seq_len}
+
+    def configure_model(self) -> None:
+        if not hasattr(self, "model"):
+            self.model = ToroidalLM(ToroidalLMConfig(**self.shape))
+
+    def header(self) -> dict[str, Any]:
+        return {"kind": "scratch", "model": self.shape, "tokenizer": self.tokenizer_name}

@@ -1,0 +1,146 @@
+"""What a run shows in TensorBoard, and the stop when it diverges."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.loggers import TensorBoardLogger
+from matplotlib import colormaps
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from tam.errors import TamError
+from tam.modules import Torus
+from tam.platters import crossing_share, weights_by_head
+
+MAP_TOKENS = 128
+MAP_HEADS = 8
+
+
+def log_scalars(trainer: Trainer, scalars: dict[str, float]) -> None:
+    for logger in trainer.loggers:
+        logger.log_metrics(scalars, step=trainer.global_step)
+
+
+def tensorboards(trainer: Trainer) -> list[Any]:
+    """The SummaryWriters to write to: none except on rank zero."""
+    loggers = trainer.loggers if trainer.is_global_zero else []
+    return [logger.experiment for logger in loggers if isinstance(logger, TensorBoardLogger)]
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients. Afterwards, each submodule is in the mode that it was in."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+class StepMonitor(Callback):
+    """Logs each step's losses, averaged over its batches on all ranks, and stops on a bad one."""
+
+    def __init__(self) -> None:
+        self.batches: list[dict[str, Tensor]] = []
+        self.tokens, self.seconds, self.started = 0, 0.0, 0.0
+        self.grad_norm: float | None = None
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self.started = time.perf_counter()
+
+    def on_before_backward(self, trainer: Trainer, pl_module: Any, loss: Tensor) -> None:
+        _require_finite("loss", float(trainer.strategy.reduce(loss.detach().clone())), trainer)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
+        gradients = [p.grad for p in pl_module.parameters() if p.grad is not None]
+        norm = nn.utils.get_total_norm(gradients)
+        self.grad_norm = float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
+        if trainer.precision != "16-mixed":  # there, an overflow only makes the scaler skip a step
+            _require_finite("gradient", self.grad_norm, trainer)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self.batches.append({name: value for name, value in outputs.items() if name != "loss"})
+        self.tokens += batch["tokens"][:, 1:].numel() * trainer.world_size
+        self.seconds += time.perf_counter() - self.started
+        if self.grad_norm is None:  # still accumulating
+            return
+        step = trainer.global_step
+        ends = {1, trainer.max_steps, *(phase.stop for phase in pl_module.phases)}
+        if step in ends or step % max(1, trainer.log_every_n_steps) == 0:
+            log_scalars(trainer, self._scalars(trainer, self.grad_norm))
+            self.tokens, self.seconds = 0, 0.0
+        self.batches, self.grad_norm = [], None
+
+    def _scalars(self, trainer: Trainer, grad_norm: float) -> dict[str, float]:
+        means = torch.stack([torch.stack(list(batch.values())) for batch in self.batches]).mean(0)
+        scalars = dict(zip(self.batches[0], trainer.strategy.reduce(means).tolist(), strict=True))
+        trainer.progress_bar_metrics["loss"] = next(iter(scalars.values()))
+        if "train/lm_loss" in scalars:
+            scalars["train/perplexity"] = math.exp(min(scalars["train/lm_loss"], 80))
+        if math.isfinite(grad_norm):
+            scalars["train/grad_norm"] = grad_norm
+        scalars["train/learning_rate"] = trainer.optimizers[0].param_groups[0]["lr"]
+        scalars["train/tokens_per_second"] = self.tokens / self.seconds
+        return scalars
+
+
+def _require_finite(what: str, value: float, trainer: Trainer) -> None:
+    if not math.isfinite(value):
+        raise TamError(
+            f"The {what} is {value} at step {trainer.global_step + 1}, so training stopped and "
+            "saved nothing. Lower the learning rate, or use a wider --trainer.precision."
+        )
+
+
+class AttentionMonitor(Callback):
+    """Draws each toroidal layer's attention on a held-out window, and logs how much of it crosses
+    to another platter."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        held_out = next(iter(trainer.datamodule.val_dataloader()))  # type: ignore[attr-defined]
+        tokens = held_out["tokens"][:1, :-1][:, :MAP_TOKENS].to(pl_module.device)
+        tori = {name: m for name, m in pl_module.model.named_modules() if isinstance(m, Torus)}
+        try:
+            for name, torus in tori.items():
+                layer = next(part for part in name.split(".") if part.isdecimal())
+                torus.weights_hook = partial(self._log, trainer, f"layer_{layer}", torus)
+            with evaluating(pl_module), trainer.precision_plugin.forward_context():
+                pl_module.model.base_model(input_ids=tokens, use_cache=False)
+        finally:
+            for torus in tori.values():
+                torus.weights_hook = None
+
+    on_validation_end = on_train_end = on_train_start
+
+    def _log(self, trainer: Trainer, layer: str, torus: Torus, weights: Tensor) -> Tensor:
+        log_scalars(trainer, {f"cross_platter_share/{layer}": float(crossing_share(weights))})
+        heads = weights_by_head(weights, torus.config)[0, :MAP_HEADS].cpu()
+        # Heads side by side. The square root keeps a spread-out row visible beside a peaked one.
+        image = colormaps["magma"](torch.cat(list(heads.sqrt()), dim=1).numpy())[..., :3]
+        for writer in tensorboards(trainer):
+            writer.add_image(f"attention/{layer}", image, trainer.global_step, dataformats="HWC")
+        return weights
+
+
+class ProgressBar(TQDMProgressBar):
+    """Counts towards the end of the run, since the endless data has no epochs."""
+
+    @property
+    def total_train_batches(self) -> int:
+        return self.trainer.max_steps * self.trainer.accumulate_grad_batches
+
+    def on_train_epoch_start(self, trainer: Trainer, *args: Any) -> None:
+        super().on_train_epoch_start(trainer, *args)
+        self.train_progress_bar.set_description("Training")

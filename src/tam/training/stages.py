@@ -1,0 +1,61 @@
+"""Held-out perplexity at each stage of a run: untouched, swapped, transferred and trained."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities import move_data_to_device
+
+from tam.training.monitor import evaluating, log_scalars
+
+LABELS = {
+    "untouched": "untouched",
+    "swapped": "just after the swap",
+    "initial": "before training",
+    "transfer": "after transfer",
+    "lm": "after training",
+}
+
+
+class Stages(Callback):
+    def __init__(self) -> None:
+        self.perplexities: dict[str, float] = {}
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.global_step > 0:
+            return
+        if not hasattr(pl_module, "untouched"):
+            return self._measure("initial", trainer, pl_module)
+        with pl_module.untouched():
+            self._measure("untouched", trainer, pl_module)
+        self._measure("swapped", trainer, pl_module)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        step = trainer.global_step
+        for phase in pl_module.phases:
+            ended = step == min(phase.stop, trainer.max_steps) > phase.start
+            if ended and not trainer.fit_loop._should_accumulate():
+                self._measure(phase.name, trainer, pl_module)
+
+    def _measure(self, stage: str, trainer: Trainer, module: Any) -> None:
+        with evaluating(module), trainer.precision_plugin.forward_context():
+            for batch in trainer.datamodule.val_dataloader():  # type: ignore[attr-defined]
+                module.validation_step(move_data_to_device(batch, module.device))
+        loss = module.pop_held_out_loss()
+        self.perplexities[stage] = perplexity = float(loss.exp())
+        scalars = {f"stages/{stage}_perplexity": perplexity}
+        if stage != "untouched":
+            scalars |= {"val/loss": float(loss), "val/perplexity": perplexity}
+        log_scalars(trainer, scalars)
+
+    def summary(self, module: Any) -> list[str]:
+        """One line for each stage that the run has reached."""
+        lines = [f"  {LABELS[s]:<20}{value:10.2f}" for s, value in self.perplexities.items()]
+        if module.global_step < module.phases[-1].stop:
+            lines.append(f"  (stopped at step {module.global_step} of {module.phases[-1].stop})")
+        return lines
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"perplexities": self.perplexities}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.perplexities = dict(state_dict["perplexities"])

@@ -1,0 +1,56 @@
+"""What `fit` prints at its end: the scores, and what to run next."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from tam.data.corpus import Files, Hub
+from tam.training.checkpoints import LAST
+from tam.training.data import SyntheticData, TextData
+from tam.training.stages import Stages
+
+CONTROL = (
+    "--model.torus.depth 1 --model.torus.lambda_distance 0 --model.torus.wrap false "
+    "--model.transfer_steps 0"
+)
+
+
+def closing_lines(trainer: Any, evaluate: str) -> list[str]:
+    folder, lines = Path(trainer.default_root_dir), []
+    stages = next((c for c in trainer.callbacks if isinstance(c, Stages)), None)
+    if stages is not None:
+        lines += ["", "Held-out perplexity", *stages.summary(trainer.lightning_module)]
+        module = trainer.lightning_module
+        if {"untouched", "lm"} <= stages.perplexities.keys() and not module.is_control:
+            lines += [
+                "Training on this text also helps ordinary attention. Before crediting the torus,",
+                "train the control by adding these flags:",
+                f"  {CONTROL} --trainer.default_root_dir {shlex.quote(f'{folder}_control')}",
+            ]
+    lines += ["", "Open TensorBoard:", f"  tensorboard --logdir {shlex.quote(str(folder))}"]
+    if stages is not None and trainer.checkpoint_callbacks:
+        task, *flags = _evaluation(trainer.datamodule)
+        command = shlex.join([task, "--model", str(folder / LAST), *flags])
+        lines += ["Evaluate the checkpoint:", f"  {evaluate} {command}"]
+    return lines
+
+
+def _evaluation(data: Any) -> list[str]:
+    """The arguments that score a checkpoint on text that it was not trained on."""
+    if isinstance(data, SyntheticData):
+        signal = data.signal
+        flags = ["--kind", signal.kind, "--period", signal.period, "--noise", signal.noise]
+        return ["synthetic", *map(str, flags), "--length", str(8 * data.seq_len)]
+    flags = ["--data", "HELD_OUT_FILE"]
+    if isinstance(data, TextData):
+        corpus = data.validation_corpus or data.corpus
+        if isinstance(corpus, Hub):
+            flags = ["--dataset", corpus.name, "--split", "validation", "--limit", "200"]
+            flags += ["--dataset_config", corpus.config] if corpus.config else []
+        elif not isinstance(corpus, Files):
+            flags = ["--dataset", "pydoc"]
+        elif data.validation_corpus or "validation" in corpus.splits:
+            flags = ["--data", str(corpus.path), "--split", "validation"]
+        if (name := getattr(corpus, "text_field", "text")) != "text":
+            flags += ["--text_field", name]
+    return ["perplexity", *map(str, flags), "--max_length", str(data.seq_len)]
