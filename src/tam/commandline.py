@@ -70,7 +70,8 @@ def bracket_lists(args: Sequence[str], list_flags: Collection[str]) -> list[str]
             words.append(rest.pop(0))
         text = ",".join(words)
         if words and not text.startswith("[") and text not in ("all", "null"):
-            text = json.dumps([item.strip() for item in text.split(",") if item.strip()])
+            items = (i for word in words for i in ([word] if os.path.exists(word) else word.split(",")))
+            text = json.dumps([item.strip() for item in items if item.strip()])
         elif text.startswith("["):
             text = " ".join(words)
         result.append(f"{flag}={text}" if words else flag)

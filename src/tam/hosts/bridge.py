@@ -36,6 +36,17 @@ def attach(attention: Any, torus: Torus, host: Host) -> None:
     attention.register_forward_hook(_after, with_kwargs=True)
 
 
+def ordinary_twin(attention: Any) -> nn.Module:
+    """A module with the same projections and the host's own attention."""
+    twin = copy.copy(attention)
+    twin.config = attention.host.config
+    if _own_dtype(attention) == attention.host.config.dtype:  # else it needs the hooks' casts
+        for name, ours in (("_forward_pre_hooks", _before), ("_forward_hooks", _after)):
+            hooks = getattr(attention, name)
+            setattr(twin, name, type(hooks)((k, h) for k, h in hooks.items() if h is not ours))
+    return twin
+
+
 def check_implementation(config: PreTrainedConfig) -> None:
     if (name := config._attn_implementation) not in (None, *HOST_IMPLEMENTATIONS):
         raise TamError(

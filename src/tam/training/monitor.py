@@ -2,8 +2,6 @@
 
 import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from tam.errors import TamError
+from tam.modes import evaluating
 from tam.modules import Torus
 from tam.platters import crossing_share, weights_by_head
 
@@ -32,19 +31,6 @@ def tensorboards(trainer: Trainer) -> list[Any]:
     """The SummaryWriters to write to: none except on rank zero."""
     loggers = trainer.loggers if trainer.is_global_zero else []
     return [logger.experiment for logger in loggers if isinstance(logger, TensorBoardLogger)]
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients. Afterwards, each submodule is in the mode that it was in."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        with torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 class StepMonitor(Callback):

@@ -19,6 +19,7 @@ from tam.hosts.context import check_positions
 from tam.hosts.fingerprint import stored_fingerprint
 from tam.hosts.loading import Source, trainable_parameters
 from tam.hosts.replace import Conversions, convert, layer_indices, plan, to_primitives
+from tam.modes import swapped
 from tam.training.base import FROZEN_DTYPES, LanguageModelModule
 from tam.training.data import Batch
 from tam.training.losses import relative_error
@@ -140,7 +141,7 @@ class LayerReplacement(LanguageModelModule):
         name, blocks = architecture_of(self.model.config).attention, blocks_of(self.model)
         with ExitStack() as stack:
             for layer, original in self.originals.items():
-                stack.enter_context(_swapped(blocks[int(layer)], name, original.eval()))
+                stack.enter_context(swapped(blocks[int(layer)], name, original.eval()))
             yield
 
     def training_step(self, batch: Batch) -> dict[str, Tensor]:
@@ -161,7 +162,7 @@ class LayerReplacement(LanguageModelModule):
 
         base, name = self.model.base_model, architecture_of(self.model.config).blocks
         needed = blocks_of(self.model)[: max(self.conversions) + 1]
-        with torch.no_grad(), self.untouched(), _swapped(base, name, needed), ExitStack() as hooks:
+        with torch.no_grad(), self.untouched(), swapped(base, name, needed), ExitStack() as hooks:
             for layer, original in self.originals.items():
                 hook = partial(record, int(layer))
                 hooks.enter_context(original.register_forward_hook(hook, with_kwargs=True))
@@ -180,13 +181,3 @@ class LayerReplacement(LanguageModelModule):
         if "host" in saved:
             checkpoint.check_host(saved["host"], self.source.name, self.fingerprint, "--ckpt_path")
         super().check_resumes({**saved, "host": self.header()["host"]})  # it may have moved
-
-
-@contextmanager
-def _swapped(parent: nn.Module, name: str, stand_in: nn.Module) -> Iterator[None]:
-    child = getattr(parent, name)
-    setattr(parent, name, stand_in)
-    try:
-        yield
-    finally:
-        setattr(parent, name, child)

@@ -5,7 +5,8 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import move_data_to_device
 
-from tam.training.monitor import evaluating, log_scalars
+from tam.modes import evaluating
+from tam.training.monitor import log_scalars
 
 LABELS = {
     "untouched": "untouched",

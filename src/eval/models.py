@@ -1,0 +1,95 @@
+"""The flags that choose, convert and load a model. Every task shares them."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from eval.journal import digest_of
+from eval.results import describe
+from tam.config import TorusConfig
+from tam.errors import TamError
+from tam.hosts import precision
+from tam.hosts.loading import Source
+from tam.hosts.precision import DType, Quantize
+
+
+@dataclass(kw_only=True)
+class ModelOptions:
+    """The model.
+
+    Args:
+        model: A hub id, a model folder or a checkpoint file. Several are evaluated in turn.
+        fine_tuned: Further models, marked as fine-tuned in the results. Checkpoints and converted
+            models are marked so anyway.
+        layers: Convert these layers on the fly: indices, or all.
+        torus: Settings of the layers converted on the fly.
+        device: auto, cpu, cuda, cuda:N or mps.
+        dtype: auto is bfloat16 on a GPU that has it, else float32. Trained layers stay float32.
+        quantize: Quantise all but the converted layers' attention and the head, by bitsandbytes.
+        revision: A hub model's branch, tag or commit.
+        host: Where a checkpoint's pretrained model is now, if it has moved.
+        trust_remote_code: Let a model run its own code.
+    """
+
+    model: list[str] = field(default_factory=list)
+    fine_tuned: list[str] = field(default_factory=list)
+    layers: list[int] | Literal["all"] | None = None
+    torus: TorusConfig = field(default_factory=TorusConfig)
+    device: str = "auto"
+    dtype: DType = "auto"
+    quantize: Quantize | None = None
+    revision: str | None = None
+    host: str | None = None
+    trust_remote_code: bool = False
+
+    overrides_backend = False  # set by the command line, where the default can be asked for too
+
+    def __post_init__(self) -> None:
+        if self.layers is None and replace(self.torus, backend="sdpa") != TorusConfig():
+            raise TamError("--torus settings need --layers, such as --layers 0 or --layers all.")
+
+    def names(self) -> list[str]:
+        if not self.model and not self.fine_tuned:
+            raise TamError("--model is missing. Give a hub id, a model folder or a checkpoint.")
+        return list(dict.fromkeys([*self.model, *self.fine_tuned]))
+
+    def single(self) -> str:
+        if len(self.names()) > 1:
+            raise TamError(f"This command takes one --model, not {len(self.names())}.")
+        return self.names()[0]
+
+    def open(self, name: str) -> Source:
+        """Check all that can be checked before the weights are loaded."""
+        device = precision.pick_device(self.device)
+        precision.pick_dtype(self.dtype, device)
+        precision.check_quantize(self.quantize, device)
+        source = Source.open(
+            name, revision=self.revision, host=self.host, trust_remote_code=self.trust_remote_code
+        )
+        if self.layers is not None:
+            source.add_layers(self.layers, self.torus)
+        elif self.overrides_backend:
+            source.use_backend(self.torus.backend)
+        return source
+
+    @contextmanager
+    def loaded(self, name: str, source: Source) -> Iterator[tuple[Any, dict[str, Any]]]:
+        """The model, and its entry for the result file."""
+        model = source.load(self.device, self.dtype, self.quantize)
+        more: dict[str, Any] = {"quantize": self.quantize}
+        if source.trained_layers:
+            more["host"] = source.name
+        tuned = bool(source.trained) or name in self.fine_tuned
+        yield model, describe(model, name, tuned=tuned, **more)
+
+    def folder_name(self, name: str) -> str:
+        """A name that tells this model from the same one loaded in another way."""
+        path = Path(name)
+        parts = [*path.parent.parts[-1:], path.stem] if path.is_file() else [path.name]
+        if self.layers is not None:
+            parts.append("torus-" + digest_of([self.layers, asdict(self.torus)])[:6])
+        parts += filter(None, [self.revision, self.dtype.removeprefix("auto"), self.quantize])
+        return re.sub(r"[^\w.-]+", "_", "-".join(parts)).strip(".") or "model"

@@ -1,0 +1,109 @@
+"""The few kinds of chart that the evaluators draw. None of them touches pyplot's global state."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from tam.files import atomic
+
+literal_text = rc_context({"text.parse_math": False})  # a "$" in a label is a dollar sign
+
+
+class Series(NamedTuple):
+    x: Sequence[float]
+    y: Sequence[float]
+    low: Sequence[float] | None = None
+    high: Sequence[float] | None = None
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    with atomic(path) as temporary, rc_context({"text.parse_math": False}):
+        figure.savefig(temporary, format=path.suffix[1:], dpi=120)
+
+
+def canvas(title: str, x: str, y: str, size: tuple[float, float] = (7, 4)) -> tuple[Figure, Any]:
+    figure = Figure(figsize=size, layout="constrained")
+    axes = figure.subplots()
+    axes.set(title=title, xlabel=x, ylabel=y)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def draw_lines(axes: Any, series: Mapping[str, Series]) -> None:
+    for name, (x, y, low, high) in series.items():
+        (line,) = axes.plot(x, y, marker="o", markersize=3, label=name)
+        if low is not None:
+            axes.fill_between(x, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+    if len(series) > 1:
+        axes.legend(axes.lines[-len(series) :], list(series), frameon=False, fontsize=8)
+    if all(isinstance(value, int) for line in series.values() for value in line.x):
+        axes.locator_params(axis="x", integer=True)
+
+
+@literal_text
+def lines(series: Mapping[str, Series], title: str, x: str, y: str, log: str = "") -> Figure:
+    """Lines with optional bands. `log` names the logarithmic axes: "x", "y" or "xy"."""
+    figure, axes = canvas(title, x, y)
+    draw_lines(axes, series)
+    axes.set(**{f"{axis}scale": "log" for axis in log})
+    return figure
+
+
+@literal_text
+def bars(
+    labels: Sequence[str],
+    series: Mapping[str, Sequence[float]],
+    title: str,
+    x: str,
+    errors: Mapping[str, Sequence[float]] | None = None,
+    reference: float | None = None,
+) -> Figure:
+    """Horizontal bars, grouped by label. `reference` draws a dashed line, such as chance."""
+    height = 1.4 + len(labels) * (0.12 + 0.13 * len(series))
+    figure, axes = canvas(title, x, "", size=(8, height))
+    thickness, drawn = 0.8 / len(series), []
+    for index, (name, values) in enumerate(series.items()):
+        places = np.arange(len(labels)) - 0.4 + (index + 0.5) * thickness
+        error = errors[name] if errors else None
+        drawn.append(axes.barh(places, values, thickness, xerr=error, error_kw={"lw": 0.8}))
+    if reference is not None:
+        axes.axvline(reference, color="gray", linestyle="--", linewidth=1)
+    axes.set_yticks(range(len(labels)), labels, fontsize=8)
+    axes.set_ylim(len(labels) - 0.5, -0.5)
+    if len(series) > 1:
+        figure.legend(drawn, list(series), loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+@literal_text
+def heatmap(
+    values: Any,
+    title: str,
+    x: tuple[str, Sequence[Any]],
+    y: tuple[str, Sequence[Any]],
+    legend: str,
+    *,
+    signed: bool = False,
+    limits: tuple[float, float] | None = None,
+) -> Figure:
+    """A signed map is red above zero, and labels only the cells over half the largest."""
+    values = np.asarray(values, dtype=float)
+    size = (max(6.0, 2.5 + 0.42 * values.shape[1]), max(3.0, 1.5 + 0.32 * values.shape[0]))
+    figure, axes = canvas(title, x[0], y[0], size)
+    largest = float(np.abs(values).max()) or 1.0
+    low, high = limits or ((-largest, largest) if signed else (0, largest))
+    colours = "RdBu_r" if signed else "viridis"
+    image = axes.imshow(values, cmap=colours, vmin=low, vmax=high, aspect="auto")
+    figure.colorbar(image, label=legend)
+    axes.set_xticks(range(len(x[1])), x[1], fontsize=8)
+    axes.set_yticks(range(len(y[1])), y[1], fontsize=8)
+    for (row, column), value in np.ndenumerate(values):
+        if abs(value) > largest / 2 or (not signed and values.size <= 100):
+            dark = signed or value < (low + high) / 2
+            style = {"color": "white" if dark else "black", "fontsize": 7}
+            axes.text(column, row, f"{value:.2f}", ha="center", va="center", **style)
+    return figure

@@ -1,0 +1,21 @@
+"""Every subcommand: its name, its class and its line of help. Classes are imported on use."""
+
+from importlib import import_module
+from typing import Any
+
+# Evaluators: a model goes in, and a result comes out.
+TASKS = {
+    "perplexity": ("eval.perplexity.Perplexity", "Perplexity on text, overall or by position"),
+    "synthetic": ("eval.synthetic.Synthetic", "Perplexity on periodic or sinusoidal sequences"),
+    "speed": ("eval.speed.model.Speed", "Prefill and decoding speed, beside ordinary attention"),
+}
+
+# Everything else: a dataclass of settings with a method `main`.
+COMMANDS = {
+    "benchmark": ("eval.speed.benchmark.Benchmark", "Time and memory of each attention backend"),
+}
+
+
+def class_of(name: str) -> Any:
+    module, _, attribute = {**TASKS, **COMMANDS}[name][0].rpartition(".")
+    return getattr(import_module(module), attribute)

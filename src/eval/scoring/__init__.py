@@ -1,0 +1,1 @@
+"""Running a causal language model: likelihoods, choices and generation, for every task."""

@@ -1,0 +1,31 @@
+"""The log-probability of each token of a text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from eval.scoring.reading import PIECE, logits_at, reads_in_pieces, right_padded
+
+
+def token_logprobs(
+    model: Any, sequences: Sequence[Sequence[int]], starts: Sequence[int]
+) -> list[Tensor]:
+    """For each sequence, the log-probabilities of its tokens from its start (≥ 1) on."""
+    ids = right_padded(sequences, model.device)
+    inputs, targets = ids[:, :-1], ids[:, 1:]
+    length, first = inputs.shape[1], min(starts) - 1
+    piece = PIECE if reads_in_pieces(model) else length
+    scores, cache = torch.zeros(inputs.shape), None
+    for begin in range(0, length, piece):
+        end = min(begin + piece, length)
+        wanted = torch.arange(min(max(begin, first), end - 1), end, device=ids.device)
+        logits, cache = logits_at(model, inputs[:, begin:end], wanted - begin, cache, end < length)
+        losses = F.cross_entropy(logits.flatten(0, 1), targets[:, wanted].flatten(), reduction="none")
+        scores[:, end - len(wanted) : end] = -losses.view(len(ids), -1).cpu()
+    return [
+        row[start - 1 : len(sequence) - 1].double()
+        for row, sequence, start in zip(scores, sequences, starts, strict=True)
+    ]

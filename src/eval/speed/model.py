@@ -1,0 +1,101 @@
+"""A whole model's speed, beside the same model with ordinary attention."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from eval.evaluator import Evaluator, Result
+from eval.journal import Journal, digest_of
+from eval.scoring.reading import logits_at
+from eval.speed.measure import seconds
+from tam.hosts.architectures import architecture_of, attention_of, blocks_of
+from tam.hosts.bridge import ordinary_twin
+from tam.hosts.context import length_limit
+from tam.hosts.replace import tori
+from tam.modes import swapped
+
+
+@dataclass(kw_only=True)
+class Speed(Evaluator):
+    """Tokens per second when reading a prompt and when generating after it.
+
+    A converted model takes turns with itself under ordinary attention; the ratios are medians over
+    those turns.
+
+    Args:
+        length: Tokens in the prompt. None: 1,024, or what fits.
+        new_tokens: Tokens generated in each turn.
+        batch_size: Prompts at once.
+        repeats: Timed turns, after one for warming up.
+        limit: At most so many turns.
+    """
+
+    length: int | None = None
+    new_tokens: int = 32
+    batch_size: int = 1
+    repeats: int = 7
+
+    task = "speed"
+    headline = ("prefill_tokens_per_sec", "decode_tokens_per_sec", "decode_ratio")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_counts("length", "new_tokens", "batch_size", "repeats")
+
+    def score(self, model: Any, tokenizer: Any, journal: Journal) -> Result:
+        asked = self.length and self.length + self.new_tokens
+        limit = length_limit(model, asked, "--length plus --new_tokens")
+        length = self.length or max(1, min(1024, (limit or 2048) - self.new_tokens))
+        rng = torch.Generator().manual_seed(self.seed)
+        ids = torch.randint(len(tokenizer), (self.batch_size, length), generator=rng).to(model.device)
+        contenders = {"": nullcontext} | ({"ordinary_": lambda: _ordinary(model)} if tori(model) else {})
+
+        rows = []
+        for turn in range(1 + min(self.repeats, self.limit or self.repeats)):
+            row: dict[str, Any] = {"id": str(turn)}
+            for prefix, context in contenders.items():
+                with context():
+                    row |= {prefix + name: rate for name, rate in self._turn(model, ids).items()}
+            rows.append(row)
+        rows = rows[1:]
+
+        series = {name: [row[name] for row in rows] for name in rows[0] if name != "id"}
+        for phase in ("prefill", "decode") if tori(model) else ():
+            rate = f"{phase}_tokens_per_sec"
+            series[f"{phase}_ratio"] = [row[rate] / row[f"ordinary_{rate}"] for row in rows]
+        metrics = {}
+        for name, values in series.items():
+            metrics[name] = float(np.median(values))
+            if len(values) > 1:  # a median's standard error is about 1.25 times a mean's
+                metrics[f"{name}_stderr"] = 1.25 * np.std(values, ddof=1) / len(values) ** 0.5
+        data = digest_of([length, self.new_tokens, self.batch_size])
+        return Result(metrics=metrics, n=len(rows), data=data, resolved={"length": length}, samples=rows)
+
+    def _turn(self, model: Any, ids: torch.Tensor) -> dict[str, float]:
+        state: dict[str, Any] = {"ids": ids, "cache": None}
+
+        def step() -> None:
+            last = torch.tensor([state["ids"].shape[1] - 1], device=ids.device)
+            logits, cache = logits_at(model, state["ids"], last, state["cache"], keep_cache=True)
+            following = logits.argmax(-1)
+            if cache is None:  # a model without a cache reads everything again
+                following = torch.cat([state["ids"], following], dim=1)
+            state.update(ids=following, cache=cache)
+
+        return {
+            "prefill_tokens_per_sec": ids.numel() / seconds(step, model.device),
+            "decode_tokens_per_sec": len(ids) / seconds(step, model.device, self.new_tokens),
+        }
+
+
+@contextmanager
+def _ordinary(model: Any) -> Iterator[None]:
+    name, blocks = architecture_of(model.config).attention, blocks_of(model)
+    with ExitStack() as stack:
+        for layer in tori(model):
+            stack.enter_context(swapped(blocks[layer], name, ordinary_twin(attention_of(model, layer))))
+        yield

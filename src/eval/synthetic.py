@@ -1,0 +1,77 @@
+"""Perplexity on the synthetic sequences, at any length and period."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from eval import statistics
+from eval.evaluator import Evaluator, Result
+from eval.journal import Journal, digest_of
+from eval.perplexity import score_windows
+from eval.scoring.reading import by_length
+from tam.data.synthetic import Kind, Signal
+from tam.errors import TamError
+from tam.hosts.context import length_limit, trained_length
+from tam.hosts.scratch import ToroidalLMConfig
+
+
+@dataclass(kw_only=True)
+class Synthetic(Evaluator):
+    """Perplexity on held-out synthetic sequences, of any length and period.
+
+    Args:
+        kind: periodic or sinusoidal.
+        period: Tokens after which a sequence repeats.
+        noise: As in training.
+        vocab_size: Number of different tokens. None: the vocabulary of a model trained from scratch.
+        length: Tokens scored per sequence. None: the length that the model was trained on.
+        sequences: How many to score.
+        batch_size: Sequences per batch. None: by the device.
+    """
+
+    kind: Kind = "periodic"
+    period: int = 16
+    noise: float = 0.1
+    vocab_size: int | None = None
+    length: int | None = None
+    sequences: int = 128
+    batch_size: int | None = None
+
+    task = "synthetic"
+    headline = ("perplexity",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_counts("length", "sequences", "batch_size")
+
+    def prepare(self, config: Any) -> None:
+        if config is not None:
+            self._signal(config)
+
+    def _signal(self, config: Any) -> Signal:
+        if self.vocab_size is None and not isinstance(config, ToroidalLMConfig):
+            raise TamError("A pretrained model needs --vocab_size: how many of its tokens to use.")
+        size = self.vocab_size or config.vocab_size
+        if size > config.vocab_size:
+            raise TamError(f"--vocab_size {size} is more than the model's {config.vocab_size}.")
+        return Signal(self.kind, self.period, size, self.noise, self.seed)
+
+    def score(self, model: Any, tokenizer: Any, journal: Journal) -> Result:
+        signal, length = self._signal(model.config), self.length or trained_length(model.config)
+        if length is None:
+            raise TamError("This model declares no context length. Give --length.")
+        length_limit(model, length, "--length")
+        examples = {
+            str(index): {"ids": signal.sequence("test", index, length + 1), "context": 1}
+            for index in range(self.sequences)[: self.limit]
+        }
+        batches = by_length(model, self.batch_size, lambda _: length)
+        rows = journal.rows(examples, partial(score_windows, model, None), batches, "Sequences")
+        nll, tokens = ([row[name] for row in rows] for name in ("nll", "tokens"))
+        return Result(
+            metrics=statistics.perplexity(nll, tokens) | {"tokens": sum(tokens)},
+            n=len(rows),
+            data=digest_of(examples),
+            resolved={"length": length, "vocab_size": signal.vocab_size},
+            samples=rows,
+        )

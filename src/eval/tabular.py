@@ -1,0 +1,53 @@
+"""CSV as spreadsheets write it, and CSV that is safe to open in one."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tam.errors import TamError
+from tam.files import read_text
+
+DELIMITERS = ",;\t|"
+
+
+class Line(NamedTuple):
+    number: int
+    cells: list[str]
+
+
+def read_rows(path: Path, fits: Callable[[list[str]], bool]) -> list[Line]:
+    """The rows that are not blank, split by the delimiter under which the most of them `fit`."""
+    text = re.sub(r'\A"?sep=."?\n', "\n", read_text(path))  # Excel's hint
+    try:
+        readings = [_split(text, delimiter) for delimiter in DELIMITERS]
+    except csv.Error as error:
+        raise TamError(f"{path} is not valid CSV ({error}). Look for an unclosed quote.") from None
+    return max(readings, key=lambda lines: sum(fits(line.cells) for line in lines))
+
+
+def _split(text: str, delimiter: str) -> list[Line]:
+    reader, lines, start = csv.reader(io.StringIO(text), delimiter=delimiter), [], 1
+    for cells in reader:
+        while cells and not cells[-1].strip():  # spreadsheets pad rows to one width
+            cells.pop()
+        if cells:
+            lines.append(Line(start, cells))
+        start = reader.line_num + 1
+    return lines
+
+
+def to_csv(columns: Sequence[str], rows: Iterable[Sequence[Any]], comments: Iterable[str] = ()) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    # A comment is one cell, so that no part of it can start a formula.
+    text.writelines("# " + re.sub(r"[,;\s]+", " ", comment) + "\n" for comment in comments)
+    writer.writerows([[_inert(value) for value in row] for row in (columns, *rows)])
+    return text.getvalue()
+
+
+def _inert(value: Any) -> Any:
+    formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if formula else value

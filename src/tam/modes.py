@@ -1,0 +1,31 @@
+"""Temporary changes to a model, which are always undone exactly."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients. Afterwards, each submodule is in the mode that it was in."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
+def swapped(parent: nn.Module, name: str, stand_in: nn.Module) -> Iterator[None]:
+    """A submodule replaced for a while."""
+    child = getattr(parent, name)
+    setattr(parent, name, stand_in)
+    try:
+        yield
+    finally:
+        setattr(parent, name, child)
