@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from eval.journal import digest_of
+from eval.longcontext import self_extend
 from eval.results import describe
 from tam.config import TorusConfig
 from tam.errors import TamError
@@ -26,6 +27,7 @@ class ModelOptions:
             models are marked so anyway.
         layers: Convert these layers on the fly: indices, or all.
         torus: Settings of the layers converted on the fly.
+        self_extend: Apply the Self-Extend baseline instead: GROUP,WINDOW such as 4,512.
         device: auto, cpu, cuda, cuda:N or mps.
         dtype: auto is bfloat16 on a GPU that has it, else float32. Trained layers stay float32.
         quantize: Quantise all but the converted layers' attention and the head, by bitsandbytes.
@@ -38,6 +40,7 @@ class ModelOptions:
     fine_tuned: list[str] = field(default_factory=list)
     layers: list[int] | Literal["all"] | None = None
     torus: TorusConfig = field(default_factory=TorusConfig)
+    self_extend: list[int] | None = None
     device: str = "auto"
     dtype: DType = "auto"
     quantize: Quantize | None = None
@@ -73,6 +76,10 @@ class ModelOptions:
             source.add_layers(self.layers, self.torus)
         elif self.overrides_backend:
             source.use_backend(self.torus.backend)
+        if self.self_extend is not None:
+            if len(self.self_extend) != 2 or source.conversions:
+                raise TamError("--self_extend takes GROUP,WINDOW and a model with no converted layer.")
+            self_extend.check(source.config, *self.self_extend)
         return source
 
     @contextmanager
@@ -83,7 +90,11 @@ class ModelOptions:
         if source.trained_layers:
             more["host"] = source.name
         tuned = bool(source.trained) or name in self.fine_tuned
-        yield model, describe(model, name, tuned=tuned, **more)
+        with ExitStack() as changes:
+            if self.self_extend is not None:
+                more["self_extend"] = self.self_extend
+                changes.enter_context(self_extend.self_extended(model, *self.self_extend))
+            yield model, describe(model, name, tuned=tuned, **more)
 
     def folder_name(self, name: str) -> str:
         """A name that tells this model from the same one loaded in another way."""
@@ -91,5 +102,7 @@ class ModelOptions:
         parts = [*path.parent.parts[-1:], path.stem] if path.is_file() else [path.name]
         if self.layers is not None:
             parts.append("torus-" + digest_of([self.layers, asdict(self.torus)])[:6])
+        if self.self_extend is not None:
+            parts.append("self-extend-{}-{}".format(*self.self_extend))
         parts += filter(None, [self.revision, self.dtype.removeprefix("auto"), self.quantize])
         return re.sub(r"[^\w.-]+", "_", "-".join(parts)).strip(".") or "model"

@@ -7,6 +7,9 @@ from typing import Any
 TASKS = {
     "perplexity": ("eval.perplexity.Perplexity", "Perplexity on text, overall or by position"),
     "synthetic": ("eval.synthetic.Synthetic", "Perplexity on periodic or sinusoidal sequences"),
+    "longbench": ("eval.longcontext.longbench.LongBench", "LongBench v1: 21 long-context tasks"),
+    "scrolls": ("eval.longcontext.scrolls.Scrolls", "SCROLLS: 7 long-text tasks"),
+    "recall": ("eval.longcontext.recall.Recall", "Passkey retrieval and copying, by length and depth"),
     "speed": ("eval.speed.model.Speed", "Prefill and decoding speed, beside ordinary attention"),
 }
 

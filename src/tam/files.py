@@ -1,13 +1,14 @@
 """Reading text as people really save it, and writing files that a crash cannot leave half done."""
 
 import codecs
+import io
 import json
 import os
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from tam.errors import TamError
 
@@ -21,12 +22,12 @@ _MARKS = (  # UTF-32's mark begins with UTF-16's
 )
 
 
-def existing_file(path: str | Path) -> Path:
+def existing_file(path: str | Path, limit: int | None = MAX_TEXT_BYTES) -> Path:
     path = Path(path).expanduser()
     if not path.is_file():
         raise TamError(f"{path} {'is a folder, not a file' if path.is_dir() else 'does not exist'}.")
-    if path.stat().st_size > MAX_TEXT_BYTES:
-        raise TamError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 30} GiB. Use a part of it.")
+    if limit is not None and path.stat().st_size > limit:
+        raise TamError(f"{path} is over the limit of {limit >> 30} GiB. Use a part of it.")
     return path
 
 
@@ -37,10 +38,7 @@ def read_text(path: str | Path) -> str:
 
 def decode(data: bytes, name: str) -> str:
     """UTF-8, -16 or -32 as a string, with no byte-order mark and with "\\n" for every line end."""
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8")
-    head = data[:4096]
-    if encoding == "utf-8" and head.count(0) * 8 > len(head):  # UTF-16 with no mark
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    encoding = _encoding(data[:4096])
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -52,6 +50,14 @@ def decode(data: bytes, name: str) -> str:
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _encoding(head: bytes) -> str:
+    if head.count(0) * 8 > len(head):  # if it has no mark, UTF-16 shows in its zero bytes
+        unmarked = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    else:
+        unmarked = "utf-8"
+    return next((encoding for mark, encoding in _MARKS if head.startswith(mark)), unmarked)
+
+
 def read_json(path: str | Path) -> Any:
     try:
         return json.loads(read_text(path))
@@ -61,11 +67,22 @@ def read_json(path: str | Path) -> Any:
 
 def read_jsonl(path: str | Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each record, after its place ("FILE, line N") for use in messages."""
-    return parse_jsonl(read_text(path).split("\n"), str(path))
+    with existing_file(path, limit=None).open("rb") as file:
+        yield from parse_jsonl(file, str(path))
 
 
-def parse_jsonl(lines: Iterable[str], name: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    for number, line in enumerate(lines, start=1):
+def _lines(file: IO[bytes], name: str) -> Iterator[str]:
+    """Like `decode`, but a line at a time."""
+    encoding = _encoding(file.read(4096))
+    file.seek(0)
+    try:
+        yield from io.TextIOWrapper(file, encoding)
+    except UnicodeDecodeError:
+        raise TamError(f"{name} is not valid {encoding.upper()}. Save it as UTF-8.") from None
+
+
+def parse_jsonl(file: IO[bytes], name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    for number, line in enumerate(_lines(file, name), start=1):
         if not (line := line.lstrip("\ufeff").strip()):
             continue
         place = f"{name}, line {number}"

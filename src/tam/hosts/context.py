@@ -30,6 +30,8 @@ def usable_length(model: PreTrainedModel) -> int | None:
     context = trained_length(model.config)
     if context is None or isinstance(model.config, ToroidalLMConfig):
         return None
+    if extended := getattr(model, "extended_length", None):  # declared by a baseline method
+        return extended
     layers = conversions(model)
     safe = (
         has_relative_positions(model.config)
@@ -55,8 +57,8 @@ def length_limit(
     if usable is not None and asked > usable:
         check_positions(model.config, asked, option)
         warnings.warn(
-            f"{option} {asked} is past the {usable} tokens that this model was trained on, and "
-            "not every layer is on a ring or in a window. Expect poor scores beyond that length.",
+            f"{option} {asked} is past the {usable} tokens that this model can read safely. "
+            "Expect poor scores beyond that length, unless all layers are on the ring.",
             stacklevel=2,
         )
     return asked

@@ -1,0 +1,193 @@
+"""Can a model use something that it read far back? Two probes, over lengths and depths."""
+
+import re
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import product
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from eval import plots, statistics
+from eval.display import with_error
+from eval.evaluator import Evaluator, Result, Table
+from eval.journal import Journal, Row, digest_of
+from eval.perplexity import Perplexity
+from eval.scoring.generation import end_tokens, generate
+from eval.scoring.likelihood import token_logprobs
+from eval.scoring.prompts import encode
+from tam.errors import TamError, check_whole
+from tam.hosts.context import check_positions, length_limit, trained_length
+
+Probe = Literal["copy", "passkey"]
+METRICS = {"copy": "copy_loss", "passkey": "passkey_accuracy"}
+
+SPAN, UNSCORED = 32, 4  # a span's first tokens are its cue, and cannot be predicted
+SPAN_IDS = (1000, 20000)
+ANSWER_TOKENS = 8
+OPENING = "A pass key is hidden in the text below. Remember it.\n\n"
+NEEDLE = "\nThe pass key is {key}. Keep it in mind: {key} is the pass key.\n"
+QUESTION = "\nWhat is the pass key? The pass key is"
+
+
+class Cell(NamedTuple):
+    probe: str
+    length: int
+    place: float  # a depth from 0 to 1, or a distance in tokens
+
+
+@dataclass(kw_only=True)
+class Recall(Evaluator):
+    """Recall of something planted in a long text.
+
+    copy plants 32 random tokens, repeats them at the end, and takes the loss on the last 28. Small
+    models can do this. passkey plants a five-digit number and asks for it.
+
+    Args:
+        probes: copy, passkey or both.
+        lengths: Tokens per input. None: half and all of the trained length, and 2 and 4 times it
+            if the model can read that.
+        depths: Where to plant: 0 is the start, 1 is just before the end.
+        distances: Plant so many tokens before the end instead. Each must fit each length.
+        documents: Different texts per cell of the grid.
+        data: Filler text: a local file or folder. None: use `dataset`.
+        dataset: Filler text: pydoc, wikitext, openwebtext or a hub id.
+        split: Which split of the filler. None: test, or for pydoc its long training part.
+        max_length: The longest input to allow. None: what the model can read.
+        limit: At most so many documents per cell.
+    """
+
+    probes: list[Probe] = field(default_factory=lambda: ["copy", "passkey"])
+    lengths: list[int] | None = None
+    depths: list[float] = field(default_factory=lambda: [0.1, 0.5, 0.9])
+    distances: list[int] | None = None
+    documents: int = 4
+    data: str | None = None
+    dataset: str = "pydoc"
+    split: Literal["train", "validation", "test"] | None = None
+    max_length: int | None = None
+
+    task = "recall"
+    headline = tuple(METRICS.values())
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_counts("documents", "max_length")
+        for length in self.lengths or ():
+            check_whole("--lengths", length, 2 * SPAN)
+        for distance in self.distances or ():
+            check_whole("--distances", distance, SPAN)
+        if not self.probes or not self.depths or not all(0 <= d <= 1 for d in self.depths):
+            raise TamError(f"Give some --probes, and --depths from 0 to 1, not {self.depths}.")
+
+    @cached_property
+    def filler(self) -> str:
+        split = self.split or ("train" if self.data is None and self.dataset == "pydoc" else "test")
+        return Perplexity(data=self.data, dataset=self.dataset, split=split).text
+
+    def prepare(self, config: Any) -> None:
+        if config is not None and self.lengths:
+            check_positions(config, max(self.lengths), "--lengths")
+        _ = self.filler
+
+    def _lengths(self, model: Any) -> list[int]:
+        if self.lengths:
+            if max(self.lengths) > (self.max_length or max(self.lengths)):
+                raise TamError(f"--lengths {max(self.lengths)} is over --max_length {self.max_length}.")
+            length_limit(model, max(self.lengths), "--lengths")
+            return self.lengths
+        limit, trained = length_limit(model, self.max_length), trained_length(model.config) or 2048
+        wanted = (trained // 2, trained, 2 * trained, 4 * trained)
+        return sorted({min(length, limit or length) for length in wanted})
+
+    def score(self, model: Any, tokenizer: Any, journal: Journal) -> Result:
+        lengths, places = self._lengths(model), self.distances or self.depths
+        count, longest = min(self.documents, self.limit or self.documents), max(lengths)
+        text = encode(tokenizer, self.filler, special=False)
+        if len(text) < longest + count:
+            raise TamError(f"The filler has {len(text)} tokens, too few for {longest}. Give more --data.")
+        starts = np.arange(count) * min(longest, (len(text) - longest) // max(1, count - 1))
+        cells = [Cell(*values) for values in product(self.probes, lengths, places)]
+        examples = {
+            "/".join(map(str, (*cell, index))): self._example(cell, index, text[start:][: cell.length], tokenizer)
+            for cell in cells
+            for index, start in enumerate(starts)
+        }
+        rows = journal.rows(examples, lambda batch: [_probe(model, tokenizer, *batch)], label="Recall")
+
+        result = Result(
+            metrics={},
+            n=len(rows),
+            data=digest_of([self.filler, self.seed, *examples]),
+            resolved={"lengths": lengths},
+            samples=rows,
+            tables=[],
+        )
+        for probe in dict.fromkeys(self.probes):
+            self._add_probe(result, probe, lengths, places)
+        return result
+
+    def _example(self, cell: Cell, document: int, filler: list[int], tokenizer: Any) -> Row:
+        rng, opening = np.random.default_rng([self.seed, document]), encode(tokenizer, "")
+        if cell.probe == "copy":
+            low, high = SPAN_IDS if len(tokenizer) >= SPAN_IDS[1] else (0, len(tokenizer))
+            needle = closing = rng.integers(low, high, SPAN).tolist()
+            key, room = None, cell.length
+        else:
+            key, room = str(rng.integers(10_000, 100_000)), cell.length - ANSWER_TOKENS
+            opening = encode(tokenizer, OPENING)
+            needle, closing = (encode(tokenizer, x, False) for x in (NEEDLE.format(key=key), QUESTION))
+        room -= len(opening) + len(needle) + len(closing)
+        before = room + len(needle) - int(cell.place) if self.distances else round(cell.place * room)
+        if not 0 <= before <= room:
+            raise TamError(
+                f"A {cell.probe} probe at {cell.place} does not fit in {cell.length} tokens. "
+                "Raise --lengths, or change --distances."
+            )
+        return {
+            "ids": np.array([*opening, *filler[:before], *needle, *filler[before:room], *closing]),
+            "key": key,
+            "row": {**cell._asdict(), "document": document, "distance": len(needle) + room - before},
+        }
+
+    def _add_probe(self, result: Result, probe: str, lengths: list[int], places: Any) -> None:
+        name, axis = METRICS[probe], "distance" if self.distances else "depth"
+
+        def mean(label: str, **wanted: Any) -> dict[str, float]:
+            """Over documents, since the cells of one document share its text and its needle."""
+            by_document: dict[int, list[float]] = {}
+            for row in result.samples:
+                if row["probe"] == probe and all(row[k] == v for k, v in wanted.items()):
+                    by_document.setdefault(row["document"], []).append(row["score"])
+            return statistics.mean(label, [float(np.mean(v)) for v in by_document.values()])
+
+        metrics = result.metrics
+        metrics |= mean(name)
+        labels = [[f"{name}_{length}_{axis}_{place}" for length in lengths] for place in places]
+        for column, length in enumerate(lengths):
+            metrics |= mean(f"{name}_{length}", length=length)
+            for row, place in zip(labels, places, strict=True):
+                metrics |= mean(row[column], length=length, place=place)
+        lines = [(p, *(with_error(metrics, x) for x in row)) for p, row in zip(places, labels, strict=True)]
+        table = Table(f"{name} by {axis} and length", (axis, *map(str, lengths)), lines)
+        result.tables = [*(result.tables or []), table]
+        result.figures[f"recall_{probe}"] = partial(
+            plots.heatmap,
+            [[metrics[label] for label in row] for row in labels],
+            "Loss on a repeated span (lower is better)" if probe == "copy" else "Pass keys found",
+            ("input length", lengths),
+            (axis, places),
+            name,
+            limits=None if probe == "copy" else (0, 1),
+        )
+
+
+def _probe(model: Any, tokenizer: Any, example: Row) -> Row:
+    ids = example["ids"]
+    if example["key"] is None:
+        (logprobs,) = token_logprobs(model, [ids], [len(ids) - SPAN + UNSCORED])
+        return {**example["row"], "score": -float(logprobs.mean())}
+    (output,) = generate(model, [ids], ANSWER_TOKENS, end_tokens(model, tokenizer))
+    answer = tokenizer.decode(output, skip_special_tokens=True)
+    found = re.findall(r"\d+", answer)[:1] == [example["key"]]
+    return {**example["row"], "answer": answer, "passkey": example["key"], "score": float(found)}

@@ -1,0 +1,95 @@
+"""Greedy generation in batches, with the prompt read in pieces through the KV cache."""
+
+import inspect
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from eval.scoring.reading import PIECE, reads_in_pieces
+from tam.errors import TamError
+from tam.hosts.caches import CACHE
+
+
+def end_tokens(model: Any, tokenizer: Any) -> set[int]:
+    declared = getattr(model.generation_config, "eos_token_id", None)
+    declared = declared if isinstance(declared, list) else [declared]
+    return {token for token in (tokenizer.eos_token_id, *declared) if token is not None}
+
+
+def generate(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    stop: Collection[int],
+    min_new_tokens: int = 0,
+) -> list[list[int]]:
+    """The likeliest token at each step, up to but without a `stop` token.
+
+    A model's own generation settings, such as a repetition penalty, play no part.
+    """
+    if len(prompts) > 1 and not reads_in_pieces(model):  # nor can padding be trusted, then
+        return [generate(model, [p], max_new_tokens, stop, min_new_tokens)[0] for p in prompts]
+    reader = Reader(model, prompts)
+    stops = torch.tensor(sorted(stop), dtype=torch.long, device=model.device)
+    outputs: list[list[int]] = [[] for _ in prompts]
+    running = set(range(len(prompts)))
+    for step in range(max_new_tokens):
+        logits = reader.next_logits()
+        if step < min_new_tokens:
+            logits = logits.index_fill(-1, stops, -torch.inf)
+        reader.append(tokens := logits.argmax(-1))
+        for row, token in enumerate(tokens.tolist()):
+            if token in stop:
+                running.discard(row)
+            elif row in running:
+                outputs[row].append(token)
+        if not running:
+            break
+    return outputs
+
+
+class Reader:
+    """Left-padded prompts that grow by a token at a time."""
+
+    def __init__(self, model: Any, prompts: Sequence[Sequence[int]]) -> None:
+        rows = [torch.as_tensor(prompt, dtype=torch.long) for prompt in prompts]
+        self.ids, self.mask = (
+            pad_sequence(part, batch_first=True, padding_side="left").to(model.device)
+            for part in (rows, [torch.ones_like(row) for row in rows])
+        )
+        self.model, self.padded = model, not self.mask.all()
+        self.accepted = inspect.signature(model.forward).parameters
+        self.piece = PIECE if reads_in_pieces(model) else None
+        self.cache, self.read = None, 0
+
+    def append(self, tokens: Tensor) -> None:
+        self.ids = torch.cat([self.ids, tokens[:, None]], dim=1)
+        self.mask = F.pad(self.mask, (0, 1), value=1)
+
+    def next_logits(self) -> Tensor:
+        """Float32 logits (B, vocabulary) of the token after all so far."""
+        length = self.ids.shape[1]
+        for begin in range(self.read, length, self.piece or length):
+            logits = self._forward(begin, min(begin + (self.piece or length), length))
+        self.read = 0 if self.cache is None else length
+        if logits.isnan().any() or logits.isposinf().any():
+            raise TamError("The model's logits are not finite. Try --dtype float32.")
+        return logits
+
+    def _forward(self, begin: int, end: int) -> Tensor:
+        options: dict[str, Any] = {"use_cache": True}
+        if self.cache is not None:
+            options[CACHE] = self.cache
+        if "logits_to_keep" in self.accepted:
+            options["logits_to_keep"] = 1
+        if self.padded:
+            options["attention_mask"] = mask = self.mask[:, :end]
+            if "position_ids" in self.accepted:
+                options["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, begin:]
+        out = self.model(input_ids=self.ids[:, begin:end], **options)
+        self.cache = out.get(CACHE)
+        return out.logits[:, -1].float()
