@@ -1,5 +1,6 @@
 import os
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import flash_stand_in
+import runs
+import tiny
 from tam.backends import flash2, flash_kernel
 
 settings.register_profile(
@@ -44,3 +47,44 @@ def flash_on_cpu(monkeypatch):
     monkeypatch.setattr(flash_kernel, "_is_cuda", lambda device: True)
     yield flash_stand_in
     flash2._self_check.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def hosts(tmp_path_factory):
+    """By architecture, the folder of a tiny model. Do not change them."""
+    return cache(lambda name: tiny.save(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def host(hosts):
+    return hosts("gpt_neox")
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("text") / "prose.txt").write_text(tiny.prose(3000, seed=1))
+    return str(path)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory, host, text):
+    folder = tmp_path_factory.mktemp("trained")
+    runs.fit(runs.config(folder, host, text))
+    return str(folder / "last.ckpt")
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Runs a command line that must fail with one short message, and returns that."""
+
+    def run(main, *args):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(arg) for arg in args])
+        assert stop.value.code == 2
+        message = capsys.readouterr().err.splitlines()[-1]
+        assert message.startswith("error: ")
+        assert len(message) < 700
+        return message
+
+    return run

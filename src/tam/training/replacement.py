@@ -88,7 +88,7 @@ class LayerReplacement(LanguageModelModule):
             raise TamError(f"model.per_layer names layers {strays}. Add them to model.layers.")
         planned: Conversions = {}
         for index in indices:
-            changes = dict(per_layer.get(index, {}))
+            changes = {name: _number(value) for name, value in per_layer.get(index, {}).items()}
             for name in changes:
                 check_choice("A setting in model.per_layer", name, [f.name for f in fields(torus)])
             planned |= plan(config, [index], replace(torus, **changes))
@@ -181,3 +181,11 @@ class LayerReplacement(LanguageModelModule):
         if "host" in saved:
             checkpoint.check_host(saved["host"], self.source.name, self.fingerprint, "--ckpt_path")
         super().check_resumes({**saved, "host": self.header()["host"]})  # it may have moved
+
+
+def _number(value: Any) -> Any:
+    """YAML reads `1e-4` as a string where no type says otherwise."""
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value

@@ -1,0 +1,31 @@
+# Phi-2 for long inputs: every layer on the ring, and layers 0 and 1 at depth 4 as well.
+# It trains within the first lap, since past it the original layers are no model to imitate.
+model:
+  class_path: tam.training.LayerReplacement
+  init_args:
+    host: microsoft/phi-2
+    layers: all
+    torus:
+      depth: 1
+      lambda_distance: 0
+    per_layer:
+      0: {depth: 4, lambda_distance: 0.1}
+      1: {depth: 4, lambda_distance: 0.1}
+    transfer_steps: 1000
+    transfer_lr: 5e-4
+    lm_steps: 1000
+    lm_lr: 3e-5
+    gradient_checkpointing: true
+data:
+  class_path: tam.training.TextData
+  init_args:
+    source: openwebtext
+    seq_len: 2048
+    batch_size: 2
+    validation_windows: 64
+checkpoint:
+  every_n_steps: 250 # each is 10 GB
+trainer:
+  precision: bf16-mixed
+  accumulate_grad_batches: 4
+  val_check_interval: 800 # in batches: every 200 steps

@@ -1,0 +1,86 @@
+"""Tiny training runs and evaluations through the two command lines."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from eval import cli as eval_cli
+from tam.training import cli as train_cli
+
+ROOT = Path(__file__).parents[1]
+
+
+def config(folder, host, text, model=None, data=None, **trainer):
+    """Write a config of three steps of each phase, and return its path."""
+    content = {
+        "model": {
+            "class_path": "tam.training.LayerReplacement",
+            "init_args": {
+                "host": host,
+                "layers": [0, 1],
+                "torus": {"depth": 2, "period": 12},
+                "transfer_steps": 3,
+                "lm_steps": 3,
+                "lm_lr": 1e-3,
+                **(model or {}),
+            },
+        },
+        "data": {
+            "class_path": "tam.training.TextData",
+            "init_args": {"source": text, "seq_len": 24, "validation_windows": 5, **(data or {})},
+        },
+        "trainer": {
+            "accelerator": "cpu",
+            "default_root_dir": str(folder),
+            "enable_progress_bar": False,
+            "log_every_n_steps": 1,
+            **trainer,
+        },
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (path := folder / "config.yaml").write_text(yaml.safe_dump(content))
+    return str(path)
+
+
+def fit(config, *flags):
+    return train_cli.build(["fit", "--config", str(config), *map(str, flags)])
+
+
+def weights(folder):
+    return torch.load(Path(folder) / "last.ckpt", weights_only=True)["state_dict"]
+
+
+def events(folder, version=0):
+    return EventAccumulator(str(Path(folder) / f"tensorboard/version_{version}")).Reload()
+
+
+def scalars(folder, tag, version=0):
+    return {event.step: event.value for event in events(folder, version).Scalars(tag)}
+
+
+def evaluate(task, out, *flags):
+    """Run a task in this process, and return its result file."""
+    eval_cli.main([task, *map(str, flags), "--out", str(out)])
+    return json.loads((Path(out) / f"{task}.json").read_text())
+
+
+def samples(task, out):
+    lines = (Path(out) / f"{task}.samples.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def python(*args, **options):
+    """Run Python in a new process, from the project's root."""
+    command = [sys.executable, *map(str, args)]
+    options = {"cwd": ROOT, "timeout": 300, "stdin": subprocess.DEVNULL, **options}
+    return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def check(process):
+    assert process.returncode == 0, process.stderr[-3000:]
+    return process.stdout

@@ -1,0 +1,121 @@
+"""Every backend on a CUDA device. `make gpu` runs these, and then the benchmark."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+import torch
+from hypothesis import given, settings
+
+import flash_stand_in
+import runs
+import tiny
+from reference import Case, cases, naive_attention
+from tam import ToroidalAttention, TorusConfig, toroidal_attention
+from tam.backends import flash_kernel
+
+pytestmark = pytest.mark.gpu
+needs_flash = pytest.mark.skipif(not find_spec("flash_attn"), reason="needs flash-attn")
+FLASH = pytest.param("flash2", marks=needs_flash)
+backends = pytest.mark.parametrize("backend", ["sdpa", "chunked", FLASH])
+TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 4e-2}
+WIDE = {"hidden_size": 256, "initializer_range": 0.05}  # heads of 64
+
+
+@pytest.mark.parametrize("backend", ["sdpa", "chunked"])
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@settings(max_examples=60)
+@given(case=cases(widths=(4, 6, 8, 64, 80)))
+def test_backends_equal_the_definition(backend, dtype, case):
+    assert case.errors(backend, dtype, "cuda").max() < TOLERANCE[dtype]
+
+
+@needs_flash
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@settings(max_examples=200)
+@given(case=cases(widths=(36, 64, 80), masks=(None, None, "left", "right", "packed")))
+def test_flash2_equals_the_definition(dtype, case):
+    assert case.errors("flash2", dtype, "cuda").max() < TOLERANCE[dtype]
+
+
+@backends
+@pytest.mark.parametrize(("n_q", "window", "mask"), [(1, None, "left"), (1300, None, None), (1300, 70, "packed")])
+def test_many_tiles_and_laps(backend, n_q, window, mask):
+    config = TorusConfig(2, 2.0, period=1100, collar=200, window_size=window)
+    case = Case(config, n_q=n_q, n_k=2401, groups=1, repeats=2, width=64, planes=8, mask=mask, batch=1)
+    assert case.errors(backend, torch.float16, "cuda").max() < TOLERANCE[torch.float16]
+
+
+@backends
+@pytest.mark.parametrize("padding", [0, 150])
+def test_scores_beyond_float16_stay_finite(backend, padding):
+    q, k, v = torch.randn(3, 1, 4, 200, 64, device="cuda")
+    q, k, v, config = (100 * q).half(), (100 * k).half(), v.half(), TorusConfig(backend=backend)
+    mask = torch.arange(200, device="cuda") >= padding
+    got = toroidal_attention(q, k, v, config, mask=mask)
+    torch.testing.assert_close(got.double(), naive_attention(q, k, v, config, mask=mask), atol=2e-2, rtol=0)
+
+
+@needs_flash
+@pytest.mark.parametrize("window", [(-1, 0), (20, 0), (0, 20), (500, 0), (-1, -1)], ids=str)
+@pytest.mark.parametrize("n_q", [1, 50, 90])
+def test_the_stand_in_acts_as_the_package_does(monkeypatch, window, n_q):
+    q, grad = torch.randn(2, 2, n_q, 4, 64, device="cuda").half()
+    k, v = torch.randn(2, 2, 70, 2, 64, device="cuda").half()
+    options = flash_kernel.Options(0.1, 0.0, *window, torch.tensor([0.1, -0.05, 0, 0.02]).cuda())
+
+    def both_passes():
+        out, lse, state = flash_kernel.forward(q, k, v, options)
+        lse = lse.masked_fill(lse.isinf(), torch.inf)
+        return out, lse, *flash_kernel.backward(grad, q, k, v, out, lse, state, options)
+
+    real = both_passes()
+    monkeypatch.setattr(flash_kernel, "_interface", lambda: flash_stand_in)
+    torch.testing.assert_close(both_passes(), real, atol=1e-2, rtol=1e-2)
+
+
+@backends
+def test_backward_replays_the_dropout_of_forward(backend):
+    torus = ToroidalAttention(256, 4, TorusConfig(period=64, backend=backend)).torus.cuda()
+    q, k, v = torch.randn(3, 1, 4, 200, 64, device="cuda").half()
+    out, _ = torus(q, k, v.requires_grad_(), dropout=0.5)
+    (dv,) = torch.autograd.grad(out, v, out)
+    assert (dv.float() * v).sum().item() == pytest.approx(out.float().square().sum().item(), 5e-3)
+
+
+@backends
+def test_the_layer_compiles(backend):
+    layer = ToroidalAttention(256, 4, TorusConfig(period=64, collar=8, backend=backend)).cuda().half()
+    x = torch.randn(2, 100, 256, device="cuda").half().requires_grad_()
+    outputs = (torch.compile(layer, backend="aot_eager")(x), layer(x))
+    got, want = ((out, *torch.autograd.grad(out.sum(), x)) for out in outputs)
+    torch.testing.assert_close(got, want, atol=1e-2, rtol=1e-2)
+
+
+@backends
+@pytest.mark.parametrize("host", tiny.HOSTS)
+def test_a_padded_cached_host_agrees_with_the_cpu(host, backend):
+    ids, mask = tiny.tokens(2, 30), (torch.arange(30) >= torch.tensor([[0], [13]])).long()
+    model = tiny.converted(host, config=replace(tiny.ACTIVE, backend=backend), **WIDE).cuda().half()
+    out = model.generate(
+        ids.cuda(), attention_mask=mask.cuda(), max_new_tokens=5, min_new_tokens=5, do_sample=False,
+        pad_token_id=0, output_logits=True, return_dict_in_generate=True,
+    )  # fmt: skip
+    want = tiny.converted(host, **WIDE)(out.sequences[1:, 13:-1].cpu()).logits[0, -5:]
+    torch.testing.assert_close(torch.stack(out.logits)[:, 1].cpu().float(), want, atol=0.03, rtol=0)
+
+
+@backends
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_training_and_evaluating(tmp_path, text, backend, precision):
+    host = tiny.save(tmp_path / "host", "phi", **WIDE)
+    settings = {"transfer_steps": 20, "gradient_checkpointing": True}
+    config = runs.config(tmp_path, host, text, settings, accelerator="cuda", precision=precision)
+    runs.fit(config, "--model.torus.backend", backend)
+    errors = runs.scalars(tmp_path, "train/transfer_loss")
+    assert errors[20] < errors[1]
+    flags = ["--model", tmp_path / "last.ckpt", "--data", text]
+    on_gpu = runs.evaluate("perplexity", tmp_path / "a", *flags)
+    on_cpu = runs.evaluate("perplexity", tmp_path / "b", *flags, "--device=cpu", "--torus.backend=sdpa")
+    assert on_gpu["timing"]["gpu_seconds"] > 0
+    assert on_gpu["metrics"]["loss"] == pytest.approx(on_cpu["metrics"]["loss"], 5e-3)
