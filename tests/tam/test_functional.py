@@ -5,12 +5,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from reference import Case, cases, naive_attention
 from tam import TamError, TorusConfig, toroidal_attention
-from tam.backends import fused
+from tam.backends import fused, tiling
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "golden/attention.json").read_text())
 both_backends = pytest.mark.parametrize("backend", ["sdpa", "chunked"])
@@ -52,6 +53,14 @@ def test_long_rings_over_several_laps(backend, depth, n_q, window):
     config = TorusConfig(depth, 2.0, period=1100, collar=30, window_size=window)
     case = Case(config, n_q=n_q, n_k=2401, groups=1, width=4, planes=2, batch=1)
     assert case.errors(backend, torch.float64).max() < 1e-10
+
+
+@settings(max_examples=200)
+@given(case=cases(), tile=st.sampled_from([8, 24, 40]), strip=st.sampled_from([3, 8]))
+def test_any_tiling_gives_the_definition(monkeypatch, case, tile, strip):
+    monkeypatch.setattr(tiling, "sizes", lambda problem: (tile, strip))
+    monkeypatch.setattr(tiling, "MIN_INTERIOR", 2)
+    assert case.errors("sdpa", torch.float64).max() < 1e-11
 
 
 @both_backends
