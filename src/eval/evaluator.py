@@ -1,6 +1,6 @@
 """What an evaluator is: a dataclass of settings that turns a model into a `Result`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -9,6 +9,9 @@ import torch
 from eval.journal import Journal, Row
 from tam.errors import TamError, check_whole
 from tam.modes import evaluating
+
+# By measure, by independent unit (a question, a window, an occupation): its value and its weight.
+Pairs = Mapping[str, Mapping[str, tuple[float, float]]]
 
 
 @dataclass
@@ -87,6 +90,11 @@ class Evaluator:
     def score(self, model: Any, tokenizer: Any, journal: Journal) -> Result:
         raise NotImplementedError
 
+    @staticmethod
+    def pairs(rows: list[Row]) -> Pairs:
+        """What a paired test between two runs compares."""
+        return {}
+
     def run(self, model: Any, tokenizer: Any, journal: Journal | None = None) -> Result:
         """Evaluate. The model's mode, weights and gradients and the RNG are left as they were."""
         self.prepare(None if model is None else model.config)
@@ -105,3 +113,12 @@ def _number(name: str, value: Any) -> float:
     if not torch.as_tensor(value, dtype=torch.float64).isfinite():
         raise TamError(f"{name} came out as {value}, which is no score. Try --dtype float32.")
     return value if isinstance(value, int) else float(value)
+
+
+def unit_means(rows: list[Row], unit: str, value: str) -> dict[str, tuple[float, float]]:
+    """For `pairs`: the mean `value` of the rows of each `unit`, all with equal weight."""
+    groups: dict[str, list[float]] = {}
+    for row in rows:
+        if row.get(value) is not None:
+            groups.setdefault(str(row[unit]), []).append(row[value])
+    return {name: (sum(values) / len(values), 1.0) for name, values in groups.items()}

@@ -12,7 +12,7 @@ import numpy as np
 
 from eval import plots, statistics
 from eval.display import metrics_table
-from eval.evaluator import Evaluator, Result
+from eval.evaluator import Evaluator, Pairs, Result
 from eval.journal import Journal, Row, digest_of
 from eval.scoring.likelihood import token_logprobs
 from eval.scoring.reading import by_length
@@ -128,6 +128,10 @@ class Perplexity(Evaluator):
         if bin_size:
             _add_positions(result, bin_size)
         return result
+
+    @staticmethod
+    def pairs(rows: list[Row]) -> Pairs:
+        return {"loss": {row["id"]: (row["nll"] / row["tokens"], row["tokens"]) for row in rows}}
 
 
 def windows(n_tokens: int, length: int, stride: int) -> list[tuple[int, int, int]]:

@@ -7,6 +7,7 @@ from typing import Any
 TASKS = {
     "perplexity": ("eval.perplexity.Perplexity", "Perplexity on text, overall or by position"),
     "synthetic": ("eval.synthetic.Synthetic", "Perplexity on periodic or sinusoidal sequences"),
+    "mmlu": ("eval.mmlu.evaluator.MMLU", "MMLU: multiple choice in 57 subjects"),
     "longbench": ("eval.longcontext.longbench.LongBench", "LongBench v1: 21 long-context tasks"),
     "scrolls": ("eval.longcontext.scrolls.Scrolls", "SCROLLS: 7 long-text tasks"),
     "recall": ("eval.longcontext.recall.Recall", "Passkey retrieval and copying, by length and depth"),
@@ -15,6 +16,8 @@ TASKS = {
 
 # Everything else: a dataclass of settings with a method `main`.
 COMMANDS = {
+    "compare": ("eval.compare.command.Compare", "Compare result folders, with paired tests"),
+    "chat": ("eval.chat.Chat", "Try a model by hand"),
     "benchmark": ("eval.speed.benchmark.Benchmark", "Time and memory of each attention backend"),
 }
 

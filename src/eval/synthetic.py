@@ -7,7 +7,7 @@ from typing import Any
 from eval import statistics
 from eval.evaluator import Evaluator, Result
 from eval.journal import Journal, digest_of
-from eval.perplexity import score_windows
+from eval.perplexity import Perplexity, score_windows
 from eval.scoring.reading import by_length
 from tam.data.synthetic import Kind, Signal
 from tam.errors import TamError
@@ -39,6 +39,7 @@ class Synthetic(Evaluator):
 
     task = "synthetic"
     headline = ("perplexity",)
+    pairs = staticmethod(Perplexity.pairs)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -10,7 +10,7 @@ import numpy as np
 
 from eval import plots, statistics
 from eval.display import with_error
-from eval.evaluator import Evaluator, Result, Table
+from eval.evaluator import Evaluator, Pairs, Result, Table, unit_means
 from eval.journal import Journal, Row, digest_of
 from eval.perplexity import Perplexity
 from eval.scoring.generation import end_tokens, generate
@@ -127,6 +127,13 @@ class Recall(Evaluator):
             self._add_probe(result, probe, lengths, places)
         return result
 
+    @staticmethod
+    def pairs(rows: list[Row]) -> Pairs:
+        return {
+            name: unit_means([row for row in rows if row["probe"] == probe], "document", "score")
+            for probe, name in METRICS.items()
+        }
+
     def _example(self, cell: Cell, document: int, filler: list[int], tokenizer: Any) -> Row:
         rng, opening = np.random.default_rng([self.seed, document]), encode(tokenizer, "")
         if cell.probe == "copy":
@@ -155,11 +162,8 @@ class Recall(Evaluator):
 
         def mean(label: str, **wanted: Any) -> dict[str, float]:
             """Over documents, since the cells of one document share its text and its needle."""
-            by_document: dict[int, list[float]] = {}
-            for row in result.samples:
-                if row["probe"] == probe and all(row[k] == v for k, v in wanted.items()):
-                    by_document.setdefault(row["document"], []).append(row["score"])
-            return statistics.mean(label, [float(np.mean(v)) for v in by_document.values()])
+            rows = [r for r in result.samples if (wanted | {"probe": probe}).items() <= r.items()]
+            return statistics.mean(label, [m for m, _ in unit_means(rows, "document", "score").values()])
 
         metrics = result.metrics
         metrics |= mean(name)

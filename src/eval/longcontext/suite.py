@@ -9,8 +9,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from eval.evaluator import Evaluator, Result, Table
+from eval.evaluator import Evaluator, Pairs, Result, Table
 from eval.journal import Journal, Row, digest_of
+from eval.longcontext.metrics import ROUGE_TYPES
 from eval.scoring.generation import end_tokens, generate
 from eval.scoring.prompts import encode, encode_prompt
 from eval.scoring.reading import by_length
@@ -112,6 +113,15 @@ class Suite(Evaluator):
     @property
     def needs_model(self) -> bool:
         return self.predictions is None
+
+    @staticmethod
+    def pairs(rows: list[Row]) -> Pairs:
+        pairs: dict[str, dict[str, tuple[float, float]]] = {}
+        for row in rows:
+            for name in row.keys() & {"score", *ROUGE_TYPES}:
+                measure = row["task"] if name == "score" else f"{row['task']}_{name}"
+                pairs.setdefault(measure, {})[row["id"]] = (row[name], 1.0)
+        return dict(sorted(pairs.items()))
 
     def _files(self, root: str, locate: Callable[[str], Path | None]) -> dict[str, Path]:
         found = {task: path for task in self.tasks or self.names if (path := locate(task))}

@@ -1,0 +1,104 @@
+"""Log-probabilities of short continuations, after contexts that share a long prefix."""
+
+import copy
+from collections.abc import Sequence
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from eval.scoring.reading import PIECE, logits_at, reads_in_pieces, right_padded
+from tam.errors import TamError
+from tam.hosts.caches import CACHE
+
+Tokens = Sequence[int]
+
+
+class Question(NamedTuple):
+    context: Tokens
+    choices: Sequence[Tokens]
+
+
+def encode_questions(
+    tokenizer: Any, contexts: Sequence[str], choices: Sequence[str], special: bool = True
+) -> list[Question]:
+    """A choice's tokens are those of context plus choice, after as many as the context has."""
+    questions = []
+    for context in contexts:
+        texts = [context, *(context + choice for choice in choices)]
+        own, *whole = tokenizer(
+            texts, add_special_tokens=special, return_attention_mask=False, verbose=False
+        )["input_ids"]
+        if special and own[-1:] == [tokenizer.eos_token_id]:  # appended by the tokenizer
+            own, *whole = (ids[:-1] for ids in (own, *whole))
+        if not all(len(ids) > len(own) for ids in whole):
+            raise TamError(f"The tokenizer merges one of {list(choices)} into the text before it.")
+        questions.append(Question(own, [ids[len(own) :] for ids in whole]))
+    return questions
+
+
+class ChoiceScorer:
+    """Reads the prefix that the questions share once. A question too long for `limit` loses tokens
+    from the left, and with them the prefix, so it is read whole."""
+
+    def __init__(self, model: Any, questions: Sequence[Question], limit: int | None) -> None:
+        self.model, self.limit = model, limit
+        contexts = [list(q.context) for q in questions if not self.cut(q)]
+        shared = len(contexts) > 1 and reads_in_pieces(model)
+        self.prefix: Any = commonprefix([c[:-1] for c in contexts]) if shared else []  # type: ignore[type-var]
+        self._cache: Any = None
+
+    def cut(self, question: Question) -> int:
+        """Tokens lost from the left."""
+        length = len(question.context) + max(map(len, question.choices)) - 1
+        return max(0, length - (self.limit or length))
+
+    def cost(self, question: Question) -> int:
+        """Tokens to read for it."""
+        return len(question.context) - (self.cut(question) or len(self.prefix))
+
+    def logprobs(self, questions: Sequence[Question]) -> list[list[float]]:
+        scores = [[0.0] * len(question.choices) for question in questions]
+        for overlong in (False, True):
+            skipped = 0 if overlong else len(self.prefix)
+            # Choices of one token share their input. (row, position, token, question, choice):
+            rows: dict[tuple[int, ...], int] = {}
+            wanted: list[tuple[int, ...]] = []
+            for number, question in enumerate(questions):
+                for choice, tokens in enumerate(question.choices if bool(self.cut(question)) == overlong else ()):
+                    ids = (*question.context, *tokens[:-1])[-(self.limit or 0) :][skipped:]
+                    row, first = rows.setdefault(ids, len(rows)), len(ids) - len(tokens)
+                    wanted += [(row, first + i, t, number, choice) for i, t in enumerate(tokens)]
+            if wanted:
+                places = {place: i for i, place in enumerate(dict.fromkeys(w[:2] for w in wanted))}
+                logprobs = self._logits(list(rows), list(places), skipped > 0).log_softmax(-1)
+                values = logprobs[[places[w[:2]] for w in wanted], [w[2] for w in wanted]]
+                for (*_, number, choice), value in zip(wanted, values.tolist(), strict=True):
+                    scores[number][choice] += value
+        return scores
+
+    def _prefix_cache(self, rows: int) -> Any:
+        if self._cache is None:
+            first = torch.zeros(1, dtype=torch.long, device=self.model.device)
+            for piece in right_padded([self.prefix], self.model.device).split(PIECE, dim=1):
+                _, self._cache = logits_at(self.model, piece, first, self._cache, keep_cache=True)
+        cache = copy.deepcopy(self._cache)
+        cache.reorder_cache(torch.zeros(rows, dtype=torch.long, device=self.model.device))
+        return cache
+
+    def _logits(self, inputs: Sequence[Tokens], places: list[Any], after_prefix: bool) -> Tensor:
+        """(places, vocabulary). The head is shown the hidden states of these places alone."""
+        ids = right_padded(inputs, self.model.device)
+        rows, positions = torch.tensor(places, device=ids.device).T
+        options = {CACHE: self._prefix_cache(len(ids))} if after_prefix else {}
+        narrowed = []
+
+        def narrow(_: Any, args: tuple[Tensor, ...]) -> Tensor:
+            narrowed.append(True)
+            return args[0][rows, positions][None]
+
+        head = self.model.get_output_embeddings() or torch.nn.Identity()  # some have no head module
+        with head.register_forward_pre_hook(narrow):
+            logits = self.model(input_ids=ids, use_cache=after_prefix, **options).logits
+        return (logits[0] if narrowed else logits[rows, positions]).float()
