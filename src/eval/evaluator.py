@@ -40,6 +40,7 @@ class Result:
         records: The rows of the task's CSV file, if it has one.
         csv_name: That file's name, if not TASK.csv.
         csv_comments: Its opening `#` lines.
+        files_only: Nothing was scored, so write `files` and no result.
     """
 
     metrics: dict[str, float]
@@ -54,6 +55,7 @@ class Result:
     records: list[Row] = field(default_factory=list)
     csv_name: str | None = None
     csv_comments: list[str] = field(default_factory=list)
+    files_only: bool = False
 
 
 @dataclass(kw_only=True)

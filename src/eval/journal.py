@@ -95,11 +95,12 @@ class Journal:
                 progress.advance(bar, len(rows))
         return [done[name] for name in examples]
 
-    def finish(self, rows: list[Row]) -> None:
-        """Leave the file holding exactly these rows."""
+    def finish(self, rows: list[Row] | None) -> None:
+        """Leave the file holding exactly these rows, or leave none."""
         if self.path is not None and rank_and_world()[0] == 0:
             self._claim()
-            write_text(self.path, "".join(map(_line, rows)))
+            if rows is not None:
+                write_text(self.path, "".join(map(_line, rows)))
 
     def _read(self) -> Iterator[Row]:
         if self.path is None or not self.path.is_file():

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from eval.bias.surgery import Plan
 from eval.journal import digest_of
 from eval.longcontext import self_extend
 from eval.results import describe
@@ -28,6 +29,7 @@ class ModelOptions:
         layers: Convert these layers on the fly: indices, or all.
         torus: Settings of the layers converted on the fly.
         self_extend: Apply the Self-Extend baseline instead: GROUP,WINDOW such as 4,512.
+        surgery: Gate the features of this plan, which sfc wrote.
         device: auto, cpu, cuda, cuda:N or mps.
         dtype: auto is bfloat16 on a GPU that has it, else float32. Trained layers stay float32.
         quantize: Quantise all but the converted layers' attention and the head, by bitsandbytes.
@@ -41,6 +43,7 @@ class ModelOptions:
     layers: list[int] | Literal["all"] | None = None
     torus: TorusConfig = field(default_factory=TorusConfig)
     self_extend: list[int] | None = None
+    surgery: str | None = None
     device: str = "auto"
     dtype: DType = "auto"
     quantize: Quantize | None = None
@@ -80,6 +83,7 @@ class ModelOptions:
             if len(self.self_extend) != 2 or source.conversions:
                 raise TamError("--self_extend takes GROUP,WINDOW and a model with no converted layer.")
             self_extend.check(source.config, *self.self_extend)
+        self._plan = None if self.surgery is None else Plan(self.surgery, source.config)
         return source
 
     @contextmanager
@@ -94,6 +98,9 @@ class ModelOptions:
             if self.self_extend is not None:
                 more["self_extend"] = self.self_extend
                 changes.enter_context(self_extend.self_extended(model, *self.self_extend))
+            if self._plan is not None:
+                more["surgery"] = {"plan": self.surgery, "digest": digest_of(self._plan.content)}
+                changes.enter_context(self._plan.applied(model))
             yield model, describe(model, name, tuned=tuned, **more)
 
     def folder_name(self, name: str) -> str:
@@ -105,4 +112,5 @@ class ModelOptions:
         if self.self_extend is not None:
             parts.append("self-extend-{}-{}".format(*self.self_extend))
         parts += filter(None, [self.revision, self.dtype.removeprefix("auto"), self.quantize])
+        parts += ["surgery"] if self.surgery else []
         return re.sub(r"[^\w.-]+", "_", "-".join(parts)).strip(".") or "model"

@@ -11,6 +11,11 @@ TASKS = {
     "longbench": ("eval.longcontext.longbench.LongBench", "LongBench v1: 21 long-context tasks"),
     "scrolls": ("eval.longcontext.scrolls.Scrolls", "SCROLLS: 7 long-text tasks"),
     "recall": ("eval.longcontext.recall.Recall", "Passkey retrieval and copying, by length and depth"),
+    "cma": ("eval.bias.cma.CMA", "Bias: the heads that carry a gender stereotype"),
+    "sfc": ("eval.bias.sfc.SFC", "Bias: gate the sparse features that those heads write"),
+    "atlas": ("eval.bias.atlas.Atlas", "Bias: attention to two entities, and its mitigation"),
+    "eap": ("eval.bias.eap.EAP", "Bias: the circuit of an association, by edge attribution"),
+    "weat": ("eval.bias.weat.WEAT", "Bias: word association in each layer"),
     "speed": ("eval.speed.model.Speed", "Prefill and decoding speed, beside ordinary attention"),
 }
 

@@ -82,12 +82,13 @@ def run_into(
             "environment": environment(device, evaluator.seed),
         }
         if rank_and_world()[0] == 0:
-            journal.finish(result.samples)
+            journal.finish(None if result.files_only else result.samples)
             for name, text in texts.items():
                 write_text(folder / name, text)
             for stem, draw in result.figures.items():
                 save_figure(draw(), folder / f"{stem}.png")
-            write_json(folder / f"{task}.json", document)  # last: it says that all is there
+            if not result.files_only:
+                write_json(folder / f"{task}.json", document)  # last: it says that all is there
     return result, document
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -37,6 +38,17 @@ def _split(text: str, delimiter: str) -> list[Line]:
             lines.append(Line(start, cells))
         start = reader.line_num + 1
     return lines
+
+
+def number(cell: Any, place: str) -> float:
+    """A finite number, which a spreadsheet may have given a decimal comma or a real minus sign."""
+    try:
+        value = float(str(cell).strip().replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise TamError(f"{place}: {cell!r} is not a number.")
+    return value
 
 
 def to_csv(columns: Sequence[str], rows: Iterable[Sequence[Any]], comments: Iterable[str] = ()) -> str:

@@ -95,6 +95,8 @@ def print_result(folder: Path, result: Result, document: dict[str, Any]) -> None
     task, timing = document["task"], document["timing"]
     title = f"{task}: {document['model']['source']}" if document["model"] else task
     show(result.tables or [metrics_table(title, result.metrics)])
+    if result.files_only:
+        return print("\nSaved", *(folder / name for name in result.files))
     facts = [f"n = {result.n}" + (" (partial: --limit)" if document["partial"] else "")]
     for clock, label in (("wall", "wall"), ("cpu", "CPU"), ("gpu", "GPU")):
         if (seconds := timing[f"{clock}_seconds"]) is not None:

@@ -70,7 +70,7 @@ def toroidal_forward(
 ) -> tuple[Tensor, Tensor | None]:
     host, torus = attention.host, attention.torus
     check_implementation(host.config)
-    mask = _boolean(attention_mask)
+    mask = boolean_mask(attention_mask)
     if tam_cached is not None:  # a static cache also hands over the slots that it has not filled
         filled = tam_cached + q.shape[2]
         k, v = k[:, :, :filled], v[:, :, :filled]
@@ -94,7 +94,7 @@ def toroidal_forward(
     return out.transpose(1, 2).to(dtype), None if weights is None else weights.to(dtype)
 
 
-def _boolean(mask: Tensor | None) -> Tensor | None:
+def boolean_mask(mask: Tensor | None) -> Tensor | None:
     if mask is None or mask.dtype == torch.bool:
         return mask
     hidden = mask <= -1e4  # additive masks use −∞, the dtype's minimum, or some such number

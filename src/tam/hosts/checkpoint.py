@@ -3,12 +3,12 @@
 The header of format 1:
 
     format_version  1
-    kind            "converted" or "scratch"
+    kind            "converted", "scratch", or "sae", which only its own training reads
     host            converted: name, revision and fingerprint of the pretrained model
     layers          converted: each layer's index, as a string, with its resolved TorusConfig
     model           scratch: the fields of its ToroidalLMConfig
     tokenizer       scratch: the tokenizer's name, or None for synthetic tokens
-    trained         the names of the trained parameters, each in "state_dict" after "model."
+    trained         the names of the trained parameters, as in "state_dict" less a leading "model."
 """
 
 import pickle

@@ -202,6 +202,8 @@ def _open_pretrained(model: str | Path, revision: str | None, trust: bool) -> So
 def _open_checkpoint(path: Path, host: str | Path | None, trust: bool) -> Source:
     content = checkpoint.read_checkpoint(path)
     header, trained = content[checkpoint.HEADER], checkpoint.trained_state(content)
+    if header["kind"] == "sae":
+        raise TamError(f"{path} is of an SAE's training, not of a model. Pass its run's sae folder as --sae.")
     if header["kind"] == "scratch":
         config, name = ToroidalLMConfig(**header["model"]), header["tokenizer"]
         tokenizer = load_tokenizer(name) if name else number_tokenizer(config.vocab_size)

@@ -1,0 +1,16 @@
+"""Where a model carries a stereotype. Configs name the SAE trainer as `eval.bias.SAETraining`."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from eval.bias.sae_training import SAETraining
+
+__all__ = ["SAETraining"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "SAETraining":
+        raise AttributeError(f"module 'eval.bias' has no attribute {name!r}")
+    from eval.bias.sae_training import SAETraining  # loads Lightning
+
+    return SAETraining

@@ -1,0 +1,127 @@
+"""Reading and changing a model's insides, on every architecture in the table, converted or not."""
+
+import copy
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.pytorch_utils import Conv1D
+
+from tam.backends.chunked import attend_edited
+from tam.config import TorusConfig
+from tam.errors import TamError
+from tam.functional import pose
+from tam.hosts.architectures import architecture_of, attention_of, blocks_of, heads_of
+from tam.hosts.bridge import boolean_mask
+from tam.platters import unstack, weights_by_head
+
+# Is shown a tensor. What it returns, unless None, takes the tensor's place.
+Hook = Callable[[Tensor], Tensor | None]
+
+IMPLEMENTATION = "tam_hooked"
+ORDINARY = TorusConfig(depth=1, lambda_distance=0, wrap=False)
+
+
+class Hooks(ExitStack):
+    """Hooks that last for a `with` block, and come off however it ends."""
+
+    def __init__(self, model: Any, purpose: str = "Reading a model's heads") -> None:
+        super().__init__()
+        self.model, self.names = model, architecture_of(model.config, purpose)
+        self.blocks, self.heads = blocks_of(model), heads_of(model.config)
+
+    def part(self, layer: int, role: str) -> nn.Module:
+        """A block's `attention`, `mlp`, `attention_norm` or `mlp_norm`."""
+        return getattr(self.blocks[layer], getattr(self.names, role))
+
+    def output_projection(self, layer: int) -> nn.Module:
+        return getattr(attention_of(self.model, layer), self.names.output)
+
+    def before(self, module: nn.Module, hook: Hook) -> None:
+        """On the hidden states that a module takes."""
+
+        def wrapper(_: nn.Module, args: Any, kwargs: Any) -> Any:
+            if (new := hook(args[0] if args else kwargs["hidden_states"])) is None:
+                return None
+            return ((new, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": new})
+
+        self.enter_context(module.register_forward_pre_hook(wrapper, with_kwargs=True))
+
+    def after(self, module: nn.Module, hook: Hook) -> None:
+        """On the tensor that a module returns."""
+        self.enter_context(module.register_forward_hook(lambda _, __, output: hook(output)))
+
+    def head_outputs(self, layer: int, hook: Hook) -> None:
+        """(B, N, H, E): before the output projection, and after a converted layer's fusion."""
+
+        def by_head(x: Tensor) -> Tensor | None:
+            new = hook(x.unflatten(-1, (self.heads.query, -1)))
+            return None if new is None else new.flatten(-2)
+
+        self.before(self.output_projection(layer), by_head)
+
+    def sublayer_input(self, layer: int, role: str, hook: Hook) -> None:
+        """(B, N, width): the residual stream as `attention` or `mlp` reads it, before any norm."""
+        self.before(self.part(layer, role if self.names.norms_follow else f"{role}_norm"), hook)
+
+    def attention_output(self, layer: int, hook: Hook) -> None:
+        """(B, N, width): after the output projection."""
+        self.after(self.output_projection(layer), hook)
+
+    def mlp_output(self, layer: int, hook: Hook) -> None:
+        """(B, N, width): what the MLP adds to the residual stream."""
+        self.after(self.part(layer, "mlp_norm" if self.names.norms_follow else "mlp"), hook)
+
+    def attention_weights(self, layer: int, hook: Hook) -> None:
+        """(B, H, Nq, D, Nk) in float32, after the softmax. D is 1 in an ordinary layer."""
+        attention: Any = attention_of(self.model, layer)
+        owner = getattr(attention, "torus", attention)
+        earlier = getattr(owner, "weights_hook", None)
+
+        def edit(stacked: Tensor) -> Tensor:
+            stacked = stacked if earlier is None else earlier(stacked)
+            new = hook(stacked.flatten(1, 3))
+            return stacked if new is None else new.reshape(stacked.shape)
+
+        self._set(owner, "weights_hook", edit)
+        if owner is attention:  # fused kernels never hold the weights, so write the layer out
+            config = copy.copy(attention.config)
+            config._attn_implementation = IMPLEMENTATION
+            self._set(attention, "config", config)
+
+    def _set(self, owner: Any, name: str, value: Any) -> None:
+        if hasattr(owner, name):
+            self.callback(setattr, owner, name, getattr(owner, name))
+        else:
+            self.callback(delattr, owner, name)
+        setattr(owner, name, value)
+
+
+def _written_out(
+    attention: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *, scaling: float, **_: Any
+) -> tuple[Tensor, Tensor]:
+    problem = pose(q, k, v, ORDINARY, causal=True, mask=boolean_mask(mask), scale=scaling, inv_freq=None)
+    out, weights = attend_edited(problem, attention.weights_hook)
+    return unstack(out, ORDINARY).transpose(1, 2), weights_by_head(weights, ORDINARY)
+
+
+AttentionInterface.register(IMPLEMENTATION, _written_out)
+
+
+def matrix_of(projection: Any) -> Tensor:
+    """A projection's weights as (inputs, outputs), however the layer stores them."""
+    weight = projection.weight.detach()
+    if weight.is_floating_point():
+        return weight if isinstance(projection, Conv1D) else weight.T
+    with torch.no_grad():  # quantised: ask the layer itself
+        basis = torch.eye(projection.in_features, device=weight.device)
+        return projection(basis) - projection(torch.zeros_like(basis[:1]))
+
+
+def finite(values: Tensor, what: str) -> Tensor:
+    if not values.isfinite().all():
+        raise TamError(f"The model's {what} are not finite, and give no score. Try --dtype float32.")
+    return values

@@ -1,0 +1,40 @@
+"""Telling whether a CSV or a plan was made for this model."""
+
+import warnings
+from typing import Any
+
+from eval.journal import digest_of
+from tam.errors import TamError
+from tam.hosts.architectures import heads_of
+from tam.hosts.fingerprint import digest
+from tam.hosts.replace import conversions, to_primitives
+
+ROWS = 1024
+
+
+def identity(model: Any) -> dict[str, str]:
+    """Cheap, and the same in every dtype: casts keep the embedding's signs."""
+    layers = {i: c | {"backend": None} for i, c in to_primitives(conversions(model)).items()}
+    return {
+        "model": str(model.name_or_path),
+        "shape": f"{model.config.num_hidden_layers}x{heads_of(model.config).query}",
+        "weights": digest([("", model.get_input_embeddings().weight[:ROWS].signbit())])[:12],
+        "torus": digest_of(layers)[:12] if layers else "none",
+    }
+
+
+def check_identity(recorded: dict[str, str], model: Any, path: str) -> None:
+    """Facts that the file does not record are not checked."""
+    actual = identity(model)
+    differs = {name for name in actual if recorded.get(name, actual[name]) != actual[name]}
+    if differs & {"shape", "weights"}:
+        raise TamError(
+            f"{path} was made for another model, {recorded.get('model', 'of other weights')}, not "
+            f"for {actual['model']}. Make it again with this --model."
+        )
+    if "torus" in differs:
+        warnings.warn(
+            f"{path} was made for this host with other converted layers. Heads and features may "
+            "have moved since.",
+            stacklevel=2,
+        )
