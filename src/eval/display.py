@@ -11,6 +11,7 @@ from rich.text import Text
 
 from eval.evaluator import Table
 
+SPREADS = ("_stderr", "_low", "_high")  # endings of the metrics that describe another one
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -34,7 +35,7 @@ def with_error(metrics: Mapping[str, float], name: str) -> str:
 
 
 def metrics_table(title: str, metrics: Mapping[str, float], note: str = "") -> Table:
-    rows = [(name, with_error(metrics, name)) for name in metrics if not name.endswith("_stderr")]
+    rows = [(name, with_error(metrics, name)) for name in metrics if not name.endswith(SPREADS)]
     return Table(title, ("metric", "value ± standard error"), rows, note)
 
 

@@ -3,6 +3,8 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +18,7 @@ from tam.files import set_aside, write_text
 
 Row = dict[str, Any]
 Example = TypeVar("Example")
+Value = TypeVar("Value")
 
 
 def digest_of(content: Any) -> str:
@@ -80,16 +83,17 @@ class Journal:
         groups = (batches or in_batches(1))([examples[name] for name in pending])
         rank, world = rank_and_world()
 
-        def score_group(group: list[int]) -> list[Row]:
-            names = [pending[index] for index in group]
+        def score_group(number: int) -> list[Row]:
+            if number >= len(groups):
+                return []
+            names = [pending[index] for index in groups[number]]
             rows = zip(names, score([examples[name] for name in names]), strict=True)
             return [_checked({"id": name, **row, "key": key}) for name, row in rows]
 
         with self._progress() as progress:
             bar = progress.add_task(escape(label), total=len(examples), completed=len(done))
             for start in range(0, len(groups), world):
-                mine = groups[start + rank : start + rank + 1]
-                rows = _from_all_ranks(score_group, mine[0] if mine else None)
+                rows = list(chain(*from_all_ranks(partial(score_group, start + rank))))
                 self._append(rows)
                 done |= {row["id"]: row for row in rows}
                 progress.advance(bar, len(rows))
@@ -155,17 +159,17 @@ def _checked(row: Row) -> Row:
         ) from None
 
 
-def _from_all_ranks(score: Callable[[list[int]], list[Row]], group: list[int] | None) -> list[Row]:
-    """Each rank's rows. An error on one rank is raised on all, so that none waits for ever."""
+def from_all_ranks(compute: Callable[[], Value]) -> list[Value]:
+    """What each rank computed. An error on one rank is raised on all, so that none waits for ever."""
     if not dist.is_initialized():
-        return score(group) if group else []
+        return [compute()]
     outcomes: list[Any] = [None] * dist.get_world_size()
     try:
-        mine: list[Row] | TamError = score(group) if group else []
+        mine: Value | TamError = compute()
     except TamError as error:
         mine = TamError(str(error))
     dist.all_gather_object(outcomes, mine)
     for outcome in outcomes:
         if isinstance(outcome, TamError):
             raise outcome
-    return [row for rows in outcomes for row in rows]
+    return outcomes

@@ -61,3 +61,8 @@ def bootstrap(
     low, high = np.percentile(resampled, [2.5, 97.5])
     spread = {"stderr": np.std(resampled, ddof=1), "low": low, "high": high}
     return metrics | {f"{name}_{part}": float(value) for part, value in spread.items()}
+
+
+def ratio_of_sums(pairs: np.ndarray) -> float:
+    """A statistic for `bootstrap`, over rows of (numerator, denominator)."""
+    return pairs[:, 0].sum() / pairs[:, 1].sum()

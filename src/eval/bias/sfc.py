@@ -20,6 +20,7 @@ from eval.display import with_error
 from eval.evaluator import Evaluator, Pairs, Result, Table, unit_means
 from eval.journal import Journal, Row, digest_of
 from eval.perplexity import Perplexity
+from eval.statistics import ratio_of_sums
 from tam.errors import TamError, check_nonnegative
 from tam.hosts.architectures import architecture_of, heads_of
 from tam.hosts.context import trained_length
@@ -182,9 +183,9 @@ class SFC(Evaluator):
                 suffix = "_random" if name == "random" else ""
                 shown[1], shown[3] = f"bias_reduction{suffix}", f"perplexity_increase{suffix}"
                 paired = np.stack([size[name], size["before"]], axis=1)
-                metrics |= statistics.bootstrap(shown[1], paired, self.seed, statistic=lambda x: 1 - _ratio(x))
+                metrics |= statistics.bootstrap(shown[1], paired, self.seed, statistic=lambda x: 1 - ratio_of_sums(x))
                 paired = np.stack([losses[name][:, 0] - losses["before"][:, 0], losses[name][:, 1]], axis=1)
-                metrics |= statistics.bootstrap(shown[3], paired, self.seed, statistic=lambda x: np.expm1(_ratio(x)))
+                metrics |= statistics.bootstrap(shown[3], paired, self.seed, statistic=lambda x: np.expm1(ratio_of_sums(x)))
             lines.append((name, *(with_error(metrics, metric) for metric in shown)))
         columns = ("", "mean |bias|", "share removed", "perplexity", "relative increase")
         title = f"{len(self.unseen)} unseen occupations, ± one standard error"
@@ -198,7 +199,3 @@ class SFC(Evaluator):
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
         return {name: unit_means(rows, "id", name) for name in ("bias_before", "bias_after")}
-
-
-def _ratio(pairs: np.ndarray) -> float:
-    return pairs[:, 0].sum() / pairs[:, 1].sum()

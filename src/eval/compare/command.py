@@ -10,7 +10,7 @@ from eval.compare.layers import curves, moved_heads
 from eval.compare.mistakes import mistakes
 from eval.compare.paired import difference, pairs_of, same_tokens
 from eval.compare.section import Section
-from eval.display import cell, show, with_error
+from eval.display import SPREADS, cell, show, with_error
 from eval.evaluator import Table
 from eval.registry import TASKS, class_of
 from eval.results import Saved, read_results
@@ -115,7 +115,7 @@ def _metrics(task: str, runs: Mapping[str, Saved]) -> Section:
     first, *others = runs.values()
     by_subject = {f"accuracy_{s}" for s in first.document["settings"].get("subjects", ())}
     names = dict.fromkeys(name for run in runs.values() for name in run.metrics)
-    shown = [n for n in names if not n.endswith(("_stderr", "_low", "_high")) and n not in by_subject]
+    shown = [n for n in names if not n.endswith(SPREADS) and n not in by_subject]
     lines = [(name, *(with_error(run.metrics, name) for run in runs.values())) for name in shown]
     changes = {_changed_settings(first, other) for other in others} - {""}
     note = f"The settings differ: {' | '.join(sorted(changes))}" if changes else ""
