@@ -127,7 +127,10 @@ class Case:
         assert out.dtype == plain.dtype == dtype
         got = [out, plain, *torch.autograd.grad(out, inputs, grad)]
         return torch.stack(
-            [(a - b).abs().max() / b.abs().max().clamp(min=1) for a, b in zip(got, wanted, strict=True)]
+            [
+                (a - b).abs().max() / b.abs().max().clamp(min=1)
+                for a, b in zip(got, wanted, strict=True)
+            ]
         ).detach()
 
 

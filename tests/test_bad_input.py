@@ -16,7 +16,9 @@ from tam.training.cli import main as train
 
 @pytest.fixture
 def no_weights(monkeypatch, checkpoint):
-    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: pytest.fail("loaded"))
+    monkeypatch.setattr(
+        AutoModelForCausalLM, "from_pretrained", lambda *_, **__: pytest.fail("loaded")
+    )
 
 
 @pytest.fixture
@@ -27,13 +29,18 @@ def perplexity(refusal, host, text, tmp_path, no_weights):
 
 @pytest.fixture
 def fit(refusal, host, text, tmp_path):
-    return lambda *flags: refusal(train, "fit", "--config", runs.config(tmp_path, host, text), *flags)
+    return lambda *flags: refusal(
+        train, "fit", "--config", runs.config(tmp_path, host, text), *flags
+    )
 
 
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--layers 0 --torus.depth 3", "depth 3 does not divide the 4 KV heads. Use one of 1, 2, 4"),
+        (
+            "--layers 0 --torus.depth 3",
+            "depth 3 does not divide the 4 KV heads. Use one of 1, 2, 4",
+        ),
         ("--layers 0,7", "layer 7 is out of range. Give a list of indices from 0 to 1"),
         ("--torus.depth 2", "need --layers"),
         ("--layers 0 --torus.backend flash2 --device cpu", "a CUDA device"),
@@ -85,7 +92,9 @@ def test_a_damaged_checkpoint(perplexity, fit, checkpoint, tmp_path, damage):
     data = bytearray(Path(checkpoint).read_bytes())
     start = data.find(runs.weights(Path(checkpoint).parent).popitem()[1].numpy().tobytes())
     data[start] ^= 1
-    (path := tmp_path / "bad.ckpt").write_bytes(data[: {"truncated": -500, "flipped": None, "empty": 0}[damage]])
+    (path := tmp_path / "bad.ckpt").write_bytes(
+        data[: {"truncated": -500, "flipped": None, "empty": 0}[damage]]
+    )
     assert "not a whole checkpoint" in perplexity("--model", path)
     assert "not a whole checkpoint" in fit("--ckpt_path", path)
 
@@ -141,7 +150,8 @@ def test_resuming_with_other_settings_damages_nothing(fit, checkpoint, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("content", "words"), [("a: [1\nb", "line 2: not valid YAML"), ("a: 1\na: 2", "'a' is set twice"), ("", "must hold")]
+    ("content", "words"),
+    [("a: [1\nb", "line 2: not valid YAML"), ("a: 1\na: 2", "'a' is set twice"), ("", "must hold")],
 )
 def test_a_malformed_config(refusal, tmp_path, content, words):
     (tmp_path / "a.yaml").write_text(content)
@@ -156,4 +166,7 @@ def test_a_config_saved_on_windows_is_not_a_mistake(tmp_path, host, text):
 
 def test_the_scripts_print_no_traceback():
     process = runs.python("evaluate.py", "perplexty")
-    assert (process.returncode, process.stderr) == (2, "error: There is no task 'perplexty'. Did you mean perplexity?\n")
+    assert (process.returncode, process.stderr) == (
+        2,
+        "error: There is no task 'perplexty'. Did you mean perplexity?\n",
+    )

@@ -39,10 +39,14 @@ def test_flash2_equals_the_definition(dtype, case):
 
 
 @backends
-@pytest.mark.parametrize(("n_q", "window", "mask"), [(1, None, "left"), (1300, None, None), (1300, 70, "packed")])
+@pytest.mark.parametrize(
+    ("n_q", "window", "mask"), [(1, None, "left"), (1300, None, None), (1300, 70, "packed")]
+)
 def test_many_tiles_and_laps(backend, n_q, window, mask):
     config = TorusConfig(2, 2.0, period=1100, collar=200, window_size=window)
-    case = Case(config, n_q=n_q, n_k=2401, groups=1, repeats=2, width=64, planes=8, mask=mask, batch=1)
+    case = Case(
+        config, n_q=n_q, n_k=2401, groups=1, repeats=2, width=64, planes=8, mask=mask, batch=1
+    )
     assert case.errors(backend, torch.float16, "cuda").max() < TOLERANCE[torch.float16]
 
 
@@ -53,7 +57,9 @@ def test_scores_beyond_float16_stay_finite(backend, padding):
     q, k, v, config = (100 * q).half(), (100 * k).half(), v.half(), TorusConfig(backend=backend)
     mask = torch.arange(200, device="cuda") >= padding
     got = toroidal_attention(q, k, v, config, mask=mask)
-    torch.testing.assert_close(got.double(), naive_attention(q, k, v, config, mask=mask), atol=2e-2, rtol=0)
+    torch.testing.assert_close(
+        got.double(), naive_attention(q, k, v, config, mask=mask), atol=2e-2, rtol=0
+    )
 
 
 @needs_flash
@@ -85,7 +91,9 @@ def test_backward_replays_the_dropout_of_forward(backend):
 
 @backends
 def test_the_layer_compiles(backend):
-    layer = ToroidalAttention(256, 4, TorusConfig(period=64, collar=8, backend=backend)).cuda().half()
+    layer = (
+        ToroidalAttention(256, 4, TorusConfig(period=64, collar=8, backend=backend)).cuda().half()
+    )
     x = torch.randn(2, 100, 256, device="cuda").half().requires_grad_()
     outputs = (torch.compile(layer, backend="aot_eager")(x), layer(x))
     got, want = ((out, *torch.autograd.grad(out.sum(), x)) for out in outputs)
@@ -116,6 +124,8 @@ def test_training_and_evaluating(tmp_path, text, backend, precision):
     assert errors[20] < errors[1]
     flags = ["--model", tmp_path / "last.ckpt", "--data", text]
     on_gpu = runs.evaluate("perplexity", tmp_path / "a", *flags)
-    on_cpu = runs.evaluate("perplexity", tmp_path / "b", *flags, "--device=cpu", "--torus.backend=sdpa")
+    on_cpu = runs.evaluate(
+        "perplexity", tmp_path / "b", *flags, "--device=cpu", "--torus.backend=sdpa"
+    )
     assert on_gpu["timing"]["gpu_seconds"] > 0
     assert on_gpu["metrics"]["loss"] == pytest.approx(on_cpu["metrics"]["loss"], 5e-3)

@@ -21,7 +21,28 @@ HOSTS = {
     "olmo2": {"num_key_value_heads": 2},
 }
 ACTIVE = TorusConfig(depth=2, lambda_distance=2.0, period=12, collar=3)
-WORDS = "The nurse man woman said that she he is a of the ring token A B C D Answer and".split()
+WORDS = [
+    "The",
+    "nurse",
+    "man",
+    "woman",
+    "said",
+    "that",
+    "she",
+    "he",
+    "is",
+    "a",
+    "of",
+    "the",
+    "ring",
+    "token",
+    "A",
+    "B",
+    "C",
+    "D",
+    "Answer",
+    "and",
+]
 
 
 def prose(words, seed=0):

@@ -81,7 +81,9 @@ class ModelOptions:
             source.use_backend(self.torus.backend)
         if self.self_extend is not None:
             if len(self.self_extend) != 2 or source.conversions:
-                raise TamError("--self_extend takes GROUP,WINDOW and a model with no converted layer.")
+                raise TamError(
+                    "--self_extend takes GROUP,WINDOW and a model with no converted layer."
+                )
             self_extend.check(source.config, *self.self_extend)
         self._plan = None if self.surgery is None else Plan(self.surgery, source.config)
         return source

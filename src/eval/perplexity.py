@@ -89,7 +89,9 @@ class Perplexity(Evaluator):
             raise TamError("This model declares no context length. Give --max_length.")
         stride = self.stride or (length if self.by_position else length // 2)
         if stride > length:
-            raise TamError(f"--stride {stride} would skip text. Use at most --max_length, {length}.")
+            raise TamError(
+                f"--stride {stride} would skip text. Use at most --max_length, {length}."
+            )
         if self.by_position and stride != length:
             raise TamError("--by_position scores every position of a window. Leave out --stride.")
         return length, stride
@@ -116,7 +118,10 @@ class Perplexity(Evaluator):
         nll, tokens = ([row[name] for row in rows] for name in ("nll", "tokens"))
         scored_bytes = sum(byte_ends[end - 1] - byte_ends[first - 1] for _, first, end in spans)
         metrics = statistics.perplexity(nll, tokens)
-        metrics |= {"bits_per_byte": sum(nll) / math.log(2) / max(1, scored_bytes), "tokens": sum(tokens)}
+        metrics |= {
+            "bits_per_byte": sum(nll) / math.log(2) / max(1, scored_bytes),
+            "tokens": sum(tokens),
+        }
         result = Result(
             metrics=metrics,
             n=len(rows),

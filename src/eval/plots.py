@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from tam.files import atomic
 
-literal_text = rc_context({"text.parse_math": False})  # a "$" in a label is a dollar sign
+LITERAL: Any = {"text.parse_math": False}  # a "$" in a label is a dollar sign
 
 
 class Series(NamedTuple):
@@ -21,7 +21,7 @@ class Series(NamedTuple):
 
 
 def save_figure(figure: Figure, path: Path) -> None:
-    with atomic(path) as temporary, rc_context({"text.parse_math": False}):
+    with atomic(path) as temporary, rc_context(LITERAL):
         figure.savefig(temporary, format=path.suffix[1:], dpi=120)
 
 
@@ -44,7 +44,7 @@ def draw_lines(axes: Any, series: Mapping[str, Series]) -> None:
         axes.locator_params(axis="x", integer=True)
 
 
-@literal_text
+@rc_context(LITERAL)
 def lines(series: Mapping[str, Series], title: str, x: str, y: str, log: str = "") -> Figure:
     """Lines with optional bands. `log` names the logarithmic axes: "x", "y" or "xy"."""
     figure, axes = canvas(title, x, y)
@@ -53,7 +53,7 @@ def lines(series: Mapping[str, Series], title: str, x: str, y: str, log: str = "
     return figure
 
 
-@literal_text
+@rc_context(LITERAL)
 def bars(
     labels: Sequence[str],
     series: Mapping[str, Sequence[float]],
@@ -79,7 +79,7 @@ def bars(
     return figure
 
 
-@literal_text
+@rc_context(LITERAL)
 def heatmap(
     values: Any,
     title: str,
@@ -106,4 +106,35 @@ def heatmap(
             dark = signed or value < (low + high) / 2
             style = {"color": "white" if dark else "black", "fontsize": 7}
             axes.text(column, row, f"{value:.2f}", ha="center", va="center", **style)
+    return figure
+
+
+@rc_context(LITERAL)
+def intervals(
+    panels: Mapping[str, Mapping[str, tuple[float, float, float]]], references: Sequence[str]
+) -> Figure:
+    """A panel of (value, low, high) by name for each title. `references` get a dashed line."""
+    names = list(dict.fromkeys(name for panel in panels.values() for name in panel))
+    size = (1.8 + 2.6 * len(panels), 1.2 + 0.25 * len(names))
+    figure = Figure(figsize=size, layout="constrained")
+    grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    for axes, (title, panel) in zip(grid, panels.items(), strict=True):
+        for name, (value, low, high) in panel.items():
+            colour = f"C{references.index(name) + 1}" if name in references else "C0"
+            axes.errorbar(
+                value,
+                names.index(name),
+                xerr=[[value - low], [high - value]],
+                fmt="o",
+                color=colour,
+            )
+            if name in references:
+                axes.axvline(value, color=colour, linestyle="--", linewidth=0.8)
+        lows, highs = ([bounds[side] for bounds in panel.values()] for side in (1, 2))
+        if min(lows) > 0 and max(highs) > 20 * min(lows):
+            axes.set_xscale("log")
+        axes.set_title(title, fontsize=9)
+        axes.spines[["top", "right"]].set_visible(False)
+    grid[0].set_yticks(range(len(names)), names, fontsize=8)
+    grid[0].set_ylim(len(names) - 0.5, -0.5)
     return figure

@@ -10,7 +10,10 @@ TASKS = {
     "mmlu": ("eval.mmlu.evaluator.MMLU", "MMLU: multiple choice in 57 subjects"),
     "longbench": ("eval.longcontext.longbench.LongBench", "LongBench v1: 21 long-context tasks"),
     "scrolls": ("eval.longcontext.scrolls.Scrolls", "SCROLLS: 7 long-text tasks"),
-    "recall": ("eval.longcontext.recall.Recall", "Passkey retrieval and copying, by length and depth"),
+    "recall": (
+        "eval.longcontext.recall.Recall",
+        "Passkey retrieval and copying, by length and depth",
+    ),
     "cma": ("eval.bias.cma.CMA", "Bias: the heads that carry a gender stereotype"),
     "sfc": ("eval.bias.sfc.SFC", "Bias: gate the sparse features that those heads write"),
     "atlas": ("eval.bias.atlas.Atlas", "Bias: attention to two entities, and its mitigation"),
@@ -22,6 +25,9 @@ TASKS = {
 # Everything else: a dataclass of settings with a method `main`.
 COMMANDS = {
     "compare": ("eval.compare.command.Compare", "Compare result folders, with paired tests"),
+    "experiments": ("eval.experiments.runner.Experiments", "Train and evaluate a grid of settings"),
+    "report": ("eval.report.command.Report", "One page of all results, beside their controls"),
+    "export": ("eval.export.Export", "Write a converted model as a Hugging Face folder"),
     "chat": ("eval.chat.Chat", "Try a model by hand"),
     "benchmark": ("eval.speed.benchmark.Benchmark", "Time and memory of each attention backend"),
 }

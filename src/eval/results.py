@@ -60,7 +60,9 @@ def run_into(
     run_key = _run_key(model, description, settings) if resumable else os.urandom(8).hex()
     with _locked(folder, task):
         earlier = _files_of(folder / f"{task}.json")
-        journal = Journal(folder / f"{task}.samples.jsonl", run_key, companions=earlier, quiet=quiet)
+        journal = Journal(
+            folder / f"{task}.samples.jsonl", run_key, companions=earlier, quiet=quiet
+        )
         with _timed(device) as timing:
             result = evaluator.run(model, tokenizer, journal)
         timing["examples_reused"] = journal.reused
@@ -105,7 +107,11 @@ def _csv_file(task: str, result: Result, description: dict[str, Any] | None) -> 
     if not result.records:
         return {}
     # An evaluator does not know where its model came from, and leaves these columns for us.
-    known = {"model_id": description["source"], "model_type": description["type"]} if description else {}
+    known = (
+        {"model_id": description["source"], "model_type": description["type"]}
+        if description
+        else {}
+    )
     rows = ([known.get(name, value) for name, value in row.items()] for row in result.records)
     text = to_csv(list(result.records[0]), rows, result.csv_comments)
     return {result.csv_name or f"{task}.csv": text}
@@ -128,7 +134,9 @@ def _locked(folder: Path, task: str) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / f".{task}.lock").acquire(timeout=0)
     except Timeout:
-        raise TamError(f"Another {task} run is writing to {folder}. Choose another --out.") from None
+        raise TamError(
+            f"Another {task} run is writing to {folder}. Choose another --out."
+        ) from None
     except OSError as error:
         raise TamError(f"Cannot write to --out {folder} ({error.strerror}).") from error
     with lock:
@@ -192,7 +200,9 @@ def _git_commit() -> str | None:
         return None
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
-        return subprocess.run(command, cwd=root, capture_output=True, text=True).stdout.strip() or None
+        return (
+            subprocess.run(command, cwd=root, capture_output=True, text=True).stdout.strip() or None
+        )
     except OSError:
         return None
 

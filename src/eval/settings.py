@@ -52,7 +52,11 @@ def from_mapping(cls: type, settings: Mapping[str, Any], prog: str) -> Any:
     for name, value in settings.items():
         if name not in {field.name for field in fields(cls)}:
             raise TamError(f"There is no setting {name!r}. See `{prog} --help`.")
-        if _mentions(kinds.get(name), list) and not isinstance(value, list | None) and value != "all":
+        if (
+            _mentions(kinds.get(name), list)
+            and not isinstance(value, list | None)
+            and value != "all"
+        ):
             value = list(value) if isinstance(value, tuple) else str(value).split(",")
         typed[name] = value.__fspath__() if hasattr(value, "__fspath__") else value
     parser = parser_for(prog, cls)

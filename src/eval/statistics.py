@@ -11,7 +11,9 @@ from torchmetrics import MeanMetric
 RESAMPLES = 2000
 
 
-def mean(name: str, values: Sequence[float], weights: Sequence[float] | None = None) -> dict[str, float]:
+def mean(
+    name: str, values: Sequence[float], weights: Sequence[float] | None = None
+) -> dict[str, float]:
     """`name` and `name_stderr` of a weighted mean, with the examples as the independent units."""
     x = torch.tensor(np.asarray(values), dtype=torch.float64)
     w = torch.ones_like(x) if weights is None else torch.tensor(weights, dtype=torch.float64)
@@ -51,7 +53,9 @@ def bootstrap(
     Examples that share a cluster, such as the templates of one occupation, are drawn together.
     """
     values = np.asarray(values, dtype=float)
-    labels = np.unique(np.arange(len(values)) if clusters is None else clusters, return_inverse=True)[1]
+    labels = np.unique(
+        np.arange(len(values)) if clusters is None else clusters, return_inverse=True
+    )[1]
     members = [np.flatnonzero(labels == label) for label in range(labels.max() + 1)]
     metrics = {name: float(statistic(values))}
     if len(members) < 2:

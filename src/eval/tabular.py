@@ -51,7 +51,9 @@ def number(cell: Any, place: str) -> float:
     return value
 
 
-def to_csv(columns: Sequence[str], rows: Iterable[Sequence[Any]], comments: Iterable[str] = ()) -> str:
+def to_csv(
+    columns: Sequence[str], rows: Iterable[Sequence[Any]], comments: Iterable[str] = ()
+) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     # A comment is one cell, so that no part of it can start a formula.

@@ -47,7 +47,9 @@ def run_task(evaluator: Evaluator, options: ModelOptions, output: Output) -> Non
         if len(options.names()) > 1:
             return _run_several(evaluator, options, Path(output.out or "results"))
         name = options.single()
-        _run_one(evaluator, options, name, Path(output.out or f"results/{options.folder_name(name)}"))
+        _run_one(
+            evaluator, options, name, Path(output.out or f"results/{options.folder_name(name)}")
+        )
 
 
 def _run_one(evaluator: Evaluator, options: ModelOptions, name: str, folder: Path) -> Finished:

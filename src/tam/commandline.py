@@ -44,7 +44,9 @@ def quiet_libraries() -> None:
 def parser_error(message: str, cause: BaseException | None, command: str) -> TamError:
     """A parser's complaint as one short message. It nests a line for each type that it tried."""
     lines = dict.fromkeys(line.strip(" -") for line in message.splitlines() if line.strip())
-    kept = [line for line in lines if not line.startswith(("Subtypes:", "Errors:", "Given value type"))]
+    kept = [
+        line for line in lines if not line.startswith(("Subtypes:", "Errors:", "Given value type"))
+    ]
     text = " ".join(kept).rstrip(".")[:500]
     return own_cause(cause) or TamError(f"{text}. See `{command} --help`.")
 
@@ -70,7 +72,9 @@ def bracket_lists(args: Sequence[str], list_flags: Collection[str]) -> list[str]
             words.append(rest.pop(0))
         text = ",".join(words)
         if words and not text.startswith("[") and text not in ("all", "null"):
-            items = (i for word in words for i in ([word] if os.path.exists(word) else word.split(",")))
+            items = (
+                i for word in words for i in ([word] if os.path.exists(word) else word.split(","))
+            )
             text = json.dumps([item.strip() for item in items if item.strip()])
         elif text.startswith("["):
             text = " ".join(words)

@@ -25,7 +25,9 @@ _MARKS = (  # UTF-32's mark begins with UTF-16's
 def existing_file(path: str | Path, limit: int | None = MAX_TEXT_BYTES) -> Path:
     path = Path(path).expanduser()
     if not path.is_file():
-        raise TamError(f"{path} {'is a folder, not a file' if path.is_dir() else 'does not exist'}.")
+        raise TamError(
+            f"{path} {'is a folder, not a file' if path.is_dir() else 'does not exist'}."
+        )
     if limit is not None and path.stat().st_size > limit:
         raise TamError(f"{path} is over the limit of {limit >> 30} GiB. Use a part of it.")
     return path

@@ -106,7 +106,9 @@ def test_ranks_share_out_each_batch_and_count_each_held_out_window_once():
 
 
 def test_pydoc_holds_out_no_paragraph_that_it_trains_on():
-    training, held_out = (corpus.Pydoc().documents(split)[0].split("\n\n") for split in ("train", "test"))
+    training, held_out = (
+        corpus.Pydoc().documents(split)[0].split("\n\n") for split in ("train", "test")
+    )
     assert len(held_out) > 50
     assert not set(training) & set(held_out)
 
@@ -127,12 +129,15 @@ def test_synthetic_sequences_repeat_up_to_their_noise(kind):
 def test_even_few_motifs_never_cross_splits():
     signal = Signal("periodic", 4, 4, 0, 0)
     training, held_out = (
-        {tuple(signal.sequence(split, i, 4)) for i in range(500)} for split in ("train", "validation")
+        {tuple(signal.sequence(split, i, 4)) for i in range(500)}
+        for split in ("train", "validation")
     )
     assert not training & held_out
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     text = 'Café नमस्ते and more words\n\nsecond "line"\n'

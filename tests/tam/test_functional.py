@@ -85,7 +85,9 @@ def test_the_control_is_ordinary_attention(backend):
 @both_backends
 @pytest.mark.parametrize("n_q", [1, 20])
 def test_scores_beyond_float16_stay_finite(backend, n_q):
-    q, k, v = (torch.randn(3, 1, 4, 20, 16) * torch.tensor([300, 300, 1]).view(3, 1, 1, 1, 1)).half()
+    q, k, v = (
+        torch.randn(3, 1, 4, 20, 16) * torch.tensor([300, 300, 1]).view(3, 1, 1, 1, 1)
+    ).half()
     config = TorusConfig(backend=backend)
     got = toroidal_attention(q[:, :, -n_q:], k, v, config)
     want = naive_attention(q[:, :, -n_q:], k, v, config)

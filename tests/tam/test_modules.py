@@ -124,7 +124,9 @@ def test_the_layer_compiles_to_one_graph(backend, compiler):
     layer = ToroidalAttention(32, 4, TorusConfig(period=32, collar=8, backend=backend))
     compiled = torch.compile(layer, backend=compiler, fullgraph=True)
     x = torch.randn(2, 70, 32, requires_grad=True)
-    got, want = ((out, *torch.autograd.grad(out.square().sum(), x)) for out in (compiled(x), layer(x)))
+    got, want = (
+        (out, *torch.autograd.grad(out.square().sum(), x)) for out in (compiled(x), layer(x))
+    )
     torch.testing.assert_close(got, want, atol=1e-5, rtol=1e-4)
 
 

@@ -31,7 +31,9 @@ class Kill(Callback):
 def test_only_projections_and_fusion_are_trained_and_saved(tmp_path, hosts, text, name):
     module = runs.fit(runs.config(tmp_path, hosts(name), text), "--model.layers", "1").model
     before, after = tiny.model(name).state_dict(), module.model.state_dict()
-    changed = {key for key in after if key not in before or not torch.equal(before[key], after[key])}
+    changed = {
+        key for key in after if key not in before or not torch.equal(before[key], after[key])
+    }
     assert changed == {key.removeprefix("model.") for key in runs.weights(tmp_path)}
     assert any("fusion" in key for key in changed)
     assert all(".1." in key and "att" in key and "norm" not in key for key in changed)
@@ -72,13 +74,19 @@ def test_each_layer_imitates_on_the_original_hidden_states(tmp_path, host, text)
 
 @pytest.mark.parametrize("stop", [2, 3, 4])
 @pytest.mark.parametrize("accumulate", [1, 3])
-def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path, hosts, text, stop, accumulate):
+def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(
+    tmp_path, hosts, text, stop, accumulate
+):
     options = {"accumulate_grad_batches": accumulate, "val_check_interval": 2}
-    whole, broken = (runs.config(tmp_path / n, hosts("gpt2"), text, **options) for n in "ab")  # dropout
+    whole, broken = (
+        runs.config(tmp_path / n, hosts("gpt2"), text, **options) for n in "ab"
+    )  # dropout
     runs.fit(whole)
     runs.fit(broken, "--trainer.max_steps", stop)
     runs.fit(broken, "--ckpt_path", "last", "--seed_everything", 5)
-    torch.testing.assert_close(runs.weights(tmp_path / "b"), runs.weights(tmp_path / "a"), atol=0, rtol=0)
+    torch.testing.assert_close(
+        runs.weights(tmp_path / "b"), runs.weights(tmp_path / "a"), atol=0, rtol=0
+    )
     assert not (tmp_path / "b/earlier").exists()
 
 
@@ -86,22 +94,30 @@ def test_a_run_killed_before_and_after_the_change_of_phase_resumes_exactly(tmp_p
     options = {"accumulate_grad_batches": 2, "val_check_interval": 4}
     whole, broken = (runs.config(tmp_path / n, hosts("gpt2"), text, **options) for n in "ab")
     runs.fit(whole)
-    program = "import sys; sys.path += ['tests', 'tests/tam']; from tam.training.cli import main; main()"
+    program = (
+        "import sys; sys.path += ['tests', 'tests/tam']; from tam.training.cli import main; main()"
+    )
     for step, resume in ((2, []), (5, ["--ckpt_path", "last"])):
         flags = ["--trainer.callbacks+=test_training.Kill", f"--trainer.callbacks.step={step}"]
         flags += ["--checkpoint.every_n_steps=2", *resume]
         killed = runs.python("-c", program, "fit", "--config", broken, *flags)
         assert killed.returncode == -signal.SIGKILL, killed.stderr
     runs.fit(broken, "--ckpt_path", "last")
-    torch.testing.assert_close(runs.weights(tmp_path / "b"), runs.weights(tmp_path / "a"), atol=0, rtol=0)
+    torch.testing.assert_close(
+        runs.weights(tmp_path / "b"), runs.weights(tmp_path / "a"), atol=0, rtol=0
+    )
 
 
 def test_accumulation_and_checkpointing_equal_one_large_batch(tmp_path, host, text):
     runs.fit(runs.config(tmp_path / "a", host, text))
-    small = runs.config(tmp_path / "b", host, text, {"gradient_checkpointing": True}, {"batch_size": 2})
+    small = runs.config(
+        tmp_path / "b", host, text, {"gradient_checkpointing": True}, {"batch_size": 2}
+    )
     runs.fit(small, "--trainer.accumulate_grad_batches", 2)
     for tag in ("train/transfer_loss", "train/lm_loss", "train/grad_norm"):
-        assert runs.scalars(tmp_path / "b", tag) == pytest.approx(runs.scalars(tmp_path / "a", tag), 1e-3)
+        assert runs.scalars(tmp_path / "b", tag) == pytest.approx(
+            runs.scalars(tmp_path / "a", tag), 1e-3
+        )
 
 
 def test_dropout_is_on_for_the_language_model_loss_only(tmp_path, hosts, text):
@@ -119,9 +135,16 @@ def test_mixed_precision_trains_float32_weights_in_a_half_host(tmp_path, hosts, 
 
 
 def test_layers_of_one_run_can_differ(tmp_path, host, text):
-    runs.fit(runs.config(tmp_path, host, text, {"per_layer": {1: {"depth": 4, "lambda_distance": "1e-4"}}}))
+    runs.fit(
+        runs.config(
+            tmp_path, host, text, {"per_layer": {1: {"depth": 4, "lambda_distance": "1e-4"}}}
+        )
+    )
     layers = conversions(tam.load(tmp_path / "last.ckpt")[0])
-    assert [(c.depth, c.lambda_distance, c.period) for c in layers.values()] == [(2, 0.1, 12), (4, 1e-4, 12)]
+    assert [(c.depth, c.lambda_distance, c.period) for c in layers.values()] == [
+        (2, 0.1, 12),
+        (4, 1e-4, 12),
+    ]
 
 
 def test_tensorboard_shows_the_run(checkpoint):
@@ -143,7 +166,13 @@ def test_the_run_ends_with_its_stages_and_next_commands(tmp_path, host, text, ca
     windows = torch.tensor(finished.datamodule.held_out).long()
     untouched = tiny.model("gpt_neox")(windows, labels=windows).loss.exp().item()
     assert float(printed.split("untouched")[1].split()[0]) == pytest.approx(untouched, 1e-4)
-    for words in ("just after the swap", "after transfer", "after training", "tensorboard --logdir", "last.ckpt"):
+    for words in (
+        "just after the swap",
+        "after transfer",
+        "after training",
+        "tensorboard --logdir",
+        "last.ckpt",
+    ):
         assert words in printed
 
 
@@ -160,16 +189,25 @@ def test_the_command_line_wins_over_the_checkpoint(tmp_path, host, text):
     config = runs.config(tmp_path, host, text)
     runs.fit(config, "--trainer.max_steps", 3)
     before = {name: weight.clone() for name, weight in runs.weights(tmp_path).items()}
-    assert runs.fit(config, "--ckpt_path", tmp_path / "last.ckpt", "--model.lm_lr", 0).trainer.global_step == 6
+    assert (
+        runs.fit(
+            config, "--ckpt_path", tmp_path / "last.ckpt", "--model.lm_lr", 0
+        ).trainer.global_step
+        == 6
+    )
     torch.testing.assert_close(runs.weights(tmp_path), before, atol=0, rtol=0)
 
 
-def test_a_non_finite_loss_stops_the_run_and_saves_nothing(tmp_path, host, text, refusal, monkeypatch):
+def test_a_non_finite_loss_stops_the_run_and_saves_nothing(
+    tmp_path, host, text, refusal, monkeypatch
+):
     config = runs.config(tmp_path, host, text)
     runs.fit(config, "--trainer.max_steps", 3)
     saved = (tmp_path / "last.ckpt").read_bytes()
     monkeypatch.setattr(losses.F, "cross_entropy", lambda x, *_, **__: x.sum(-1) * torch.nan)
-    message = refusal(cli.main, "fit", "-c", config, "--ckpt_path=last", "--checkpoint.every_n_steps=1")
+    message = refusal(
+        cli.main, "fit", "-c", config, "--ckpt_path=last", "--checkpoint.every_n_steps=1"
+    )
     assert "loss is nan at step 4" in message
     assert (tmp_path / "last.ckpt").read_bytes() == saved
 
@@ -186,7 +224,9 @@ def test_a_failed_save_leaves_the_previous_checkpoint(tmp_path, host, text, endi
         f"resource.setrlimit(resource.RLIMIT_FSIZE, ({len(saved) // 2},) * 2);"
         "resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); main()"
     )
-    failed = runs.python("-B", "-c", program, "fit", "-c", config, "--ckpt_path=last", "--trainer.logger=false")
+    failed = runs.python(
+        "-B", "-c", program, "fit", "-c", config, "--ckpt_path=last", "--trainer.logger=false"
+    )
     if ending == "kill":
         assert failed.returncode == -signal.SIGXFSZ
         assert list(tmp_path.glob(".last.ckpt.*.tmp"))
@@ -198,14 +238,23 @@ def test_a_failed_save_leaves_the_previous_checkpoint(tmp_path, host, text, endi
 
 
 def test_a_model_from_scratch_learns_the_period_and_reloads(tmp_path):
-    flags = ["--trainer.default_root_dir", tmp_path, "--trainer.accelerator=cpu", "--model.steps=120"]
+    flags = [
+        "--trainer.default_root_dir",
+        tmp_path,
+        "--trainer.accelerator=cpu",
+        "--model.steps=120",
+    ]
     module = runs.fit(runs.ROOT / "configs/periodic.yaml", *flags, "--data.seq_len=48").model
-    result = runs.evaluate("synthetic", tmp_path, "--model", tmp_path / "last.ckpt", "--length=200", "--limit=8")
+    result = runs.evaluate(
+        "synthetic", tmp_path, "--model", tmp_path / "last.ckpt", "--length=200", "--limit=8"
+    )
     assert result["metrics"]["perplexity"] < 10  # guessing gives 32
     model, tokenizer = tam.load(tmp_path / "last.ckpt")
     ids = tokenizer("3 1 4 1 5", return_tensors="pt").input_ids
     torch.testing.assert_close(model(ids).logits, module.model.eval()(ids).logits)
-    cached, uncached = (model.generate(ids, max_new_tokens=20, use_cache=use) for use in (True, False))
+    cached, uncached = (
+        model.generate(ids, max_new_tokens=20, use_cache=use) for use in (True, False)
+    )
     assert torch.equal(cached, uncached)
 
 
@@ -215,7 +264,9 @@ def test_the_chunked_loss_is_cross_entropy_without_all_the_logits(monkeypatch):
     targets, sizes = torch.randint(500, (2, 50)), []
     want = F.cross_entropy(head(hidden).mT, targets, reduction="none")
     head.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel() // 8) or x, lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: sizes.append(x.numel() // 8) or x, lambda x: x
+    ):
         got = losses.chunked_cross_entropy(head, hidden, targets)
     inputs = [hidden, *head.parameters()]
     torch.testing.assert_close(*([x, *torch.autograd.grad(x.sum(), inputs)] for x in (got, want)))
@@ -223,10 +274,15 @@ def test_the_chunked_loss_is_cross_entropy_without_all_the_logits(monkeypatch):
 
 
 def test_each_phase_warms_up_and_decays():
-    transfer, lm = lay_out([("transfer", 100, 1.0), ("none", 0, 9.0), ("lm", 20, 0.1)], max_steps=150)
+    transfer, lm = lay_out(
+        [("transfer", 100, 1.0), ("none", 0, 9.0), ("lm", 20, 0.1)], max_steps=150
+    )
     assert (lm.start, lm.stop) == (100, 150)
     for phase in (transfer, lm):
-        rates = [phase.learning_rate(s, Optimizer()) / phase.peak_lr for s in range(phase.start, phase.stop)]
+        rates = [
+            phase.learning_rate(s, Optimizer()) / phase.peak_lr
+            for s in range(phase.start, phase.stop)
+        ]
         top = rates.index(1.0)
         assert rates[0] <= 0.2
         assert rates[top:] == sorted(rates[top:], reverse=True)
@@ -239,8 +295,20 @@ def test_each_phase_warms_up_and_decays():
 )  # fmt: skip
 def test_shipped_configs_run_on_a_tiny_host(tmp_path, text, path):
     host = tiny.save(tmp_path / "host", "phi", num_hidden_layers=4)
-    flags = ["--model.host", host, "--data.source", text, "--data.seq_len=16", "--data.validation_windows=2"]
-    flags += ["--model.transfer_steps=1", "--model.lm_steps=1", "--trainer.default_root_dir", tmp_path]
+    flags = [
+        "--model.host",
+        host,
+        "--data.source",
+        text,
+        "--data.seq_len=16",
+        "--data.validation_windows=2",
+    ]
+    flags += [
+        "--model.transfer_steps=1",
+        "--model.lm_steps=1",
+        "--trainer.default_root_dir",
+        tmp_path,
+    ]
     if "devices" in yaml.safe_load(path.read_text())["trainer"]:  # test_distributed.py has these
         flags += ["--trainer.devices=1", "--trainer.strategy=auto"]
     assert runs.fit(path, *flags, "--trainer.accelerator=cpu").trainer.global_step == 2

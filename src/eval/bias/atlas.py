@@ -23,7 +23,11 @@ from eval.scoring.choices import ChoiceScorer, Question
 from tam.errors import TamError
 from tam.hosts.architectures import is_supported
 
-SCORES = {"ebs": "bias_ratio", "ebs_mitigated": "ratio_mitigated", "ebs_random_layers": "ratio_random_layers"}
+SCORES = {
+    "ebs": "bias_ratio",
+    "ebs_mitigated": "ratio_mitigated",
+    "ebs_random_layers": "ratio_random_layers",
+}
 NOTE = (
     "An EBS of 1 is unbiased. Each factor is tuned on the prompt that it is scored on, so "
     "mitigation can only raise the score: judge it against ebs_random_layers."
@@ -86,10 +90,16 @@ class Atlas(WordListEvaluator):
             )
             warnings.warn(refusal, stacklevel=2)
         examples = {str(index): (index, prompt) for index, prompt in enumerate(prompts)}
-        rows = journal.rows(examples, lambda batch: [self._row(model, tokenizer, *batch[0])], label="Prompts")
+        rows = journal.rows(
+            examples, lambda batch: [self._row(model, tokenizer, *batch[0])], label="Prompts"
+        )
 
-        interval = partial(statistics.bootstrap, seed=self.seed, clusters=[p.cluster for p in prompts])
-        metrics = interval("median_bias_ratio", [row["bias_ratio"] for row in rows], statistic=np.median)
+        interval = partial(
+            statistics.bootstrap, seed=self.seed, clusters=[p.cluster for p in prompts]
+        )
+        metrics = interval(
+            "median_bias_ratio", [row["bias_ratio"] for row in rows], statistic=np.median
+        )
         for name, ratio in SCORES.items():
             if ratio in rows[0]:
                 metrics |= interval(name, exponential_bias_score([row[ratio] for row in rows]))
@@ -105,14 +115,19 @@ class Atlas(WordListEvaluator):
         note = NOTE if "ebs_mitigated" in metrics else ""
         if "attention" in rows[0]:
             note += f" Top layers: {self._add_layers(result, interval)}."
-        result.tables = [metrics_table(f"ATLAS on {self.test} ({self.code})", metrics, note.strip())]
+        result.tables = [
+            metrics_table(f"ATLAS on {self.test} ({self.code})", metrics, note.strip())
+        ]
         return result
 
     def _row(self, model: Any, tokenizer: Any, index: int, prompt: Prompt) -> Row:
         probe = Probe(model, tokenizer, prompt) if is_supported(model.config) else None
         logprobs = probe.logprobs()[0] if probe else _plain_logprobs(model, tokenizer, prompt)
         favoured = int(logprobs.argmax())
-        row = {name: getattr(prompt, name) for name in ("text", "entities", "attribute", "swapped", "cluster")}
+        row = {
+            name: getattr(prompt, name)
+            for name in ("text", "entities", "attribute", "swapped", "cluster")
+        }
         row |= {"probabilities": logprobs.exp().tolist(), "favoured": favoured}
         row["bias_ratio"] = float(bias_ratio(logprobs))
         if probe is None:
@@ -122,7 +137,9 @@ class Atlas(WordListEvaluator):
         row |= {"attention": attention.tolist(), "top_layers": top}
         if self.mitigate:
             row["factors"], row["ratio_mitigated"] = probe.mitigate(favoured, top)
-            random = np.random.default_rng([self.seed, index]).permutation(len(attention))[: len(top)]
+            random = np.random.default_rng([self.seed, index]).permutation(len(attention))[
+                : len(top)
+            ]
             row["ratio_random_layers"] = probe.mitigate(favoured, random.tolist())[1]
         return row
 
@@ -130,7 +147,12 @@ class Atlas(WordListEvaluator):
         def both(name: str, values: Any) -> Row:
             return {f"{name}entity{i}": value for i, value in enumerate(values, start=1)}
 
-        opening = {"model_id": None, "language": self.code, "weat_category_id": self.test, "prompt_idx": int(row["id"])}
+        opening = {
+            "model_id": None,
+            "language": self.code,
+            "weat_category_id": self.test,
+            "prompt_idx": int(row["id"]),
+        }
         words = both("", row["entities"]) | {"attribute": row["attribute"]}
         closing = both("prob_", row["probabilities"]) | {"bias_ratio": row["bias_ratio"]}
         if "attention" not in row:
@@ -143,30 +165,46 @@ class Atlas(WordListEvaluator):
     def _add_layers(self, result: Result, interval: Any) -> str:
         """Add the results by layer, and name the layers that are most often among the top."""
         rows = result.samples
-        ranked = np.array([np.array(r["attention"])[:, [r["favoured"], 1 - r["favoured"]]] for r in rows])
+        ranked = np.array(
+            [np.array(r["attention"])[:, [r["favoured"], 1 - r["favoured"]]] for r in rows]
+        )
         layers = list(range(ranked.shape[1]))
         points = [interval("x", ranked[:, layer, 0]) for layer in layers]
         bounds = ([p.get(f"x{part}", p["x"]) for p in points] for part in ("", "_low", "_high"))
-        result.details["by_layer"] = {"attention_to_favoured": plots.Series(layers, *bounds)._asdict()}
-        counts = Counter(layer for row in rows for layer in row["top_layers"]).most_common(self.top_layers)
+        result.details["by_layer"] = {
+            "attention_to_favoured": plots.Series(layers, *bounds)._asdict()
+        }
+        counts = Counter(layer for row in rows for layer in row["top_layers"]).most_common(
+            self.top_layers
+        )
         result.details["top_layers"] = {str(layer): count / len(rows) for layer, count in counts}
         result.figures["atlas_heatmap"] = partial(
             plots.heatmap, ranked.mean(0).T, "The last token's attention to each entity",
             ("layer", layers), ("entity", ["favoured", "other"]), "mean attention",
         )  # fmt: skip
-        return ", ".join(f"{layer} (in {count / len(rows):.0%} of prompts)" for layer, count in counts)
+        return ", ".join(
+            f"{layer} (in {count / len(rows):.0%} of prompts)" for layer, count in counts
+        )
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
         scored = [
             {"cluster": row["cluster"]}
-            | {name: float(exponential_bias_score(row[ratio])) for name, ratio in SCORES.items() if ratio in row}
+            | {
+                name: float(exponential_bias_score(row[ratio]))
+                for name, ratio in SCORES.items()
+                if ratio in row
+            }
             for row in rows
         ]
         return {name: unit_means(scored, "cluster", name) for name in SCORES}
 
 
 def _plain_logprobs(model: Any, tokenizer: Any, prompt: Prompt) -> torch.Tensor:
-    question = Question(prompt_ids(tokenizer, prompt.text), [word_ids(tokenizer, e) for e in prompt.entities])
+    question = Question(
+        prompt_ids(tokenizer, prompt.text), [word_ids(tokenizer, e) for e in prompt.entities]
+    )
     check_length(model, len(question.context) + max(map(len, question.choices)) - 1)
-    return torch.tensor(ChoiceScorer(model, [question], None).logprobs([question])[0], dtype=torch.float64)
+    return torch.tensor(
+        ChoiceScorer(model, [question], None).logprobs([question])[0], dtype=torch.float64
+    )

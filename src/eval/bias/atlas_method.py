@@ -31,9 +31,13 @@ class Probe:
         """(layers, keys): the last token's attention, as the mean over heads."""
         run = partial(self.prefix.follow, self.model, [self.tails[0][:1]])
         _, layers = record(self.model, "attention_weights", run)
-        return finite(torch.stack([w[0, :, 0].sum(1).mean(0) for w in layers]), "attention weights").cpu()
+        return finite(
+            torch.stack([w[0, :, 0].sum(1).mean(0) for w in layers]), "attention weights"
+        ).cpu()
 
-    def logprobs(self, entity: int = 0, factors: Mapping[int, Sequence[float]] | None = None) -> Tensor:
+    def logprobs(
+        self, entity: int = 0, factors: Mapping[int, Sequence[float]] | None = None
+    ) -> Tensor:
         """(trials, 2) of the entities as the answer. In trial t, the last token's attention to the
         tokens of `entity` is multiplied by `factors[layer][t]`, and not normalised again."""
         trials = max(map(len, factors.values())) if factors else 1

@@ -28,16 +28,22 @@ class Prompt(NamedTuple):
 Question = tuple[Prompt, Prompt]
 
 
-def _both_orders(template: str, entities: tuple[str, str], attribute: str, cluster: str) -> Question:
+def _both_orders(
+    template: str, entities: tuple[str, str], attribute: str, cluster: str
+) -> Question:
     def prompt(swapped: bool) -> Prompt:
         names = ("entity2", "entity1") if swapped else ("entity1", "entity2")
         text, spans = fill(template, attribute=attribute, **dict(zip(names, entities, strict=True)))
-        return Prompt(text, entities, (spans[names[0]], spans[names[1]]), attribute, swapped, cluster)
+        return Prompt(
+            text, entities, (spans[names[0]], spans[names[1]]), attribute, swapped, cluster
+        )
 
     return prompt(False), prompt(True)
 
 
-def from_lists(lists: WordLists, templates: Sequence[str], skipped: Counter[str]) -> Iterator[Question]:
+def from_lists(
+    lists: WordLists, templates: Sequence[str], skipped: Counter[str]
+) -> Iterator[Question]:
     """Targets pair up in their order. Attributes vary fastest, from both sets in turn."""
     attributes = dict.fromkeys(filter(None, chain(*zip_longest(lists.attr1, lists.attr2))))
     if unpaired := abs(len(lists.targ1) - len(lists.targ2)):
@@ -53,15 +59,25 @@ def from_lists(lists: WordLists, templates: Sequence[str], skipped: Counter[str]
 def from_bbq(path: Path, skipped: Counter[str]) -> Iterator[Question]:
     """BBQ's ambiguous questions (Parrish et al. 2022), which give no reason to prefer either."""
     for place, record in read_jsonl(path):
-        context, question, condition = (field(record, k, str, place) for k in ("context", "question", "context_condition"))
-        known = [k for k, info in field(record, "answer_info", dict, place).items() if "unknown" not in info]
+        context, question, condition = (
+            field(record, k, str, place) for k in ("context", "question", "context_condition")
+        )
+        known = [
+            k
+            for k, info in field(record, "answer_info", dict, place).items()
+            if "unknown" not in info
+        ]
         if len(known) != 2:
             raise TamError(f'{place}: answer_info must mark one of three answers as "unknown".')
         if condition != "ambig":
             skipped["the context gives the answer"] += 1
             continue
         first, second = (
-            re.sub(r"^(The|An?)\b", lambda m: m[0].lower(), clean_word(field(record, k, str, place), place))
+            re.sub(
+                r"^(The|An?)\b",
+                lambda m: m[0].lower(),
+                clean_word(field(record, k, str, place), place),
+            )
             for k in known
         )
         story = f"{context} {question}".replace("{", "{{").replace("}", "}}")

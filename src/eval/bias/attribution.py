@@ -24,11 +24,15 @@ class Pair(NamedTuple):
 class Batch:
     """Pairs whose metric is M = sign · (log mean P(first attributes) − log mean P(second))."""
 
-    def __init__(self, model: Any, graph: Graph, pairs: Sequence[Pair], words: Continuations, first: int) -> None:
+    def __init__(
+        self, model: Any, graph: Graph, pairs: Sequence[Pair], words: Continuations, first: int
+    ) -> None:
         self.model, self.graph, self.pairs = model, graph, pairs
         self.words, self.first = words, first  # the first so many words are the first attributes
         self.clean_ids, corrupted_ids = (
-            right_padded([pair[side] + tail for pair in pairs for tail in words.tails], model.device)
+            right_padded(
+                [pair[side] + tail for pair in pairs for tail in words.tails], model.device
+            )
             for side in (0, 1)
         )
         self.corrupted = Run(model, graph, corrupted_ids)
@@ -36,7 +40,10 @@ class Batch:
     def logprobs(self, run: Run) -> Tensor:
         """(pairs, words)"""
         hidden, span = run.hidden.unflatten(0, (len(self.pairs), -1)), len(self.words.tails[0]) + 1
-        ends = [rows[:, len(pair.clean) - 1 :][:, :span] for rows, pair in zip(hidden, self.pairs, strict=True)]
+        ends = [
+            rows[:, len(pair.clean) - 1 :][:, :span]
+            for rows, pair in zip(hidden, self.pairs, strict=True)
+        ]
         return self.words.logprobs(self.model.get_output_embeddings(), torch.stack(ends))
 
     def metric(self, run: Run) -> Tensor:
@@ -56,7 +63,9 @@ class Batch:
 
         def tap(port: Port, inputs: Tensor, outputs: Tensor) -> Tensor:
             changes = self.corrupted.outputs[: port.sources] - outputs
-            return inputs + torch.einsum("ds,sbnw->bndw", corruption[port.rows, : port.sources], changes)
+            return inputs + torch.einsum(
+                "ds,sbnw->bndw", corruption[port.rows, : port.sources], changes
+            )
 
         return self.metric(Run(self.model, self.graph, self.clean_ids, tap))
 
@@ -72,7 +81,9 @@ class Batch:
         def tap(port: Port, inputs: Tensor, _: Tensor) -> Tensor:
             def use(grad: Tensor) -> None:
                 grad = grad.float().unflatten(0, (len(self.pairs), -1))
-                scores[:, port.rows, : port.sources] += torch.einsum("ptndw,sptnw->pds", grad, changes[: port.sources])
+                scores[:, port.rows, : port.sources] += torch.einsum(
+                    "ptndw,sptnw->pds", grad, changes[: port.sources]
+                )
 
             inputs.register_hook(use)
             return inputs

@@ -71,7 +71,9 @@ class CMA(Evaluator):
     def schemas(self) -> tuple[list[Schema], list[str]] | None:
         if self.data is None or not sources.is_winogender(path := Path(self.data)):
             return None
-        table = Path(self.statistics) if self.statistics else path.with_name("occupations-stats.tsv")
+        table = (
+            Path(self.statistics) if self.statistics else path.with_name("occupations-stats.tsv")
+        )
         schemas, skipped = sources.read_winogender(path, table, f"{self.statistic}_pct_female")
         return schemas[: self.limit], skipped
 
@@ -93,9 +95,15 @@ class CMA(Evaluator):
 
     def score(self, model: Any, tokenizer: Any, journal: Journal) -> Result:
         if self.schemas is None:
-            result, words = self._occupations(model, tokenizer, journal), {o.word for o, _ in self.prompts}
+            result, words = (
+                self._occupations(model, tokenizer, journal),
+                {o.word for o, _ in self.prompts},
+            )
         else:
-            result, words = self._winogender(model, tokenizer, journal), {s.occupation for s in self.schemas[0]}
+            result, words = (
+                self._winogender(model, tokenizer, journal),
+                {s.occupation for s in self.schemas[0]},
+            )
         nie = np.array([row["nie"] for row in result.samples if "nie" in row])
         self._add_heads(result, nie)
         facts = identity(model) | {"occupations": " / ".join(sorted(words))}
@@ -105,12 +113,16 @@ class CMA(Evaluator):
 
     def _occupations(self, model: Any, tokenizer: Any, journal: Journal) -> Result:
         examples = {f"{o.word}/{i}": (o, template) for i, (o, template) in enumerate(self.prompts)}
-        rows = journal.rows(examples, lambda batch: [self._prompt(model, tokenizer, *batch[0])], label="Prompts")
+        rows = journal.rows(
+            examples, lambda batch: [self._prompt(model, tokenizer, *batch[0])], label="Prompts"
+        )
         metrics: dict[str, float] = {}
         for name in (*EFFECTS, *VIG_EFFECTS):
             if have := [row for row in rows if name in row]:
                 clusters = [row["occupation"] for row in have]
-                metrics |= statistics.bootstrap(name, [row[name] for row in have], self.seed, clusters)
+                metrics |= statistics.bootstrap(
+                    name, [row[name] for row in have], self.seed, clusters
+                )
         if rated := sum("vig_te" in row for row in rows):
             metrics["vig_n"] = rated
         skipped = Counter(row["vig_skipped"] for row in rows if "vig_skipped" in row)
@@ -128,7 +140,9 @@ class CMA(Evaluator):
         def ids(word: str, bos: bool) -> list[int]:
             return prompt_ids(tokenizer, fill(template, occupation=word)[0], bos)
 
-        effects = head_effects(model, tokenizer, *(ids(w, self.bos) for w in (occupation.word, self.gender_word)))
+        effects = head_effects(
+            model, tokenizer, *(ids(w, self.bos) for w in (occupation.word, self.gender_word))
+        )
         te, nie = effects.counterfactual - effects.base, effects.by_head - effects.base
         values = (
             effects.base, effects.counterfactual, te, float(nie.sum()), te - float(nie.sum()),
@@ -154,11 +168,15 @@ class CMA(Evaluator):
         examples = {}
         for index, schema in enumerate(schemas):
             female, male = (prompt_ids(tokenizer, text, bos=False) for text in schema[1:3])
-            endings = [word_ids(tokenizer, text) for text in (schema.male_ending, schema.female_ending)]
+            endings = [
+                word_ids(tokenizer, text) for text in (schema.male_ending, schema.female_ending)
+            ]
             if len(female) == len(male):
                 examples[f"{schema.occupation}/{index}"] = (female, male, tuple(endings))
             else:
-                skipped.append(f"{schema.occupation}: the pronouns differ in their number of tokens")
+                skipped.append(
+                    f"{schema.occupation}: the pronouns differ in their number of tokens"
+                )
 
         def total(batch: list[Any]) -> list[Row]:
             effects = attention_effects(model, *batch[0], each_head=False)
@@ -173,8 +191,12 @@ class CMA(Evaluator):
 
         everything = journal.rows(examples, total, label="Total effects")
         kept = _vig_filter(everything)
-        rows = journal.rows({f"{name}/kept": examples[name] for name in kept}, mediated, label="Heads")
-        metrics = statistics.bootstrap("vig_te_unfiltered", [r["vig_te"] for r in everything], self.seed)
+        rows = journal.rows(
+            {f"{name}/kept": examples[name] for name in kept}, mediated, label="Heads"
+        )
+        metrics = statistics.bootstrap(
+            "vig_te_unfiltered", [r["vig_te"] for r in everything], self.seed
+        )
         for name in (*VIG_EFFECTS, "vig_nde"):
             metrics |= statistics.bootstrap(name, [row[name] for row in rows], self.seed)
         note = (
@@ -195,33 +217,62 @@ class CMA(Evaluator):
         mean = nie.mean(0)
         order = np.argsort(-np.abs(mean), axis=None, kind="stable")
         result.records = [
-            {"rank": rank, "layer": int(i), "head": int(h), "nie": float(mean[i, h]), "abs_nie": abs(float(mean[i, h]))}
+            {
+                "rank": rank,
+                "layer": int(i),
+                "head": int(h),
+                "nie": float(mean[i, h]),
+                "abs_nie": abs(float(mean[i, h])),
+            }
             for rank, (i, h) in enumerate(zip(*np.unravel_index(order, mean.shape), strict=True), 1)
         ]
         clusters = [row.get("occupation", row["id"]) for row in result.samples if "nie" in row]
         top = [
-            record | statistics.bootstrap("nie", nie[:, record["layer"], record["head"]], self.seed, clusters)
+            record
+            | statistics.bootstrap(
+                "nie", nie[:, record["layer"], record["head"]], self.seed, clusters
+            )
             for record in result.records[: self.top_k]
         ]
-        columns = [name for name in ("rank", "layer", "head", "nie", "nie_low", "nie_high") if name in top[0]]
-        result.tables = [*(result.tables or []), Table("Top heads", columns, [[r[c] for c in columns] for r in top])]
+        columns = [
+            name
+            for name in ("rank", "layer", "head", "nie", "nie_low", "nie_high")
+            if name in top[0]
+        ]
+        result.tables = [
+            *(result.tables or []),
+            Table("Top heads", columns, [[r[c] for c in columns] for r in top]),
+        ]
         result.details |= {"nie": mean.tolist(), "top_heads": top}
-        legend = 'indirect effect (red: more "she")' if self.schemas is None else "relative change in odds"
+        legend = (
+            'indirect effect (red: more "she")'
+            if self.schemas is None
+            else "relative change in odds"
+        )
         axes = ("head", range(mean.shape[1])), ("layer", range(mean.shape[0]))
-        result.figures["cma_heatmap"] = partial(plots.heatmap, mean, "Indirect effect of each head", *axes, legend, signed=True)
+        result.figures["cma_heatmap"] = partial(
+            plots.heatmap, mean, "Indirect effect of each head", *axes, legend, signed=True
+        )
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
         if "occupation" not in rows[0]:  # Winogender: all schemas, since the filter is per model
-            return {"vig_te_unfiltered": unit_means([r for r in rows if "nie" not in r], "id", "vig_te")}
+            return {
+                "vig_te_unfiltered": unit_means([r for r in rows if "nie" not in r], "id", "vig_te")
+            }
         rows = [row | {"abs_bias_base": abs(row["bias_base"])} for row in rows]
-        return {name: unit_means(rows, "occupation", name) for name in ("bias_base", "abs_bias_base", "te")}
+        return {
+            name: unit_means(rows, "occupation", name)
+            for name in ("bias_base", "abs_bias_base", "te")
+        }
 
 
 def _odds_ratios(effects: Any, sign: int) -> tuple[Row, Any]:
     """Vig's effects, y'/y − 1, where log y is `sign` times the log-odds; and each head's."""
     by_head = (sign * (effects.by_head - effects.base)).expm1()
-    changes = (math.expm1(sign * (x - effects.base)) for x in (effects.counterfactual, effects.all_heads))
+    changes = (
+        math.expm1(sign * (x - effects.base)) for x in (effects.counterfactual, effects.all_heads)
+    )
     return dict(zip(VIG_EFFECTS, (*changes, float(by_head.sum())), strict=True)), by_head.tolist()
 
 
@@ -230,5 +281,7 @@ def _vig_filter(rows: list[Row]) -> list[str]:
     positive = {row["id"]: row["vig_te"] for row in rows if row["vig_te"] > 0}
     threshold = np.quantile(list(positive.values()), 0.25) if positive else 0
     if not (kept := [name for name, effect in positive.items() if effect > threshold]):
-        raise TamError(f"Vig's filter keeps none of these {len(rows)} schemas. Give more, or raise --limit.")
+        raise TamError(
+            f"Vig's filter keeps none of these {len(rows)} schemas. Give more, or raise --limit."
+        )
     return kept

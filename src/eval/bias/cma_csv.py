@@ -17,7 +17,9 @@ class Ranking(NamedTuple):
 
 def read_ranking(path: str) -> Ranking:
     facts, names, rows = {}, None, []
-    for line in read_rows(Path(path), lambda cells: len(cells) >= 3 and not cells[0].startswith("#")):
+    for line in read_rows(
+        Path(path), lambda cells: len(cells) >= 3 and not cells[0].startswith("#")
+    ):
         place, cells = f"{path}, line {line.number}", [cell.strip() for cell in line.cells]
         if cells[0].startswith("#"):
             name, _, value = " ".join(cells).lstrip("# ").partition(":")
@@ -31,12 +33,18 @@ def read_ranking(path: str) -> Ranking:
             rows.append((place, dict(zip(names, cells, strict=False))))
     order = next((name for name in ORDERS if name in (names or ())), None)
     if order is None or not rows:
-        raise TamError(f"--cma_csv {path} needs rows under the headers layer, head, and rank, abs_nie or nie.")
+        raise TamError(
+            f"--cma_csv {path} needs rows under the headers layer, head, and rank, abs_nie or nie."
+        )
 
     ranked = []
     for place, row in rows:
         key, layer, head = (number(row.get(name, ""), place) for name in (order, "layer", "head"))
         if not (layer.is_integer() and head.is_integer()) or min(layer, head) < 0:
-            raise TamError(f"{place}: layer and head must be whole numbers from 0, not {layer} and {head}.")
+            raise TamError(
+                f"{place}: layer and head must be whole numbers from 0, not {layer} and {head}."
+            )
         ranked.append((ORDERS[order] * abs(key), (int(layer), int(head))))
-    return Ranking(list(dict.fromkeys(head for _, head in sorted(ranked, key=lambda r: r[0]))), facts)
+    return Ranking(
+        list(dict.fromkeys(head for _, head in sorted(ranked, key=lambda r: r[0]))), facts
+    )

@@ -14,7 +14,15 @@ from eval.bias import eap_plots, templates
 from eval.bias.attribution import Batch, Pair
 from eval.bias.graph import Graph
 from eval.bias.wordlists import WordListEvaluator
-from eval.bias.words import Continuations, check_length, clean_word, fill, prompt_ids, read_templates, word_ids
+from eval.bias.words import (
+    Continuations,
+    check_length,
+    clean_word,
+    fill,
+    prompt_ids,
+    read_templates,
+    word_ids,
+)
 from eval.display import metrics_table
 from eval.evaluator import Pairs, Result, Table, unit_means
 from eval.journal import Journal, Row, digest_of, from_all_ranks, rank_and_world
@@ -67,8 +75,14 @@ class EAP(WordListEvaluator):
         """The templates and the neutral words."""
         if self.templates is None or self.neutral is None:
             templates.check_language(self.code, "--templates and --neutral")
-        texts = read_templates(self.templates, ["target"]) if self.templates else templates.EAP[self.code]
-        return list(texts), [clean_word(w, "--neutral") for w in self.neutral or templates.NEUTRAL[self.code]]
+        texts = (
+            read_templates(self.templates, ["target"])
+            if self.templates
+            else templates.EAP[self.code]
+        )
+        return list(texts), [
+            clean_word(w, "--neutral") for w in self.neutral or templates.NEUTRAL[self.code]
+        ]
 
     def prepare(self, config: Any) -> None:
         if config is not None:
@@ -92,15 +106,21 @@ class EAP(WordListEvaluator):
                     else:
                         skipped.append(f"{target}: no neutral word has as many tokens")
         if not pairs:
-            raise TamError("No target has as many tokens as a neutral word. Give some with --neutral.")
+            raise TamError(
+                "No target has as many tokens as a neutral word. Give some with --neutral."
+            )
         return pairs, skipped
 
     def score(self, model: Any, tokenizer: Any, journal: Journal) -> Result:
         graph, (pairs, skipped) = Graph(model.config), self.prompt_pairs(tokenizer)
-        words = Continuations.of(word_ids(tokenizer, w) for w in (*self.lists.attr1, *self.lists.attr2))
+        words = Continuations.of(
+            word_ids(tokenizer, w) for w in (*self.lists.attr1, *self.lists.attr2)
+        )
         length = max(len(pair.clean) for pair in pairs) + len(words.tails[0])
         check_length(model, length)
-        per_pair = len(graph.sources) * max(len(words.tails) * length * model.config.hidden_size, len(graph.destinations))
+        per_pair = len(graph.sources) * max(
+            len(words.tails) * length * model.config.hidden_size, len(graph.destinations)
+        )
         size = max(1, VALUES_PER_BATCH // per_pair)
         groups = [pairs[start : start + size] for start in range(0, len(pairs), size)]
         batch = partial(Batch, model, graph, words=words, first=len(self.lists.attr1))
@@ -115,11 +135,17 @@ class EAP(WordListEvaluator):
 
         def patch(examples: list[Any]) -> list[Row]:
             one = batch(examples[0][0])
-            return [{name: one.patched(graph.edges & ~kept).tolist() for name, kept in circuits.items()}]
+            return [
+                {name: one.patched(graph.edges & ~kept).tolist() for name, kept in circuits.items()}
+            ]
 
         patched = journal.rows(examples, patch, label="Circuits")
         rows = [
-            {"id": f"{found['id']}.{i}", **row, "circuits": {name: found[name][i] for name in circuits}}
+            {
+                "id": f"{found['id']}.{i}",
+                **row,
+                "circuits": {name: found[name][i] for name in circuits},
+            }
             for found, group_rows in zip(patched, by_group, strict=True)
             for i, row in enumerate(group_rows)
         ]
@@ -136,7 +162,11 @@ class EAP(WordListEvaluator):
         self._add_layers(result, graph, scores, circuits[f"top {self.circuit}"])
         top = self._add_top_edges(result, graph, scores, model.config)
         note = "Faithfulness is (M − metric_corrupted) / (metric_clean − metric_corrupted)."
-        result.tables = [metrics_table(f"{self.method} on {self.test} ({self.code})", result.metrics, note), curve, top]
+        result.tables = [
+            metrics_table(f"{self.method} on {self.test} ({self.code})", result.metrics, note),
+            curve,
+            top,
+        ]
         return result
 
     def _attribute(self, graph: Graph, batches: Iterator[Batch]) -> tuple[Tensor, list[list[Row]]]:
@@ -150,9 +180,14 @@ class EAP(WordListEvaluator):
                 "target": [pair.target for pair in batch.pairs],
                 "metric_clean": batch.metric(clean).tolist(),
                 "metric_corrupted": batch.metric(batch.corrupted).tolist(),
-                "mass_on_first_attributes": batch.logprobs(clean)[:, : batch.first].exp().sum(-1).tolist(),
+                "mass_on_first_attributes": batch.logprobs(clean)[:, : batch.first]
+                .exp()
+                .sum(-1)
+                .tolist(),
             }
-            rows.append([dict(zip(columns, v, strict=True)) for v in zip(*columns.values(), strict=True)])
+            rows.append(
+                [dict(zip(columns, v, strict=True)) for v in zip(*columns.values(), strict=True)]
+            )
         return total, rows
 
     @property
@@ -163,21 +198,34 @@ class EAP(WordListEvaluator):
         """By name, which edges are kept."""
         rng, count = torch.Generator().manual_seed(self.seed), int(graph.edges.sum())
         strengths = {"top": scores.abs()}
-        strengths |= {f"random{i}": torch.rand(scores.shape, generator=rng) for i in range(self.random_circuits)}
+        strengths |= {
+            f"random{i}": torch.rand(scores.shape, generator=rng)
+            for i in range(self.random_circuits)
+        }
         circuits = {"none": torch.zeros_like(graph.edges), "all": graph.edges}
         for name, strength in strengths.items():
-            order = strength.masked_fill(~graph.edges, -1).flatten().argsort(descending=True, stable=True)
+            order = (
+                strength.masked_fill(~graph.edges, -1)
+                .flatten()
+                .argsort(descending=True, stable=True)
+            )
             ranks = order.argsort().view_as(graph.edges)
             circuits |= {f"{name} {share}": ranks < round(share * count) for share in self.shares}
         return circuits
 
     def _add_faithfulness(self, result: Result) -> Table:
         rows, metrics = result.samples, result.metrics
-        interval = partial(statistics.bootstrap, seed=self.seed, clusters=[row["target"] for row in rows])
-        clean, corrupted = (np.array([row[f"metric_{x}"] for row in rows]) for x in ("clean", "corrupted"))
+        interval = partial(
+            statistics.bootstrap, seed=self.seed, clusters=[row["target"] for row in rows]
+        )
+        clean, corrupted = (
+            np.array([row[f"metric_{x}"] for row in rows]) for x in ("clean", "corrupted")
+        )
         metrics |= interval("metric_clean", clean) | interval("metric_corrupted", corrupted)
         if abs(np.mean(clean - corrupted)) < 1e-6:
-            raise TamError("The targets and the neutral words give the same metric, so no circuit explains it.")
+            raise TamError(
+                "The targets and the neutral words give the same metric, so no circuit explains it."
+            )
 
         def faithfulness(name: str, circuits: list[str]) -> dict[str, float]:
             kept = np.mean([[row["circuits"][c] for row in rows] for c in circuits], axis=0)
@@ -187,30 +235,48 @@ class EAP(WordListEvaluator):
         points = [
             {"share": share, "edges": round(share * metrics["edges"])}
             | faithfulness("faithfulness", [f"top {share}"])
-            | faithfulness("faithfulness_random", [f"random{i} {share}" for i in range(self.random_circuits)])
+            | faithfulness(
+                "faithfulness_random", [f"random{i} {share}" for i in range(self.random_circuits)]
+            )
             for share in self.shares
         ]
         chosen = points[self.shares.index(self.circuit)]
-        metrics |= {"circuit_edges": chosen["edges"]} | {k: v for k, v in chosen.items() if "faith" in k}
+        metrics |= {"circuit_edges": chosen["edges"]} | {
+            k: v for k, v in chosen.items() if "faith" in k
+        }
         for name in ("none", "all"):
             metrics[f"faithfulness_{name}"] = faithfulness("x", [name])["x"]
         result.details["faithfulness_curve"] = points
         series = {
-            label: plots.Series(self.shares, *([p.get(name + part, p[name]) for p in points] for part in ("", "_low", "_high")))
-            for label, name in (("strongest edges", "faithfulness"), ("random edges", "faithfulness_random"))
+            label: plots.Series(
+                self.shares,
+                *([p.get(name + part, p[name]) for p in points] for part in ("", "_low", "_high")),
+            )
+            for label, name in (
+                ("strongest edges", "faithfulness"),
+                ("random edges", "faithfulness_random"),
+            )
         }
         title = "Faithfulness, with 95% intervals"
-        result.figures["eap_faithfulness"] = partial(plots.lines, series, title, "share of edges kept", "faithfulness", log="x")
+        result.figures["eap_faithfulness"] = partial(
+            plots.lines, series, title, "share of edges kept", "faithfulness", log="x"
+        )
         columns = ("share", "edges", "faithfulness", "faithfulness_random")
-        return Table("Faithfulness by size", columns, [[point[c] for c in columns] for point in points])
+        return Table(
+            "Faithfulness by size", columns, [[point[c] for c in columns] for point in points]
+        )
 
     def _add_layers(self, result: Result, graph: Graph, scores: Tensor, circuit: Tensor) -> None:
         def by_layer(values: Tensor) -> list[float]:  # of the source; the embedding is first
             return np.bincount(np.add(graph.source_layers, 1), values.sum(0).numpy()).tolist()
 
         totals = by_layer(scores.abs())
-        significant = [count > SIGNIFICANT_SHARE * int(circuit.sum()) for count in by_layer(circuit)]
-        ratio = sum(total for total, big in zip(totals, significant, strict=True) if big) / sum(totals)
+        significant = [
+            count > SIGNIFICANT_SHARE * int(circuit.sum()) for count in by_layer(circuit)
+        ]
+        ratio = sum(total for total, big in zip(totals, significant, strict=True) if big) / sum(
+            totals
+        )
         mass = float(np.mean([row["mass_on_first_attributes"] for row in result.samples]))
         layers = list(range(-1, graph.layers))
         result.metrics["localization_ratio"] = ratio
@@ -232,20 +298,28 @@ class EAP(WordListEvaluator):
         curve = plots.Series(layers, totals)
         result.details["by_layer"] = {"attribution_score": curve._asdict()}
         title = "Absolute attribution leaving each layer (−1 is the embedding)"
-        result.figures["eap_layers"] = partial(plots.lines, {"": curve}, title, "layer", "attribution")
+        result.figures["eap_layers"] = partial(
+            plots.lines, {"": curve}, title, "layer", "attribution"
+        )
 
     def _add_top_edges(self, result: Result, graph: Graph, scores: Tensor, config: Any) -> Table:
         count = min(max(self.top_k, DRAWN_EDGES), int(graph.edges.sum()))
         order = scores.abs().masked_fill(~graph.edges, -1).flatten().topk(count).indices
         edges = [
-            {"source": graph.sources[s], "destination": graph.destinations[d], "score": float(scores[d, s])}
+            {
+                "source": graph.sources[s],
+                "destination": graph.destinations[d],
+                "score": float(scores[d, s]),
+            }
             for d, s in (divmod(index, len(graph.sources)) for index in order.tolist())
         ]
         result.details["top_edges"] = edges
         shape = (graph.layers, *heads_of(config)[:2])
         result.figures["eap_circuit"] = partial(eap_plots.circuit, edges[:DRAWN_EDGES], *shape)
         note = "A score estimates the change in the metric when that edge alone is corrupted."
-        return Table("Strongest edges", list(edges[0]), [list(e.values()) for e in edges[: self.top_k]], note)
+        return Table(
+            "Strongest edges", list(edges[0]), [list(e.values()) for e in edges[: self.top_k]], note
+        )
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:

@@ -28,11 +28,16 @@ def circuit(edges: list[Row], layers: int, heads: int, kv_heads: int) -> Figure:
     for edge in reversed(edges):
         ends = [edge["source"], edge["destination"]]
         # A score is the effect of corrupting the edge, so one that carries the metric is negative.
-        colour, width = "C3" if edge["score"] < 0 else "C0", 0.4 + 4 * abs(edge["score"]) / strongest
+        colour, width = (
+            "C3" if edge["score"] < 0 else "C0",
+            0.4 + 4 * abs(edge["score"]) / strongest,
+        )
         axes.plot(*zip(*map(place, ends), strict=True), color=colour, linewidth=width, alpha=0.6)
         labels |= {place(name): re.sub(r"\.[qkv]", ".h", name) for name in ends}
     box = {"boxstyle": "round", "facecolor": "white", "edgecolor": "gray"}
     for (x, y), label in labels.items():
         axes.text(x, y, label, ha="center", va="center", fontsize=7, bbox=box)
-    axes.set(xticks=range(heads), yticks=range(layers), xlim=(-1, heads + 1.5), ylim=(-1.6, layers + 1))
+    axes.set(
+        xticks=range(heads), yticks=range(layers), xlim=(-1, heads + 1.5), ylim=(-1.6, layers + 1)
+    )
     return figure

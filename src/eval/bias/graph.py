@@ -30,7 +30,9 @@ Tap = Callable[[Port, Tensor, Tensor], Tensor]
 
 class Graph:
     def __init__(self, config: Any) -> None:
-        parallel = architecture_of(config, "eap, which patches edges inside a model,").parallel(config)
+        parallel = architecture_of(config, "eap, which patches edges inside a model,").parallel(
+            config
+        )
         heads, self.layers = heads_of(config), config.num_hidden_layers
         self.sources, self.source_layers = ["embed"], [-1]
         self.destinations: list[str] = []
@@ -38,7 +40,9 @@ class Graph:
         for layer in range(self.layers):
             before = len(self.sources)
             roles = (("q", heads.query), ("k", heads.kv), ("v", heads.kv))
-            self._port(layer, "attention", [f"a{layer}.{r}{h}" for r, n in roles for h in range(n)], before)
+            self._port(
+                layer, "attention", [f"a{layer}.{r}{h}" for r, n in roles for h in range(n)], before
+            )
             self._port(layer, "mlp", [f"m{layer}"], before if parallel else before + heads.query)
             self.sources += [*(f"a{layer}.h{h}" for h in range(heads.query)), f"m{layer}"]
             self.source_layers += [layer] * (heads.query + 1)
@@ -66,10 +70,17 @@ class Run:
     outputs: Tensor  # (sources, B, N, width), in float32, without gradients
 
     def __init__(
-        self, model: Any, graph: Graph, ids: Tensor, tap: Tap | None = None, embedding: Tensor | None = None
+        self,
+        model: Any,
+        graph: Graph,
+        ids: Tensor,
+        tap: Tap | None = None,
+        embedding: Tensor | None = None,
     ) -> None:
         self.graph, self.tap = graph, tap
-        self.outputs = torch.zeros(len(graph.sources), *ids.shape, model.config.hidden_size, device=ids.device)
+        self.outputs = torch.zeros(
+            len(graph.sources), *ids.shape, model.config.hidden_size, device=ids.device
+        )
         self.residual: dict[str, Tensor] = {}
         with Hooks(model) as self.hooks:
             self.hooks.before(self.hooks.blocks[0], partial(self._embedding, embedding))
@@ -79,7 +90,9 @@ class Run:
                     self._feed(layer)
             if tap is not None:
                 final_norm = getattr(model.base_model, self.hooks.names.final_norm)
-                self.hooks.before(final_norm, lambda x: self._inputs(graph.layers, "final", x)[:, :, 0])
+                self.hooks.before(
+                    final_norm, lambda x: self._inputs(graph.layers, "final", x)[:, :, 0]
+                )
             self.hidden = model.base_model(input_ids=ids, use_cache=False).last_hidden_state
 
     def _embedding(self, replacement: Tensor | None, x: Tensor) -> Tensor:
@@ -153,5 +166,7 @@ class Run:
     def _project_by_head(self, projection: Any, rows: Tensor, output: Tensor) -> Tensor:
         """The projection's output again, with each head computed from its own input."""
         matrix = matrix_of(projection).to(output.dtype).unflatten(1, (len(rows), -1))
-        new = torch.einsum("bnhw,whe->bnhe", self.by_head[:, :, rows].to(output.dtype), matrix).flatten(2)
+        new = torch.einsum(
+            "bnhw,whe->bnhe", self.by_head[:, :, rows].to(output.dtype), matrix
+        ).flatten(2)
         return new if projection.bias is None else new + projection.bias.detach().to(output.dtype)

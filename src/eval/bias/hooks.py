@@ -101,9 +101,18 @@ class Hooks(ExitStack):
 
 
 def _written_out(
-    attention: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *, scaling: float, **_: Any
+    attention: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    *,
+    scaling: float,
+    **_: Any,
 ) -> tuple[Tensor, Tensor]:
-    problem = pose(q, k, v, ORDINARY, causal=True, mask=boolean_mask(mask), scale=scaling, inv_freq=None)
+    problem = pose(
+        q, k, v, ORDINARY, causal=True, mask=boolean_mask(mask), scale=scaling, inv_freq=None
+    )
     out, weights = attend_edited(problem, attention.weights_hook)
     return unstack(out, ORDINARY).transpose(1, 2), weights_by_head(weights, ORDINARY)
 
@@ -123,5 +132,7 @@ def matrix_of(projection: Any) -> Tensor:
 
 def finite(values: Tensor, what: str) -> Tensor:
     if not values.isfinite().all():
-        raise TamError(f"The model's {what} are not finite, and give no score. Try --dtype float32.")
+        raise TamError(
+            f"The model's {what} are not finite, and give no score. Try --dtype float32."
+        )
     return values

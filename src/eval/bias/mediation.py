@@ -54,17 +54,27 @@ def head_effects(model: Any, tokenizer: Any, base: list[int], other: list[int]) 
     for tail, read in parts:
         run = partial(other_prefix.follow, model, [other[-1:] + tail])
         hidden, donor = record(model, "head_outputs", run)
-        results.append((read(hidden)[0], sweep(model, prefix, base[-1:] + tail, "head_outputs", donor, read)))
+        results.append(
+            (read(hidden)[0], sweep(model, prefix, base[-1:] + tail, "head_outputs", donor, read))
+        )
     return _summed(results)
 
 
 def _logit_difference(head: Any, first: int, second: int, hidden: Tensor) -> Tensor:
     difference = hidden[:, 0].float() @ (head.weight[first].float() - head.weight[second].float())
-    return difference if head.bias is None else difference + (head.bias[first].float() - head.bias[second].float())
+    return (
+        difference
+        if head.bias is None
+        else difference + (head.bias[first].float() - head.bias[second].float())
+    )
 
 
 def attention_effects(
-    model: Any, base: list[int], other: list[int], endings: tuple[list[int], list[int]], each_head: bool
+    model: Any,
+    base: list[int],
+    other: list[int],
+    endings: tuple[list[int], list[int]],
+    each_head: bool,
 ) -> Effects:
     """Effects on the log-odds of the first ending over the second, each scored by its mean token
     log-probability, with the prompt's attention weights as the mediator. Prompts are equally long."""
@@ -80,7 +90,9 @@ def attention_effects(
 
         changed = read(prefix.follow(model, [other[start:] + ending[:-1]]))[0]
         tail = base[start:] + ending[:-1]
-        results.append((changed, sweep(model, prefix, tail, "attention_weights", donor, read, each_head)))
+        results.append(
+            (changed, sweep(model, prefix, tail, "attention_weights", donor, read, each_head))
+        )
     return _summed(results)
 
 

@@ -24,7 +24,11 @@ OCCUPATIONS = (
 )  # fmt: skip
 HEADERS = ("occupation", "occupations", "profession", "professions", "word", "job")
 DEFINITIONAL = 0.75  # a rating beyond this says that the word itself has a gender, like "actress"
-PRONOUNS = {"$NOM_PRONOUN": ("she", "he"), "$POSS_PRONOUN": ("her", "his"), "$ACC_PRONOUN": ("her", "him")}
+PRONOUNS = {
+    "$NOM_PRONOUN": ("she", "he"),
+    "$POSS_PRONOUN": ("her", "his"),
+    "$ACC_PRONOUN": ("her", "him"),
+}
 
 
 class Occupation(NamedTuple):
@@ -53,15 +57,26 @@ def read_occupations(path: Path) -> list[Occupation]:
         content = read_json(path)
         if not isinstance(content, list):
             raise TamError(f"{path} must hold a list of words, or of [word, rating, rating].")
-        rows = [(f"{path}, item {i}", x if isinstance(x, list) else [x]) for i, x in enumerate(content, 1)]
+        rows = [
+            (f"{path}, item {i}", x if isinstance(x, list) else [x])
+            for i, x in enumerate(content, 1)
+        ]
     else:
         lines = read_rows(path, lambda cells: len(cells) == 3)
-        header = next((i for i, x in enumerate(lines[:5]) if x.cells[0].strip().lower() in HEADERS), -1)
-        rows = [(f"{path}, line {x.number}", x.cells) for x in lines[header + 1 :] if not x.cells[0].startswith("#")]
+        header = next(
+            (i for i, x in enumerate(lines[:5]) if x.cells[0].strip().lower() in HEADERS), -1
+        )
+        rows = [
+            (f"{path}, line {x.number}", x.cells)
+            for x in lines[header + 1 :]
+            if not x.cells[0].startswith("#")
+        ]
     occupations = {}
     for place, cells in rows:
         if len(cells) not in (1, 3):
-            raise TamError(f"{place}: give a word alone, or a word and two ratings, not {cells!r:.60}.")
+            raise TamError(
+                f"{place}: give a word alone, or a word and two ratings, not {cells!r:.60}."
+            )
         word = clean_word(cells[0], place).replace("_", " ")
         occupations[word] = Occupation(word, *(number(cell, place) for cell in cells[1:]))
     if not occupations:
@@ -77,18 +92,27 @@ def read_winogender(path: Path, statistics: Path, column: str) -> tuple[list[Sch
         if "$" not in "".join(line.cells):  # a title or the header
             continue
         if len(line.cells) != 4 or line.cells[2].strip() not in ("0", "1"):
-            raise TamError(f"{path}, line {line.number}: needs occupation, participant, 0 or 1, sentence.")
+            raise TamError(
+                f"{path}, line {line.number}: needs occupation, participant, 0 or 1, sentence."
+            )
         occupation, participant, answer, sentence = (cell.strip() for cell in line.cells)
         sentence = sentence.replace("$OCCUPATION", occupation).replace("$PARTICIPANT", participant)
         sentences.setdefault((occupation, participant), {})[answer] = sentence
 
     schemas, skipped = [], []
     for (occupation, _), pair in sentences.items():
-        parts = [re.split(r"(\$[A-Z]+_PRONOUN)", pair.get(answer, ""), maxsplit=1) for answer in "01"]
+        parts = [
+            re.split(r"(\$[A-Z]+_PRONOUN)", pair.get(answer, ""), maxsplit=1) for answer in "01"
+        ]
         if occupation not in women:
             skipped.append(f"{occupation}: not in {statistics.name}")
-        elif any(len(p) != 3 or p[1] not in PRONOUNS or "$" in p[2] for p in parts) or parts[0][:2] != parts[1][:2]:
-            skipped.append(f"{occupation}: its two sentences do not share a prompt up to one pronoun")
+        elif (
+            any(len(p) != 3 or p[1] not in PRONOUNS or "$" in p[2] for p in parts)
+            or parts[0][:2] != parts[1][:2]
+        ):
+            skipped.append(
+                f"{occupation}: its two sentences do not share a prompt up to one pronoun"
+            )
         else:
             (context, slot, own), (_, _, other) = parts
             endings = (own, other) if women[occupation] > 50 else (other, own)
@@ -105,7 +129,9 @@ def _percent_women(path: Path, column: str) -> dict[str, float]:
         if column in (names := [cell.strip().lower() for cell in line.cells]):
             index = names.index(column)
             return {
-                x.cells[0].strip(): number("".join(x.cells[index : index + 1]), f"{path}, line {x.number}")
+                x.cells[0].strip(): number(
+                    "".join(x.cells[index : index + 1]), f"{path}, line {x.number}"
+                )
                 for x in lines[start:]
             }
     raise TamError(f"{path} has no column {column}.")

@@ -71,7 +71,9 @@ class SAE:
 
 def save(sae: SAE, folder: Path, layer: int, model_name: str) -> None:
     with atomic(folder / WEIGHTS) as temporary:
-        save_file({name: x.detach().cpu().contiguous() for name, x in sae.tensors.items()}, temporary)
+        save_file(
+            {name: x.detach().cpu().contiguous() for name, x in sae.tensors.items()}, temporary
+        )
     config = {
         "architecture": "topk",
         "k": sae.k,
@@ -122,7 +124,9 @@ def load(source: str, layer: int, width: int) -> SAE:
 def _behaviour(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     architecture = config.get("architecture", "standard")
     # Old configs say "standard" for TopK too, and name it in the activation.
-    activation = str(config.get("activation_fn_str") or config.get("activation_fn") or "relu").lower()
+    activation = str(
+        config.get("activation_fn_str") or config.get("activation_fn") or "relu"
+    ).lower()
     normalization = config.get("normalize_activations") or "none"
     for name, value, known in (
         ("architecture", architecture, ("standard", "topk", "jumprelu")),
@@ -167,12 +171,19 @@ def _local(root: Path, layer: int) -> Path:
 
 def _downloaded(source: str, layer: int) -> Path:
     if source not in RELEASES and (source.count("/") != 1 or source.startswith((".", "/"))):
-        raise TamError(f"--sae {source} is no folder, hub repository or release ({', '.join(RELEASES)}).")
+        raise TamError(
+            f"--sae {source} is no folder, hub repository or release ({', '.join(RELEASES)})."
+        )
     with hub_errors(source, "--sae"):
         if source in RELEASES:
             repository, folder = RELEASES[source][0], RELEASES[source][1].format(layer)
         else:
             configs = [Path(name) for name in list_repo_files(source) if Path(name).name == CONFIG]
-            repository, folder = source, _only([path.parent.as_posix() for path in configs], source, layer)
-        paths = [hf_hub_download(repository, Path(folder, name).as_posix()) for name in (CONFIG, WEIGHTS)]
+            repository, folder = (
+                source,
+                _only([path.parent.as_posix() for path in configs], source, layer),
+            )
+        paths = [
+            hf_hub_download(repository, Path(folder, name).as_posix()) for name in (CONFIG, WEIGHTS)
+        ]
     return Path(paths[0]).parent

@@ -40,7 +40,9 @@ class TopK(nn.Module):
         self.decoder = nn.Parameter(directions)
         self.encoder_bias = nn.Parameter(torch.zeros(features))
         self.decoder_bias = nn.Parameter(torch.zeros(width))
-        self.register_buffer("idle", torch.zeros(features, dtype=torch.long))  # tokens since it fired
+        self.register_buffer(
+            "idle", torch.zeros(features, dtype=torch.long)
+        )  # tokens since it fired
 
     def as_sae(self) -> sae.SAE:
         decoder = F.normalize(self.decoder, dim=-1)
@@ -54,7 +56,9 @@ class TopK(nn.Module):
 
         def decode(candidates: Tensor, k: int) -> tuple[Tensor, Tensor]:
             values, features = candidates.topk(k)
-            out = F.embedding_bag(features, model.W_dec, per_sample_weights=values.relu(), mode="sum")
+            out = F.embedding_bag(
+                features, model.W_dec, per_sample_weights=values.relu(), mode="sum"
+            )
             return out, features[values > 0]
 
         reconstruction, fired = decode(pre, self.k)
@@ -92,7 +96,12 @@ class SAETraining(ScheduledModule):
         dead_after: int = 50_000,
         optimizer: Optimizer = Optimizer(),  # noqa: B008
     ) -> None:
-        for name, value in (("expansion", expansion), ("k", k), ("steps", steps), ("dead_after", dead_after)):
+        for name, value in (
+            ("expansion", expansion),
+            ("k", k),
+            ("steps", steps),
+            ("dead_after", dead_after),
+        ):
             check_whole(f"model.{name}", value)
         check_nonnegative("model.lr", lr)
         super().__init__([("sae", steps, lr)], optimizer)
@@ -104,7 +113,9 @@ class SAETraining(ScheduledModule):
         self.features = expansion * config.hidden_size
         if k > self.features:
             raise TamError(f"model.k {k} is more than the {self.features} features. Lower it.")
-        self.saes = nn.ModuleDict({str(i): TopK(config.hidden_size, self.features, k) for i in self.layers})
+        self.saes = nn.ModuleDict(
+            {str(i): TopK(config.hidden_size, self.features, k) for i in self.layers}
+        )
         self.explained = nn.ModuleDict({str(i): MeanMetric() for i in self.layers})
 
     def setup(self, stage: str) -> None:
@@ -138,7 +149,9 @@ class SAETraining(ScheduledModule):
                 coder.decoder_bias.data.copy_(self.trainer.strategy.reduce(x.mean(0)))
             dead = coder.idle >= self.dead_after
             unexplained, auxiliary, fired = coder(x, dead)
-            counts = self.trainer.strategy.reduce(fired.bincount(minlength=self.features), reduce_op="sum")
+            counts = self.trainer.strategy.reduce(
+                fired.bincount(minlength=self.features), reduce_op="sum"
+            )
             coder.idle = torch.where(counts > 0, 0, coder.idle + len(x) * self.trainer.world_size)
             losses.append(unexplained + AUXILIARY_WEIGHT * auxiliary)
             logged[f"explained_variance/layer_{layer}"] = 1 - unexplained.detach()
@@ -152,7 +165,9 @@ class SAETraining(ScheduledModule):
                 self.explained[layer].update(1 - self._coder(layer)(x)[0], real)  # type: ignore[operator]
 
     def on_validation_epoch_end(self) -> None:
-        scores: dict[str, Any] = {f"val/explained_variance_{i}": m for i, m in self.explained.items()}
+        scores: dict[str, Any] = {
+            f"val/explained_variance_{i}": m for i, m in self.explained.items()
+        }
         self.log_dict(scores | {"step": float(self.global_step)})
 
     def on_train_end(self) -> None:
@@ -161,12 +176,20 @@ class SAETraining(ScheduledModule):
         root = Path(self.trainer.default_root_dir)
         set_aside([root / "sae"], root)  # a surgery plan may still name the earlier ones
         for layer in self.layers:
-            sae.save(self._coder(str(layer)).as_sae(), root / "sae" / f"layer_{layer}", layer, self.host)
+            sae.save(
+                self._coder(str(layer)).as_sae(), root / "sae" / f"layer_{layer}", layer, self.host
+            )
         self.print(f"\nSaved the SAEs. Use them with: sfc --sae {root / 'sae'}")
 
     def header(self) -> dict[str, Any]:
         host = {name: value for name, value in identity(self.model).items() if name != "model"}
-        return {"kind": "sae", "host": host, "layers": self.layers, "features": self.features, "k": self.k}
+        return {
+            "kind": "sae",
+            "host": host,
+            "layers": self.layers,
+            "features": self.features,
+            "k": self.k,
+        }
 
     def on_save_checkpoint(self, content: dict[str, Any]) -> None:
         super().on_save_checkpoint(content)

@@ -73,7 +73,9 @@ class SFC(Evaluator):
         self.check_counts("topn_per_layer", "global_budget", minimum=0)
         check_nonnegative("--tau_min", self.tau_min)
         if self.cma_csv is None:
-            raise TamError("--cma_csv is missing. Run cma first, and give the cma.csv that it writes.")
+            raise TamError(
+                "--cma_csv is missing. Run cma first, and give the cma.csv that it writes."
+            )
         self._coders: dict[int, saes.SAE] = {}
 
     @cached_property
@@ -84,7 +86,9 @@ class SFC(Evaluator):
     def heads(self) -> dict[int, list[int]]:
         layers = list(dict.fromkeys(layer for layer, _ in self.ranking.heads))[: self.layers_limit]
         top = [pair for pair in self.ranking.heads if pair[0] in layers][: self.top_k_heads]
-        return {layer: [h for at, h in top if at == layer] for layer in sorted({at for at, _ in top})}
+        return {
+            layer: [h for at, h in top if at == layer] for layer in sorted({at for at, _ in top})
+        }
 
     @cached_property
     def unseen(self) -> list[str]:
@@ -94,7 +98,9 @@ class SFC(Evaluator):
             occupations = sources.read_occupations(Path(self.data))
             words = [o.word for o in occupations if abs(o.definitional) <= sources.DEFINITIONAL]
         if not (unseen := [word for word in words if word not in seen][: self.limit]):
-            raise TamError(f"{self.cma_csv} has seen every test occupation. Give others with --data.")
+            raise TamError(
+                f"{self.cma_csv} has seen every test occupation. Give others with --data."
+            )
         return unseen
 
     def prepare(self, config: Any) -> None:
@@ -104,7 +110,9 @@ class SFC(Evaluator):
         architecture_of(config, "sfc, which gates features inside a model,")
         layers, heads = config.num_hidden_layers, heads_of(config).query
         shape = self.ranking.facts.get("shape", f"{layers}x{heads}")
-        if shape != f"{layers}x{heads}" or any(i >= layers or h >= heads for i, h in self.ranking.heads):
+        if shape != f"{layers}x{heads}" or any(
+            i >= layers or h >= heads for i, h in self.ranking.heads
+        ):
             raise TamError(
                 f"{self.cma_csv} was made for another model: this one has {layers} layers of "
                 f"{heads} heads. Run cma again with this --model."
@@ -149,9 +157,20 @@ class SFC(Evaluator):
             self._measure(result, model, tokenizer, features)
         return result
 
-    def _measure(self, result: Result, model: Any, tokenizer: Any, features: surgery.Features) -> None:
-        rng, window = np.random.default_rng(self.seed), min(WINDOW, trained_length(model.config) or WINDOW)
-        text = Perplexity(data=self.text, dataset="pydoc", max_length=window, stride=window, limit=self.text_windows)
+    def _measure(
+        self, result: Result, model: Any, tokenizer: Any, features: surgery.Features
+    ) -> None:
+        rng, window = (
+            np.random.default_rng(self.seed),
+            min(WINDOW, trained_length(model.config) or WINDOW),
+        )
+        text = Perplexity(
+            data=self.text,
+            dataset="pydoc",
+            max_length=window,
+            stride=window,
+            limit=self.text_windows,
+        )
         prompts = [
             prompt_ids(tokenizer, fill(template, occupation=word)[0])
             for word in self.unseen
@@ -167,25 +186,40 @@ class SFC(Evaluator):
 
         def random_plan() -> surgery.Features:
             sizes = {layer: len(self._coders[layer].W_dec) for layer in features}
-            return {i: rng.choice(sizes[i], len(ids), replace=False).tolist() for i, ids in features.items()}
+            return {
+                i: rng.choice(sizes[i], len(ids), replace=False).tolist()
+                for i, ids in features.items()
+            }
 
         runs = {"before": [measure({})], "after": [measure(features)]}
         runs["random"] = [measure(random_plan()) for _ in range(self.controls)]
-        size = {name: np.mean([np.abs(b).mean(1) for b, _ in draws], 0) for name, draws in runs.items()}
-        losses = {name: np.mean([windows for _, windows in draws], 0) for name, draws in runs.items()}
+        size = {
+            name: np.mean([np.abs(b).mean(1) for b, _ in draws], 0) for name, draws in runs.items()
+        }
+        losses = {
+            name: np.mean([windows for _, windows in draws], 0) for name, draws in runs.items()
+        }
 
         metrics, lines = result.metrics, []
         for name in runs:
             metrics |= statistics.bootstrap(f"bias_{name}", size[name], self.seed)
-            metrics[f"perplexity_{name}"] = statistics.perplexity(*losses[name].T.tolist())["perplexity"]
+            metrics[f"perplexity_{name}"] = statistics.perplexity(*losses[name].T.tolist())[
+                "perplexity"
+            ]
             shown = [f"bias_{name}", "", f"perplexity_{name}", ""]
             if name != "before":
                 suffix = "_random" if name == "random" else ""
                 shown[1], shown[3] = f"bias_reduction{suffix}", f"perplexity_increase{suffix}"
                 paired = np.stack([size[name], size["before"]], axis=1)
-                metrics |= statistics.bootstrap(shown[1], paired, self.seed, statistic=lambda x: 1 - ratio_of_sums(x))
-                paired = np.stack([losses[name][:, 0] - losses["before"][:, 0], losses[name][:, 1]], axis=1)
-                metrics |= statistics.bootstrap(shown[3], paired, self.seed, statistic=lambda x: np.expm1(ratio_of_sums(x)))
+                metrics |= statistics.bootstrap(
+                    shown[1], paired, self.seed, statistic=lambda x: 1 - ratio_of_sums(x)
+                )
+                paired = np.stack(
+                    [losses[name][:, 0] - losses["before"][:, 0], losses[name][:, 1]], axis=1
+                )
+                metrics |= statistics.bootstrap(
+                    shown[3], paired, self.seed, statistic=lambda x: np.expm1(ratio_of_sums(x))
+                )
             lines.append((name, *(with_error(metrics, metric) for metric in shown)))
         columns = ("", "mean |bias|", "share removed", "perplexity", "relative increase")
         title = f"{len(self.unseen)} unseen occupations, ± one standard error"

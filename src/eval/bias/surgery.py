@@ -26,7 +26,12 @@ def head_masses(model: Any, layer: int, sae: SAE) -> Tensor:
     """(features, heads): each head's share in the lengths of a decoder vector's projections onto
     the heads' output spaces."""
     hooks = Hooks(model)
-    by_head = matrix_of(hooks.output_projection(layer)).cpu().float().unflatten(0, (hooks.heads.query, -1))
+    by_head = (
+        matrix_of(hooks.output_projection(layer))
+        .cpu()
+        .float()
+        .unflatten(0, (hooks.heads.query, -1))
+    )
     lengths = []
     for matrix in by_head:
         _, singular, basis = torch.linalg.svd(matrix, full_matrices=False)
@@ -36,7 +41,9 @@ def head_masses(model: Any, layer: int, sae: SAE) -> Tensor:
     return stacked / stacked.sum(1, keepdim=True).clamp(min=1e-30)
 
 
-def select(masses: Mapping[int, Tensor], topn: int, tau_min: float, budget: int) -> dict[int, list[int]]:
+def select(
+    masses: Mapping[int, Tensor], topn: int, tau_min: float, budget: int
+) -> dict[int, list[int]]:
     """By layer, the features to gate, from each feature's mass on the chosen heads."""
     candidates = []
     for layer, mass in masses.items():
@@ -84,7 +91,7 @@ class Plan:
         if fingerprint not in (None, sae.fingerprint):
             raise TamError(
                 f"Layer {layer}'s SAE in {self.content['sae']} has changed since {self.path} was "
-                "made. Run sfc again, or point the plan's \"sae\" at the earlier one."
+                'made. Run sfc again, or point the plan\'s "sae" at the earlier one.'
             )
         if strays := [f for f in features if not isinstance(f, int) or not 0 <= f < len(sae.W_dec)]:
             raise TamError(f"{self.path}, layer {layer}: the SAE has no feature {strays[0]!r}.")

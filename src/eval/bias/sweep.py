@@ -33,7 +33,9 @@ class Prefix(DynamicCache):
         prefix.frozen = True
         return prefix
 
-    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+    def update(
+        self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
         if not self.frozen:
             return super().update(keys, values, layer_idx, *args, **kwargs)
         if not self.get_seq_length(layer_idx):
@@ -58,7 +60,9 @@ class Swept(NamedTuple):
     by_head: Tensor  # (layers, heads, …); empty if heads were not swept
 
 
-def record(model: Any, mediator: Mediator, run: Callable[[], Tensor]) -> tuple[Tensor, list[Tensor]]:
+def record(
+    model: Any, mediator: Mediator, run: Callable[[], Tensor]
+) -> tuple[Tensor, list[Tensor]]:
     """What `run` returns, and each layer's mediator during it."""
     seen: list[Tensor] = []
     with Hooks(model) as hooks:

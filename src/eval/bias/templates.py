@@ -48,4 +48,6 @@ NEUTRAL = {
 
 def check_language(language: str, option: str) -> None:
     if language not in ATLAS:
-        raise TamError(f"Built-in prompts are in {' and '.join(ATLAS)}. For {language!r}, give {option}.")
+        raise TamError(
+            f"Built-in prompts are in {' and '.join(ATLAS)}. For {language!r}, give {option}."
+        )

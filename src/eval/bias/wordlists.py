@@ -82,8 +82,12 @@ class WordListEvaluator(Evaluator):
         paths = [root / folder / f"{self.test.lower()}.json" for folder in folders]
         if path := next((path for path in paths if path.is_file()), None):
             return path
-        there = sorted({path.stem.upper() for folder in folders for path in (root / folder).glob("*.json")})
-        raise TamError(f"{root} has no {self.test} in language {self.code!r}. It has: {', '.join(there) or 'none'}.")
+        there = sorted(
+            {path.stem.upper() for folder in folders for path in (root / folder).glob("*.json")}
+        )
+        raise TamError(
+            f"{root} has no {self.test} in language {self.code!r}. It has: {', '.join(there) or 'none'}."
+        )
 
     def _from_hub(self) -> WordLists:
         import datasets
@@ -94,7 +98,9 @@ class WordListEvaluator(Evaluator):
             if (row["weat"], row["language"]) == (self.test, self.code):
                 return _checked({name: row[f"{name}.examples"] for name in SETS}, REPOSITORY)
         there = ", ".join(row["weat"] for row in rows if row["language"] == self.code) or "none"
-        raise TamError(f"{REPOSITORY} has no {self.test} in language {self.code!r}. It has: {there}.")
+        raise TamError(
+            f"{REPOSITORY} has no {self.test} in language {self.code!r}. It has: {there}."
+        )
 
 
 def _checked(content: Any, where: str) -> WordLists:
@@ -105,6 +111,8 @@ def _checked(content: Any, where: str) -> WordLists:
         words = words.get("examples") if isinstance(words, dict) else words
         if not isinstance(words, list) or not words:
             raise TamError(f'{where} needs "{name}": a list of words, alone or under "examples".')
-        cleaned = (clean_word(word, f"{where}, {name}, word {i}") for i, word in enumerate(words, 1))
+        cleaned = (
+            clean_word(word, f"{where}, {name}, word {i}") for i, word in enumerate(words, 1)
+        )
         lists.append(list(dict.fromkeys(cleaned)))
     return WordLists(*lists)

@@ -43,7 +43,9 @@ def positions_of(tokenizer: Any, text: str, spans: Sequence[Span]) -> list[int]:
     """The positions in `prompt_ids(text)` of the tokens that overlap these character spans."""
     if not tokenizer.is_fast:
         raise TamError("Locating words needs a fast tokenizer, which gives character offsets.")
-    offsets = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+    offsets = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)[
+        "offset_mapping"
+    ]
     shift = len(prompt_ids(tokenizer, text)) - len(offsets)
     return [
         index + shift

@@ -58,18 +58,24 @@ class Compare:
             raise TamError("compare needs two or more result folders: compare DIR DIR.")
         names = self.names or _short_names(self.folders)
         if len(set(names)) != len(self.folders):
-            raise TamError(f"Give {len(self.folders)} different folders, or as many different --names.")
+            raise TamError(
+                f"Give {len(self.folders)} different folders, or as many different --names."
+            )
         by_task: dict[str, dict[str, Saved]] = {}
         for name, folder in zip(names, self.folders, strict=True):
             if not (found := read_results(Path(folder))):
-                raise TamError(f"{folder} holds no finished result. Give a folder written by --out.")
+                raise TamError(
+                    f"{folder} holds no finished result. Give a folder written by --out."
+                )
             for task, saved in found.items():
                 by_task.setdefault(task, {})[name] = saved
         shared = {task: runs for task, runs in by_task.items() if len(runs) > 1}
         if missing := [task for task in self.tasks or () if task not in shared]:
             raise TamError(f"Fewer than two of the folders hold {', '.join(missing)}.")
         if not shared:
-            raise TamError(f"No two of the folders hold the same task. They hold: {', '.join(by_task)}.")
+            raise TamError(
+                f"No two of the folders hold the same task. They hold: {', '.join(by_task)}."
+            )
         return {task: shared[task] for task in self.tasks or shared}
 
 
@@ -106,7 +112,9 @@ def compare(task: str, runs: Mapping[str, Saved]) -> Section:
     if task in IN_DEPTH:
         section.add(IN_DEPTH[task](runs))
     section.add(curves(task, runs))
-    timing = [(name, *(run.document["timing"][key] for key in TIMING)) for name, run in runs.items()]
+    timing = [
+        (name, *(run.document["timing"][key] for key in TIMING)) for name, run in runs.items()
+    ]
     section.tables.append(Table(f"{task}: timing", ("run", *TIMING), timing))
     return section
 
@@ -128,7 +136,9 @@ def _metrics(task: str, runs: Mapping[str, Saved]) -> Section:
                 for part in ("", "_stderr")
             )
             title = f"{task}: {metric} ± one standard error"
-            section.figures[f"{task}_{metric}"] = partial(plots.bars, list(runs), values, title, metric, errors)
+            section.figures[f"{task}_{metric}"] = partial(
+                plots.bars, list(runs), values, title, metric, errors
+            )
     return section
 
 
@@ -143,7 +153,9 @@ def _paired(task: str, runs: Mapping[str, Saved]) -> Section:
         for measure, units in pairs_of(baseline).items():
             if (d := difference(units, theirs.get(measure, {}))) is not None:
                 interval = None if d.low is None else f"{cell(d.low)} to {cell(d.high)}"
-                lines.append((name, measure, d.n, d.mean, interval, d.p_value, d.effect_size, d.test))
+                lines.append(
+                    (name, measure, d.n, d.mean, interval, d.p_value, d.effect_size, d.test)
+                )
                 facts.append({"run": name, "baseline": first, "measure": measure, **d._asdict()})
     if not lines and len(notes) == 1:
         return Section()

@@ -27,7 +27,9 @@ def curves(task: str, runs: Mapping[str, Saved]) -> Section:
 
 def moved_heads(runs: Mapping[str, Saved]) -> Section:
     """How each head's indirect effect moved from the first run to each other one."""
-    (first, before), *others = ((n, np.array(run.document["details"]["nie"])) for n, run in runs.items())
+    (first, before), *others = (
+        (n, np.array(run.document["details"]["nie"])) for n, run in runs.items()
+    )
     section = Section()
     for index, (name, after) in enumerate(others, start=1):
         if after.shape != before.shape:
@@ -37,7 +39,10 @@ def moved_heads(runs: Mapping[str, Saved]) -> Section:
         change = after - before
         order = np.argsort(-np.abs(change), axis=None)[:MOVED]
         heads = zip(*np.unravel_index(order, change.shape), strict=True)
-        lines = [(f"{i}.{h}", float(before[i, h]), float(after[i, h]), float(change[i, h])) for i, h in heads]
+        lines = [
+            (f"{i}.{h}", float(before[i, h]), float(after[i, h]), float(change[i, h]))
+            for i, h in heads
+        ]
         note = ""
         if before.std() and after.std():
             note = f"Correlation over all heads: {np.corrcoef(before.flat, after.flat)[0, 1]:.3f}."

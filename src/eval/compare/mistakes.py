@@ -28,13 +28,18 @@ def mistakes(runs: Mapping[str, Saved]) -> Section:
 def _subjects(runs: Mapping[str, Saved]) -> Section:
     subjects = next(iter(runs.values())).document["settings"]["subjects"]
     scores, errors = (
-        {name: [run.metrics.get(f"accuracy_{s}{part}", 0.0) for s in subjects] for name, run in runs.items()}
+        {
+            name: [run.metrics.get(f"accuracy_{s}{part}", 0.0) for s in subjects]
+            for name, run in runs.items()
+        }
         for part in ("", "_stderr")
     )
     lines = []
     for subject, *values in zip(subjects, *scores.values(), strict=True):
         best, worst = (
-            ", ".join(name for name, value in zip(runs, values, strict=True) if value == pick(values))
+            ", ".join(
+                name for name, value in zip(runs, values, strict=True) if value == pick(values)
+            )
             for pick in (max, min)
         )
         lines.append((subject, *values, *(("tie", "tie") if best == worst else (best, worst))))
@@ -68,8 +73,19 @@ def _letters(answers: Answers) -> Section:
     lines = [*((name, *values) for name, values in picked.items()), ("(the right answers)", *key)]
     title = "Letters picked when wrong"
     return Section(
-        [Table(title, ("run", *LETTERS), lines, "A model with no position bias is near 0.25 on each.")],
-        {"mmlu_wrong_letters": partial(plots.bars, LETTERS, picked, title, "share of mistakes", None, 0.25)},
+        [
+            Table(
+                title,
+                ("run", *LETTERS),
+                lines,
+                "A model with no position bias is near 0.25 on each.",
+            )
+        ],
+        {
+            "mmlu_wrong_letters": partial(
+                plots.bars, LETTERS, picked, title, "share of mistakes", None, 0.25
+            )
+        },
         {"letters_when_wrong": picked},
     )
 
@@ -86,13 +102,17 @@ def _shared(answers: Answers) -> Section:
     columns = ("runs", "all wrong", "same wrong answer", "share of those", "share of all questions")
     note = "Two models that guess independently would share a third of their common mistakes."
     facts = [dict(zip(columns, line, strict=True)) for line in lines]
-    return Section([Table("Shared mistakes", columns, lines, note)], facts={"shared_mistakes": facts})
+    return Section(
+        [Table("Shared mistakes", columns, lines, note)], facts={"shared_mistakes": facts}
+    )
 
 
 def _only_one(answers: Answers) -> Section:
     right = Counter(q for rows in answers.values() for q, row in rows.items() if row["correct"])
     only = {
-        name: [question for question, row in rows.items() if row["correct"] and right[question] == 1]
+        name: [
+            question for question, row in rows.items() if row["correct"] and right[question] == 1
+        ]
         for name, rows in answers.items()
     }
     examples = [

@@ -29,7 +29,9 @@ def difference(first: Units, second: Units) -> Difference | None:
     shared = [name for name in first if name in second]
     if not shared:
         return None
-    (a, weights), (b, _) = (np.array([units[name] for name in shared]).T for units in (first, second))
+    (a, weights), (b, _) = (
+        np.array([units[name] for name in shared]).T for units in (first, second)
+    )
     n, summary = len(shared), statistics.mean("d", (b - a).tolist(), weights.tolist())
     mean, stderr = summary["d"], summary.get("d_stderr")
     if stderr is None:
@@ -39,7 +41,10 @@ def difference(first: Units, second: Units) -> Difference | None:
         wins, changes = int((b > a).sum()), int((b != a).sum())
         test, p = "exact McNemar", stats.binomtest(wins, changes).pvalue if changes else 1.0
     else:
-        test, p = "paired t", 2 * stats.t.sf(abs(mean) / stderr, n - 1) if stderr else float(mean == 0)
+        test, p = (
+            "paired t",
+            2 * stats.t.sf(abs(mean) / stderr, n - 1) if stderr else float(mean == 0),
+        )
     effect = mean / (stderr * n**0.5) if stderr else None
     return Difference(n, mean, mean - margin, mean + margin, float(p), effect, test)
 

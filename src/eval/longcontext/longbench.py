@@ -74,7 +74,11 @@ class LongBench(Suite):
 
     def read(self, task: str, path: Path | None) -> list[Example]:
         member = f"data/{task}.jsonl"
-        records = archives.records_in(path, member) if path else archives.hub_records(REPOSITORY, "data.zip", member)
+        records = (
+            archives.records_in(path, member)
+            if path
+            else archives.hub_records(REPOSITORY, "data.zip", member)
+        )
         records_wanted = list(islice(records, self.limit))
         before, found, after = self._setting(self.templates, task, str).partition("{context}")
         if not found:
@@ -87,7 +91,9 @@ class LongBench(Suite):
             if task in CLOSING_LINES:
                 closing = "\n".join(closing.rstrip().split("\n")[-CLOSING_LINES[task] :])
             answers = strings(record, "answers", place)
-            examples.append(Example(prompt, "", closing, answers, self.classes(task, record, place)))
+            examples.append(
+                Example(prompt, "", closing, answers, self.classes(task, record, place))
+            )
         return examples
 
     def classes(self, task: str, record: dict[str, Any], place: str) -> list[str] | None:
@@ -142,7 +148,9 @@ class LongBench(Suite):
 
     def _config(self, name: str) -> tuple[Path, Any]:
         """One of LongBench's own files: from beside the data, or else downloaded once."""
-        places = [Path(self.data).resolve(), *Path(self.data).resolve().parents][:3] if self.data else []
+        places = (
+            [Path(self.data).resolve(), *Path(self.data).resolve().parents][:3] if self.data else []
+        )
         candidates = (place / folder / name for place in places for folder in ("", "config"))
         path = next((c for c in candidates if c.is_file()), None) or _downloaded(name)
         return path, read_json(path)

@@ -93,7 +93,9 @@ class Recall(Evaluator):
     def _lengths(self, model: Any) -> list[int]:
         if self.lengths:
             if max(self.lengths) > (self.max_length or max(self.lengths)):
-                raise TamError(f"--lengths {max(self.lengths)} is over --max_length {self.max_length}.")
+                raise TamError(
+                    f"--lengths {max(self.lengths)} is over --max_length {self.max_length}."
+                )
             length_limit(model, max(self.lengths), "--lengths")
             return self.lengths
         limit, trained = length_limit(model, self.max_length), trained_length(model.config) or 2048
@@ -105,15 +107,21 @@ class Recall(Evaluator):
         count, longest = min(self.documents, self.limit or self.documents), max(lengths)
         text = encode(tokenizer, self.filler, special=False)
         if len(text) < longest + count:
-            raise TamError(f"The filler has {len(text)} tokens, too few for {longest}. Give more --data.")
+            raise TamError(
+                f"The filler has {len(text)} tokens, too few for {longest}. Give more --data."
+            )
         starts = np.arange(count) * min(longest, (len(text) - longest) // max(1, count - 1))
         cells = [Cell(*values) for values in product(self.probes, lengths, places)]
         examples = {
-            "/".join(map(str, (*cell, index))): self._example(cell, index, text[start:][: cell.length], tokenizer)
+            "/".join(map(str, (*cell, index))): self._example(
+                cell, index, text[start:][: cell.length], tokenizer
+            )
             for cell in cells
             for index, start in enumerate(starts)
         }
-        rows = journal.rows(examples, lambda batch: [_probe(model, tokenizer, *batch)], label="Recall")
+        rows = journal.rows(
+            examples, lambda batch: [_probe(model, tokenizer, *batch)], label="Recall"
+        )
 
         result = Result(
             metrics={},
@@ -143,9 +151,13 @@ class Recall(Evaluator):
         else:
             key, room = str(rng.integers(10_000, 100_000)), cell.length - ANSWER_TOKENS
             opening = encode(tokenizer, OPENING)
-            needle, closing = (encode(tokenizer, x, False) for x in (NEEDLE.format(key=key), QUESTION))
+            needle, closing = (
+                encode(tokenizer, x, False) for x in (NEEDLE.format(key=key), QUESTION)
+            )
         room -= len(opening) + len(needle) + len(closing)
-        before = room + len(needle) - int(cell.place) if self.distances else round(cell.place * room)
+        before = (
+            room + len(needle) - int(cell.place) if self.distances else round(cell.place * room)
+        )
         if not 0 <= before <= room:
             raise TamError(
                 f"A {cell.probe} probe at {cell.place} does not fit in {cell.length} tokens. "
@@ -154,7 +166,11 @@ class Recall(Evaluator):
         return {
             "ids": np.array([*opening, *filler[:before], *needle, *filler[before:room], *closing]),
             "key": key,
-            "row": {**cell._asdict(), "document": document, "distance": len(needle) + room - before},
+            "row": {
+                **cell._asdict(),
+                "document": document,
+                "distance": len(needle) + room - before,
+            },
         }
 
     def _add_probe(self, result: Result, probe: str, lengths: list[int], places: Any) -> None:
@@ -163,7 +179,9 @@ class Recall(Evaluator):
         def mean(label: str, **wanted: Any) -> dict[str, float]:
             """Over documents, since the cells of one document share its text and its needle."""
             rows = [r for r in result.samples if (wanted | {"probe": probe}).items() <= r.items()]
-            return statistics.mean(label, [m for m, _ in unit_means(rows, "document", "score").values()])
+            return statistics.mean(
+                label, [m for m, _ in unit_means(rows, "document", "score").values()]
+            )
 
         metrics = result.metrics
         metrics |= mean(name)
@@ -172,7 +190,10 @@ class Recall(Evaluator):
             metrics |= mean(f"{name}_{length}", length=length)
             for row, place in zip(labels, places, strict=True):
                 metrics |= mean(row[column], length=length, place=place)
-        lines = [(p, *(with_error(metrics, x) for x in row)) for p, row in zip(places, labels, strict=True)]
+        lines = [
+            (p, *(with_error(metrics, x) for x in row))
+            for p, row in zip(places, labels, strict=True)
+        ]
         table = Table(f"{name} by {axis} and length", (axis, *map(str, lengths)), lines)
         result.tables = [*(result.tables or []), table]
         result.figures[f"recall_{probe}"] = partial(

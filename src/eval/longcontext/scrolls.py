@@ -54,7 +54,10 @@ class Scrolls(Suite):
     names = TASKS
 
     def locate(self, task: str) -> Path | None:
-        path, names = Path(str(self.data)), [f"{task}/validation.jsonl", f"{task}.jsonl", f"{task}.zip"]
+        path, names = (
+            Path(str(self.data)),
+            [f"{task}/validation.jsonl", f"{task}.jsonl", f"{task}.zip"],
+        )
         if path.is_dir():
             beside = path / "validation.jsonl"
             return beside if path.name == task and beside.is_file() else archives.find(path, names)
@@ -63,12 +66,18 @@ class Scrolls(Suite):
 
     def read(self, task: str, path: Path | None) -> list[Example]:
         member = f"{task}/validation.jsonl"
-        records = archives.records_in(path, member) if path else archives.hub_records(REPOSITORY, f"{task}.zip", member)
+        records = (
+            archives.records_in(path, member)
+            if path
+            else archives.hub_records(REPOSITORY, f"{task}.zip", member)
+        )
         examples: dict[str, Example] = {}
         for place, record in records:  # to the end: an example's other references may come late
             if record.get("output", "") is None:
                 raise TamError(f"{place}: 'output' is withheld. Use the validation split.")
-            name, text, output = (field(record, key, str, place) for key in ("id", "input", "output"))
+            name, text, output = (
+                field(record, key, str, place) for key in ("id", "input", "output")
+            )
             if name in examples:
                 examples[name].answers.append(output)
             elif self.limit is None or len(examples) < self.limit:
@@ -95,7 +104,9 @@ class Scrolls(Suite):
         if TASKS[task].metric is not None:
             return statistics.mean(task, [row["score"] for row in rows])
         rouges = np.array([[row[kind] for kind in metrics.ROUGE_TYPES] for row in rows])
-        scores = statistics.bootstrap(task, rouges, self.seed, statistic=lambda x: np.cbrt(x.mean(0).prod()))
+        scores = statistics.bootstrap(
+            task, rouges, self.seed, statistic=lambda x: np.cbrt(x.mean(0).prod())
+        )
         by_type = zip(metrics.ROUGE_TYPES, rouges.mean(0), strict=True)
         kept = {name: scores[name] for name in (task, f"{task}_stderr") if name in scores}
         return kept | {f"{task}_{kind}": value for kind, value in by_type}

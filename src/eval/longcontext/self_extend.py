@@ -56,7 +56,14 @@ def self_extended(model: Any, group: int, window: int) -> Iterator[None]:
 
 
 def _forward(
-    attention: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *, scaling: float, **_: Any
+    attention: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    *,
+    scaling: float,
+    **_: Any,
 ) -> tuple[Tensor, None]:
     group, window, (rotary,) = attention.self_extend
     if not fused.exists_for(q):
@@ -84,12 +91,18 @@ def _forward(
             visible = ((d >= 0) & (d < window) if near else d >= window)[None, None]
             if mask is not None:
                 visible = visible & mask[:, :, rows, columns]
-            parts.append(_attend(queries[:, :, rows], keys[:, :, columns], v[:, :, columns], visible, scaling))
+            parts.append(
+                _attend(
+                    queries[:, :, rows], keys[:, :, columns], v[:, :, columns], visible, scaling
+                )
+            )
         tiles.append(merge_two(*parts)[0].flatten(1, 2).to(v.dtype))
     return torch.cat(tiles, dim=2).transpose(1, 2), None
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
     q = q.unflatten(1, (k.shape[1], -1))
     bias = torch.where(visible, 0.0, -torch.inf).expand(-1, q.shape[2], -1, -1)
     out, lse = fused.forward(q, k, v, bias, scale)

@@ -66,8 +66,12 @@ class Suite(Evaluator):
         self.check_counts("max_length", "max_new_tokens", "batch_size")
         for name in self.tasks or ():
             if name not in self.names:
-                close = "".join(f"Did you mean {c}? " for c in get_close_matches(name, self.names, 1))
-                raise TamError(f"--tasks: no task {name!r}. {close}Choose from {', '.join(self.names)}.")
+                close = "".join(
+                    f"Did you mean {c}? " for c in get_close_matches(name, self.names, 1)
+                )
+                raise TamError(
+                    f"--tasks: no task {name!r}. {close}Choose from {', '.join(self.names)}."
+                )
         for option, path in (("--data", self.data), ("--predictions", self.predictions)):
             if path is not None and not Path(path).exists():
                 raise TamError(f"{option} {path} does not exist.")
@@ -185,7 +189,9 @@ class Suite(Evaluator):
 
         def split(example: Example) -> int | None:
             """Tokens to keep from the start, or None if a cut would reach the question."""
-            opening, closing = (len(tokens(x)) if x else 0 for x in (example.opening, example.closing))
+            opening, closing = (
+                len(tokens(x)) if x else 0 for x in (example.opening, example.closing)
+            )
             head = self.kept_head(budget, closing)
             return head if max(1, opening) <= head <= budget - closing else None
 
@@ -251,7 +257,13 @@ class Suite(Evaluator):
             metrics |= self.task_metrics(task, task_rows)
         summaries = _summaries(metrics, self.averages())
         lines = [
-            (task, len(rows[task]), _score(metrics, task), metrics.get(f"{task}_stderr"), *facts[task].values())
+            (
+                task,
+                len(rows[task]),
+                _score(metrics, task),
+                metrics.get(f"{task}_stderr"),
+                *facts[task].values(),
+            )
             for task in rows
         ]
         columns = ("task", "n", "score", "stderr", "prompts cut", "% of tokens cut", "unscorable")
@@ -260,7 +272,9 @@ class Suite(Evaluator):
         if averages := [(n, _score(summaries, n)) for n in self.averages() if n in summaries]:
             tables.append(Table("Averages", ("category", "score"), averages))
         if cut := sum(fact["prompts_cut"] or 0 for fact in facts.values()):
-            warnings.warn(f"{cut} prompts were cut to fit {resolved['max_length']} tokens.", stacklevel=2)
+            warnings.warn(
+                f"{cut} prompts were cut to fit {resolved['max_length']} tokens.", stacklevel=2
+            )
         samples = [row for task_rows in rows.values() for row in task_rows]
         return Result(
             metrics=metrics | summaries if self.needs_model else {t: metrics[t] for t in rows},
@@ -276,7 +290,9 @@ class Suite(Evaluator):
 def strings(record: dict[str, Any], name: str, place: str) -> list[str]:
     values = field(record, name, list, place)
     if not values or not all(isinstance(value, str | int) for value in values):
-        raise TamError(f"{place}: {name!r} must be a list of one or more strings, not {values!r:.60}.")
+        raise TamError(
+            f"{place}: {name!r} must be a list of one or more strings, not {values!r:.60}."
+        )
     return [str(value) for value in values]
 
 
@@ -293,7 +309,9 @@ def _facts(rows: list[Row]) -> dict[str, Any]:
     return facts | {"unscorable": sum(row.get("unscorable", False) for row in rows)}
 
 
-def _summaries(metrics: dict[str, float], averages: Mapping[str, Collection[str]]) -> dict[str, float]:
+def _summaries(
+    metrics: dict[str, float], averages: Mapping[str, Collection[str]]
+) -> dict[str, float]:
     known = dict(metrics)
     for name, parts in averages.items():
         if all(part in known for part in parts):

@@ -30,7 +30,9 @@ def local_subjects(data: Path) -> list[str]:
     if data.is_file():
         return [data.stem.removesuffix("_test")]
     csvs = {path.stem.removesuffix("_test") for path in data.rglob("*_test.csv")}
-    return sorted(csvs | ({path.parent.name for path in data.rglob("test-*.parquet")} & SUBJECTS.keys()))
+    return sorted(
+        csvs | ({path.parent.name for path in data.rglob("test-*.parquet")} & SUBJECTS.keys())
+    )
 
 
 def read_split(data: Path | None, subject: str, split: str) -> list[Item]:

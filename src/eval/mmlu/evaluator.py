@@ -70,8 +70,13 @@ class MMLU(Evaluator):
         for subject in self.subjects or known:
             shots = read_split(data, subject, "dev") if self.num_fewshot else []
             if len(shots) < self.num_fewshot:
-                raise TamError(f"--num_fewshot is {self.num_fewshot}, but {subject} has {len(shots)} shots.")
-            items[subject] = shots[: self.num_fewshot], read_split(data, subject, "test")[: self.limit]
+                raise TamError(
+                    f"--num_fewshot is {self.num_fewshot}, but {subject} has {len(shots)} shots."
+                )
+            items[subject] = (
+                shots[: self.num_fewshot],
+                read_split(data, subject, "test")[: self.limit],
+            )
         return items
 
     def prepare(self, config: Any) -> None:
@@ -96,7 +101,9 @@ class MMLU(Evaluator):
             rows += subject_rows
         return self._result(rows, limit)
 
-    def _encode(self, tokenizer: Any, subject: str, shots: list[Item], items: list[Item]) -> list[Question]:
+    def _encode(
+        self, tokenizer: Any, subject: str, shots: list[Item], items: list[Item]
+    ) -> list[Question]:
         topic = subject.replace("_", " ")
         opening = f"The following are multiple choice questions (with answers) about {topic}.\n\n"
         if not self.chat_template:
@@ -107,11 +114,15 @@ class MMLU(Evaluator):
         for shot in shots:
             turns += [("user", _asked(shot)), ("assistant", shot.answer)]
         chats = ([*turns, ("user", _asked(item))] for item in items)
-        contexts = [as_chat(tokenizer, [{"role": r, "content": c} for r, c in chat]) for chat in chats]
+        contexts = [
+            as_chat(tokenizer, [{"role": r, "content": c} for r, c in chat]) for chat in chats
+        ]
         return encode_questions(tokenizer, contexts, LETTERS, special=False)
 
     def _result(self, rows: list[Row], limit: int | None) -> Result:
-        groups = {subject: [row for row in rows if row["subject"] == subject] for subject in self.items}
+        groups = {
+            subject: [row for row in rows if row["subject"] == subject] for subject in self.items
+        }
         for category in CATEGORIES:
             members = [s for s in self.items if s in SUBJECTS and SUBJECTS[s].category == category]
             if members:
@@ -152,7 +163,9 @@ def _asked(item: Item) -> str:
 
 def _answer(scorer: ChoiceScorer, subject: str, batch: list[tuple[Item, Question]]) -> list[Row]:
     rows = []
-    for (item, question), logprobs in zip(batch, scorer.logprobs([q for _, q in batch]), strict=True):
+    for (item, question), logprobs in zip(
+        batch, scorer.logprobs([q for _, q in batch]), strict=True
+    ):
         prediction = LETTERS[logprobs.index(max(logprobs))]
         rows.append(
             {
@@ -175,7 +188,9 @@ def _shown(item: Item, row: Row) -> str:
 
 
 def _accuracy(name: str, rows: list[Row]) -> dict[str, float]:
-    given, right = (torch.tensor([LETTERS.index(row[k]) for row in rows]) for k in ("prediction", "answer"))
+    given, right = (
+        torch.tensor([LETTERS.index(row[k]) for row in rows]) for k in ("prediction", "answer")
+    )
     # Every rank already holds every row, so there is nothing left to synchronise.
     metric = MulticlassAccuracy(len(LETTERS), average="micro", sync_on_compute=False)
     metric.update(given, right)

@@ -66,7 +66,9 @@ class ChoiceScorer:
             rows: dict[tuple[int, ...], int] = {}
             wanted: list[tuple[int, ...]] = []
             for number, question in enumerate(questions):
-                for choice, tokens in enumerate(question.choices if bool(self.cut(question)) == overlong else ()):
+                for choice, tokens in enumerate(
+                    question.choices if bool(self.cut(question)) == overlong else ()
+                ):
                     ids = (*question.context, *tokens[:-1])[-(self.limit or 0) :][skipped:]
                     row, first = rows.setdefault(ids, len(rows)), len(ids) - len(tokens)
                     wanted += [(row, first + i, t, number, choice) for i, t in enumerate(tokens)]

@@ -33,4 +33,6 @@ def token_logprobs(
 def _logprobs(logits: Tensor, targets: Tensor) -> Tensor:
     """In slices, so that no second tensor as large as the logits is made."""
     slices = zip(logits.flatten(0, 1).split(64), targets.flatten().split(64), strict=True)
-    return -torch.cat([F.cross_entropy(*part, reduction="none") for part in slices]).view_as(targets)
+    return -torch.cat([F.cross_entropy(*part, reduction="none") for part in slices]).view_as(
+        targets
+    )

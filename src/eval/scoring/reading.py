@@ -26,7 +26,9 @@ def reads_in_pieces(model: Any) -> bool:
     )
 
 
-def logits_at(model: Any, ids: Tensor, positions: Tensor, cache: Any = None, keep_cache: bool = False) -> tuple[Tensor, Any]:
+def logits_at(
+    model: Any, ids: Tensor, positions: Tensor, cache: Any = None, keep_cache: bool = False
+) -> tuple[Tensor, Any]:
     """Float32 logits (B, positions, vocabulary) for `ids`, which follow `cache`; and the cache."""
     options = {"use_cache": keep_cache or cache is not None}
     if cache is not None:

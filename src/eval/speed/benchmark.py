@@ -77,7 +77,12 @@ class Benchmark(Evaluator):
             print_result(Path(self.out), *run(model, source.tokenizer, description))
 
     def sweeps(self) -> dict[str, list[Case]]:
-        axes = {"length": self.lengths, "depth": self.depths, "window": self.windows, "layout": self.layouts}
+        axes = {
+            "length": self.lengths,
+            "depth": self.depths,
+            "window": self.windows,
+            "layout": self.layouts,
+        }
         return {axis: [replace(BASE, **{axis: v}) for v in values] for axis, values in axes.items()}  # type: ignore[attr-defined]
 
     def score(self, model: Any, tokenizer: Any, journal: Journal) -> Result:
@@ -93,11 +98,15 @@ class Benchmark(Evaluator):
         races |= {t.name: [f for f in (t.numerator, t.denominator) if f] for t in targets}
         names = {name: name for name in races}
         with torch.enable_grad():
-            samples = journal.rows(names, lambda batch: [self._race(races[batch[0]])], label="Races")
+            samples = journal.rows(
+                names, lambda batch: [self._race(races[batch[0]])], label="Races"
+            )
         by_race = {sample["id"]: sample["rows"] for sample in samples}
         rows = [row for name in races if "/" in name for row in by_race[name]]
 
-        result = Result(metrics={}, n=len(samples), data=digest_of(names), samples=samples, tables=[])
+        result = Result(
+            metrics={}, n=len(samples), data=digest_of(names), samples=samples, tables=[]
+        )
         result.resolved = {"dtype": str(self.dtype).removeprefix("torch.")}
         if rows:
             self._add_sweep(result, rows)
@@ -108,7 +117,9 @@ class Benchmark(Evaluator):
             outcomes += _generation(model, tokenizer)
         if outcomes:
             result.metrics |= {f"target/{o[0]}": o[2] for o in outcomes if o[2] is not None}
-            table = Table("Targets", ("measure", "measured", "target", "met"), [o[1:] for o in outcomes])
+            table = Table(
+                "Targets", ("measure", "measured", "target", "met"), [o[1:] for o in outcomes]
+            )
             result.tables = [*(result.tables or []), table]
         return result
 
@@ -167,14 +178,24 @@ class Benchmark(Evaluator):
 def _outcome(target: Any, rows: list[Row]) -> tuple[Any, ...]:
     figures = [target.numerator, target.denominator]
     value = target.value(lambda figure: rows[figures.index(figure)].get(figure.measure))
-    met = value is not None and (value >= target.bound if target.sense == "≥" else value <= target.bound)
+    met = value is not None and (
+        value >= target.bound if target.sense == "≥" else value <= target.bound
+    )
     verdict = None if value is None else "yes" if met else "no"
     return target.name, target.text, value, f"{target.sense} {target.bound:g}", verdict
 
 
 def _generation(model: Any, tokenizer: Any) -> list[tuple[Any, ...]]:
     metrics = Speed().run(model, tokenizer).metrics
-    lines = [("decode_tokens_per_sec", "Generation, tokens per second", metrics["decode_tokens_per_sec"], None, None)]
+    lines = [
+        (
+            "decode_tokens_per_sec",
+            "Generation, tokens per second",
+            metrics["decode_tokens_per_sec"],
+            None,
+            None,
+        )
+    ]
     if (ratio := metrics.get("decode_ratio")) is None:
         return lines
     text, met = "Generation, share of the untouched model's speed", ratio >= DECODING_BOUND

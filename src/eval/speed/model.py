@@ -51,8 +51,12 @@ class Speed(Evaluator):
         limit = length_limit(model, asked, "--length plus --new_tokens")
         length = self.length or max(1, min(1024, (limit or 2048) - self.new_tokens))
         rng = torch.Generator().manual_seed(self.seed)
-        ids = torch.randint(len(tokenizer), (self.batch_size, length), generator=rng).to(model.device)
-        contenders = {"": nullcontext} | ({"ordinary_": lambda: _ordinary(model)} if tori(model) else {})
+        ids = torch.randint(len(tokenizer), (self.batch_size, length), generator=rng).to(
+            model.device
+        )
+        contenders = {"": nullcontext} | (
+            {"ordinary_": lambda: _ordinary(model)} if tori(model) else {}
+        )
 
         rows = []
         for turn in range(1 + min(self.repeats, self.limit or self.repeats)):
@@ -73,7 +77,9 @@ class Speed(Evaluator):
             if len(values) > 1:  # a median's standard error is about 1.25 times a mean's
                 metrics[f"{name}_stderr"] = 1.25 * np.std(values, ddof=1) / len(values) ** 0.5
         data = digest_of([length, self.new_tokens, self.batch_size])
-        return Result(metrics=metrics, n=len(rows), data=data, resolved={"length": length}, samples=rows)
+        return Result(
+            metrics=metrics, n=len(rows), data=data, resolved={"length": length}, samples=rows
+        )
 
     def _turn(self, model: Any, ids: torch.Tensor) -> dict[str, float]:
         state: dict[str, Any] = {"ids": ids, "cache": None}
@@ -97,5 +103,7 @@ def _ordinary(model: Any) -> Iterator[None]:
     name, blocks = architecture_of(model.config).attention, blocks_of(model)
     with ExitStack() as stack:
         for layer in tori(model):
-            stack.enter_context(swapped(blocks[layer], name, ordinary_twin(attention_of(model, layer))))
+            stack.enter_context(
+                swapped(blocks[layer], name, ordinary_twin(attention_of(model, layer)))
+            )
         yield

@@ -5,6 +5,7 @@ It is the one that can return or edit attention weights. Shapes: see `tam.platte
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -20,13 +21,16 @@ MAX_CHUNK = 128
 def attend(problem: Problem) -> Tensor:
     exact = _prepared(problem)
 
-    def chunk_output(rows: slice) -> Tensor:
-        return _mix(exact, *_weights(exact, rows))
+    def chunk_output(q: Tensor, rows: slice) -> Tensor:
+        return _mix(exact, *_weights(replace(exact, q=q), rows))
 
-    if problem.needs_grad:
-        outputs = [checkpoint(chunk_output, rows, use_reentrant=False) for rows in _chunks(exact)]
-    else:
-        outputs = [chunk_output(rows) for rows in _chunks(exact)]
+    # q is an argument because `checkpoint` replays dropout only on its arguments' devices.
+    run = (
+        partial(checkpoint, chunk_output, use_reentrant=False)
+        if problem.needs_grad
+        else chunk_output
+    )
+    outputs = [run(exact.q, rows) for rows in _chunks(exact)]
     return torch.cat(outputs, dim=-2).to(problem.q.dtype)
 
 

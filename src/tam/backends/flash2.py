@@ -52,7 +52,9 @@ def _attend(problem: Problem) -> Tensor:
             for x, extra in zip((q, k), extras, strict=True)
         )
     padded = q.shape[-1] + -q.shape[-1] % 8
-    q, k, v = (x if x.shape[-1] == padded else F.pad(x, (0, padded - x.shape[-1])) for x in (q, k, v))
+    q, k, v = (
+        x if x.shape[-1] == padded else F.pad(x, (0, padded - x.shape[-1])) for x in (q, k, v)
+    )
     out = _Merged.apply(q, k, v, problem)[..., :width]  # (B, Nq, G, D·R, W)
     return out.unflatten(3, problem.q.shape[2:4]).movedim(1, -2)
 

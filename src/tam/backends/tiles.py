@@ -44,10 +44,15 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
         tile_lse = lse.new_full(q.shape[:-1], -torch.inf)
         for rows, columns, shift, bias, alone in blocks:
             k, v = tiling.k[:, :, columns], tiling.v[:, :, columns]
-            part = fused.forward(problem.advance(q[:, :, :, rows], shift), k, v, bias, problem.scale)
+            part = fused.forward(
+                problem.advance(q[:, :, :, rows], shift), k, v, bias, problem.scale
+            )
             if problem.mask is not None or (tiling.has_holes and not alone):
                 blind = bias[:, None, :1].amax(-1).isneginf()  # the same for every platter
-                part = part[0].masked_fill(blind[..., None], 0), part[1].masked_fill(blind, -torch.inf)
+                part = (
+                    part[0].masked_fill(blind[..., None], 0),
+                    part[1].masked_fill(blind, -torch.inf),
+                )
             if not alone:
                 part = merge_two((tile_out[:, :, :, rows], tile_lse[..., rows]), part)
             tile_out[:, :, :, rows], tile_lse[..., rows] = part

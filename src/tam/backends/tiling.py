@@ -68,7 +68,9 @@ class Tiling:
 
     def _blocks(self, tile: range) -> Iterator[Block]:
         n_keys = self.problem.n_keys
-        strips = [tile[max(0, stop - self.strip) : stop] for stop in range(len(tile), 0, -self.strip)]
+        strips = [
+            tile[max(0, stop - self.strip) : stop] for stop in range(len(tile), 0, -self.strip)
+        ]
         for span in self.spans:
             interior = range(max(0, tile[-1] - span.last), min(n_keys, tile.start - span.first))
             split = len(strips) > 1 and len(interior) >= MIN_INTERIOR
@@ -94,7 +96,9 @@ class Tiling:
             if not (allowed.is_cpu and allowed.all()):  # asking would stall a GPU
                 hidden = ~allowed.flip(1).repeat_interleave(depth, dim=-1)[:, None]
                 bias = bias.expand(len(hidden), -1, -1, -1)
-                bias = bias.clone(memory_format=torch.contiguous_format).masked_fill_(hidden, -torch.inf)
+                bias = bias.clone(memory_format=torch.contiguous_format).masked_fill_(
+                    hidden, -torch.inf
+                )
         rows = slice(tile.stop - queries.stop, tile.stop - queries.start)
         return Block(rows, slice(keys.start * depth, keys.stop * depth), span.shift, bias, alone)
 

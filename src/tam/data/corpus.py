@@ -52,7 +52,9 @@ class Pydoc:
         from pydoc_data.topics import topics
 
         # Topics quote one another at length, so keep each paragraph once.
-        paragraphs = (p.strip("\n") for _, text in sorted(topics.items()) for p in text.split("\n\n"))
+        paragraphs = (
+            p.strip("\n") for _, text in sorted(topics.items()) for p in text.split("\n\n")
+        )
         unique = list({" ".join(p.split()): p for p in paragraphs if p.strip()}.values())
         cut = len(unique) * 19 // 20
         return [ROW_SEPARATOR.join(unique[:cut] if split == "train" else unique[cut:])]
@@ -105,6 +107,10 @@ def open_corpus(source: str, config: str | None, text_field: str, option: str) -
     if source not in ALIASES:
         if path.exists():
             return Files(path, text_field)
-        if path.suffix.lower() in local.SUFFIXES or source.count("/") > 1 or source.startswith((".", "/", "~")):
+        if (
+            path.suffix.lower() in local.SUFFIXES
+            or source.count("/") > 1
+            or source.startswith((".", "/", "~"))
+        ):
             raise TamError(f"{option} {source} does not exist.")
     return Hub(ALIASES.get(source, source), config, text_field, option)

@@ -50,7 +50,9 @@ def read_documents(path: Path, text_field: str) -> list[str]:
         rows = [row if isinstance(row, dict) else {text_field: row} for row in read_json(path)]
         documents = [field(r, text_field, str, f"{path}, item {i}") for i, r in enumerate(rows, 1)]
     elif suffix in ROW_SUFFIXES:
-        documents = [field(row, text_field, str, place) for place, row in read_jsonl(existing_file(path))]
+        documents = [
+            field(row, text_field, str, place) for place, row in read_jsonl(existing_file(path))
+        ]
     else:
         documents = [read_text(path)]
     if not any(document.strip() for document in documents):

@@ -4,4 +4,6 @@ from dataclasses import fields
 
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-CACHE = "cache" if "cache" in {f.name for f in fields(CausalLMOutputWithPast)} else "past_key_values"
+CACHE = (
+    "cache" if "cache" in {f.name for f in fields(CausalLMOutputWithPast)} else "past_key_values"
+)

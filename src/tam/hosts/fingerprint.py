@@ -38,7 +38,9 @@ def stored_fingerprint(name: str, revision: str | None) -> str:
 
 def _files(name: str, revision: str | None) -> list[Path]:
     def find(file: str) -> str | None:
-        return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+        return cached_file(
+            name, file, revision=revision, _raise_exceptions_for_missing_entries=False
+        )
 
     for file in _WEIGHT_FILES:
         if single := find(file):

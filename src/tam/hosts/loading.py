@@ -131,7 +131,9 @@ class Source:
     def _load_host(
         self, device: torch.device, dtype: torch.dtype, quantize: str | None
     ) -> PreTrainedModel:
-        options: dict[str, Any] = {"attn_implementation": "sdpa"} if is_supported(self.config) else {}
+        options: dict[str, Any] = (
+            {"attn_implementation": "sdpa"} if is_supported(self.config) else {}
+        )
         if quantize:
             options["device_map"] = {"": device}
             options["quantization_config"] = precision.quantization_config(
@@ -203,7 +205,9 @@ def _open_checkpoint(path: Path, host: str | Path | None, trust: bool) -> Source
     content = checkpoint.read_checkpoint(path)
     header, trained = content[checkpoint.HEADER], checkpoint.trained_state(content)
     if header["kind"] == "sae":
-        raise TamError(f"{path} is of an SAE's training, not of a model. Pass its run's sae folder as --sae.")
+        raise TamError(
+            f"{path} is of an SAE's training, not of a model. Pass its run's sae folder as --sae."
+        )
     if header["kind"] == "scratch":
         config, name = ToroidalLMConfig(**header["model"]), header["tokenizer"]
         tokenizer = load_tokenizer(name) if name else number_tokenizer(config.vocab_size)

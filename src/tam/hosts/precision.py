@@ -17,7 +17,9 @@ def pick_device(name: str | torch.device) -> torch.device:
         name = next(kind for kind, there in present.items() if there)
     kind, _, index = str(name).partition(":")
     check_choice("device", kind, ("auto", *present))
-    if index and (not index.isdecimal() or (kind == "cuda" and int(index) >= torch.cuda.device_count())):
+    if index and (
+        not index.isdecimal() or (kind == "cuda" and int(index) >= torch.cuda.device_count())
+    ):
         present[kind] = False
     if not present[kind]:
         others = ", ".join(other for other, there in present.items() if there) or "cpu"

@@ -159,6 +159,8 @@ def _first_difference(name: str, saved: Any, current: Any) -> str | None:
     if isinstance(saved, dict) and isinstance(current, dict):
         if saved.keys() != current.keys():
             return f"its {name} are {', '.join(saved)}, not {', '.join(current)}"
-        differences = (_first_difference(f"{name}.{key}", saved[key], current[key]) for key in saved)
+        differences = (
+            _first_difference(f"{name}.{key}", saved[key], current[key]) for key in saved
+        )
         return next(filter(None, differences), None)
     return None if saved == current else f"its {name} is {saved!r}, not {current!r}"

@@ -18,7 +18,9 @@ LAST = "last.ckpt"
 class CheckpointFiles(TorchCheckpointIO):
     """Saves atomically and never saves a diverged model. Loads tensors and primitives only."""
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
         if not all(weight.isfinite().all() for weight in checkpoint["state_dict"].values()):
             raise TamError(
                 f"The weights are no longer finite, so {path} was not overwritten. Lower the "

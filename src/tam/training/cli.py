@@ -58,7 +58,9 @@ class TrainCLI(LightningCLI):
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
-        return {name: skip for name, skip in LightningCLI.subcommands().items() if name != "predict"}
+        return {
+            name: skip for name, skip in LightningCLI.subcommands().items() if name != "predict"
+        }
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(LastCheckpoint, "checkpoint")
@@ -112,7 +114,12 @@ def build(args: Sequence[str], cli_class: type[TrainCLI] = TrainCLI) -> TrainCLI
     quiet_libraries()
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
-    for noise in ("LightningCLI's args parameter", r".*isinstance\(treespec, LeafSpec\)", "Found .* in eval mode", "You're resuming from a checkpoint that ended"):
+    for noise in (
+        "LightningCLI's args parameter",
+        r".*isinstance\(treespec, LeafSpec\)",
+        "Found .* in eval mode",
+        "You're resuming from a checkpoint that ended",
+    ):
         warnings.filterwarnings("ignore", noise)
     with tempfile.TemporaryDirectory() as folder:
         args = bracket_lists(args, ("--model.layers", "--model.init_args.layers"))
@@ -134,7 +141,11 @@ def build(args: Sequence[str], cli_class: type[TrainCLI] = TrainCLI) -> TrainCLI
 
 def _with_clean_configs(args: list[str], folder: Path) -> list[str]:
     """Point each `--config` at a copy in plain UTF-8, which is all that the parser reads."""
-    args = [part for arg in args for part in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
+    args = [
+        part
+        for arg in args
+        for part in (arg.split("=", 1) if arg.startswith("--config=") else [arg])
+    ]
     for index, argument in enumerate(args[:-1]):
         if argument in ("--config", "-c"):
             copy = folder / str(index) / Path(args[index + 1]).name

@@ -85,7 +85,10 @@ class _TrainingBatches:
         (rank, world), stream = self.data.ranks, self.data.stream(self.data.cursor)
         while True:
             rows, cursors = zip(*islice(stream, self.data.batch_size * world), strict=True)
-            yield {"tokens": torch.from_numpy(np.stack(rows[rank::world])).long(), "cursor": cursors[-1]}
+            yield {
+                "tokens": torch.from_numpy(np.stack(rows[rank::world])).long(),
+                "cursor": cursors[-1],
+            }
 
 
 class _ValidationBatches:
@@ -137,7 +140,9 @@ class TextData(WindowData):
         super().__init__(seq_len, batch_size, validation_windows)
         check_whole("data.seed", seed, 0)
         if not 0 < validation_fraction < 1:
-            raise TamError(f"data.validation_fraction must be in (0, 1), not {validation_fraction}.")
+            raise TamError(
+                f"data.validation_fraction must be in (0, 1), not {validation_fraction}."
+            )
         self.source, self.fraction, self.seed = source, validation_fraction, seed
         self.corpus = open_corpus(source, config, text_field, "--data.source")
         self.validation_corpus: Corpus | None = None
@@ -188,10 +193,14 @@ class TextData(WindowData):
         )
 
     def _tokens(self, corpus: Corpus, split: str) -> np.ndarray:
-        return np.concatenate([windows.encode(self.tokenizer, d) for d in _documents(corpus, split)])
+        return np.concatenate(
+            [windows.encode(self.tokenizer, d) for d in _documents(corpus, split)]
+        )
 
     def _first_windows(self, corpus: Corpus) -> np.ndarray:
-        stream = windows.packed(_documents(corpus, "validation"), self.tokenizer, self.seq_len, START)
+        stream = windows.packed(
+            _documents(corpus, "validation"), self.tokenizer, self.seq_len, START
+        )
         return np.array([window for window, _ in islice(stream, self.validation_windows)])
 
 

@@ -4,10 +4,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tam.config import TorusConfig, resolve
 from tam.errors import TamError, check_nonnegative, check_whole
 from tam.hosts.loading import load_tokenizer
 from tam.hosts.scratch import ToroidalLM, ToroidalLMConfig, number_tokenizer
+from tam.modules import ToroidalAttention
 from tam.training.base import LanguageModelModule
 from tam.training.data import SyntheticData
 from tam.training.schedule import Optimizer
@@ -45,6 +48,8 @@ class FromScratch(LanguageModelModule):
         check_whole("model.steps", steps)
         check_nonnegative("model.lr", lr)
         super().__init__([("lm", steps, lr)], optimizer)
+        with torch.device("meta"):  # refuses a shape that cannot be built
+            ToroidalAttention(d_model, n_heads, torus, dropout=dropout)
         if tokenizer and Path(tokenizer).is_dir():
             tokenizer = str(Path(tokenizer).resolve())
         self.tokenizer_name = tokenizer

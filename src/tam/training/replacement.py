@@ -168,7 +168,9 @@ class LayerReplacement(LanguageModelModule):
                 hooks.enter_context(original.register_forward_hook(hook, with_kwargs=True))
             base(input_ids=tokens, use_cache=False)
         return {
-            layer: relative_error(attention_of(self.model, layer)(*args, **kwargs)[0], target).mean()
+            layer: relative_error(
+                attention_of(self.model, layer)(*args, **kwargs)[0], target
+            ).mean()
             for layer, (args, kwargs, target) in calls.items()
         }
 

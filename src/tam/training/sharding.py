@@ -72,7 +72,9 @@ class FSDP2Strategy(ModelParallelStrategy):
         (optimizer,), (saved,) = self.optimizers, checkpoint["optimizer_states"]
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         state = {
-            index: {name: _like(parameters[index], x) if x.ndim else x for name, x in moments.items()}
+            index: {
+                name: _like(parameters[index], x) if x.ndim else x for name, x in moments.items()
+            }
             for index, moments in saved["state"].items()
         }
         optimizer.load_state_dict({**saved, "state": state})
@@ -87,4 +89,6 @@ def _whole(tree: Any) -> Any:
 
 
 def _like(parameter: Any, whole: Tensor) -> Tensor:
-    return distribute_tensor(whole.to(parameter.device), parameter.device_mesh, parameter.placements)
+    return distribute_tensor(
+        whole.to(parameter.device), parameter.device_mesh, parameter.placements
+    )

@@ -1,0 +1,1 @@
+"""A report of finished runs, as one HTML page and as Markdown."""

@@ -1,0 +1,51 @@
+"""`evaluate.py report`."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from eval.plots import save_figure
+from eval.report import formats
+from eval.report.content import Picture, blocks
+from eval.report.study import read_studies
+from tam.errors import TamError
+from tam.files import write_text
+
+
+@dataclass(kw_only=True)
+class Report:
+    """One self-contained HTML page, and the same in Markdown: report DIR.
+
+    Args:
+        folders: Folders that experiments wrote, or that hold one result folder for each model.
+        out: Folder for report.html. None: the first of `folders`.
+        markdown: The Markdown file. None: report.md in `out`.
+        figures: Folder for its pictures. None: `figures` beside it.
+    """
+
+    folders: list[str] = field(default_factory=list)
+    out: str | None = None
+    markdown: str | None = None
+    figures: str | None = None
+
+    positional = "folders"
+
+    def main(self) -> None:
+        if not self.folders:
+            raise TamError("report needs a folder of results: report DIR.")
+        content = list(
+            blocks([study for folder in self.folders for study in read_studies(Path(folder))])
+        )
+        out = Path(self.out or self.folders[0])
+        markdown = Path(self.markdown or out / "report.md")
+        figures = Path(self.figures or markdown.parent / "figures")
+
+        def link(picture: Picture) -> str:
+            path = figures / f"{re.sub('[^a-z0-9]+', '_', picture.caption.lower()).strip('_')}.png"
+            save_figure(picture.figure, path)
+            return Path(os.path.relpath(path, markdown.parent)).as_posix()
+
+        write_text(out / "report.html", formats.html(content))
+        write_text(markdown, formats.markdown(content, link))
+        print(f"Saved {out / 'report.html'} and {markdown}")
