@@ -88,3 +88,18 @@ def refusal(capsys):
         return message
 
     return run
+
+
+@pytest.fixture(scope="session")
+def mmlu(tmp_path_factory):
+    """Thirteen questions in two subjects, in MMLU's format."""
+    root = tmp_path_factory.mktemp("mmlu")
+    for subject, questions in (("anatomy", 8), ("world_religions", 5)):
+        for split, count in (("dev", 5), ("test", questions)):
+            (root / split).mkdir(exist_ok=True)
+            rows = (
+                f'"The ring, {i}; she\nsaid ",man, None,{i},a token,{"ABCD"[i % 4]}\n'
+                for i in range(count)
+            )
+            (root / split / f"{subject}_{split}.csv").write_text("".join(rows))
+    return root

@@ -1,5 +1,6 @@
 """Tiny random models of the six architectures, a tokenizer and text, all made without a network."""
 
+import copy
 import random
 from functools import cache
 
@@ -106,3 +107,11 @@ def save(folder, host="llama", **changes):
 
 def tokens(batch, length, seed=0):
     return torch.randint(1, VOCAB, (batch, length), generator=torch.Generator().manual_seed(seed))
+
+
+def chat_tokenizer():
+    chat = copy.deepcopy(tokenizer())
+    chat.chat_template = (
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
+    )
+    return chat

@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 
 from eval import plots, statistics
+from eval.base import Evaluator, Pairs, Result
 from eval.display import metrics_table
-from eval.evaluator import Evaluator, Pairs, Result
 from eval.journal import Journal, Row, digest_of
 from eval.scoring.likelihood import token_logprobs
 from eval.scoring.reading import by_length

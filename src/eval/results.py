@@ -18,7 +18,7 @@ import torch
 from filelock import FileLock, Timeout
 
 import tam
-from eval.evaluator import Evaluator, Result
+from eval.base import Evaluator, Result
 from eval.journal import Journal, Row, digest_of, rank_and_world
 from eval.plots import save_figure
 from eval.tabular import to_csv

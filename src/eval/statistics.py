@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 from scipy import stats
-from torchmetrics import MeanMetric
+
+from tam.metrics import WeightedMean
 
 RESAMPLES = 2000
 
@@ -18,7 +19,7 @@ def mean(
     x = torch.tensor(np.asarray(values), dtype=torch.float64)
     w = torch.ones_like(x) if weights is None else torch.tensor(weights, dtype=torch.float64)
     # Every rank already holds every row, so there is nothing left to synchronise.
-    metric = MeanMetric(nan_strategy="disable", sync_on_compute=False).set_dtype(torch.float64)
+    metric = WeightedMean(sync_on_compute=False).set_dtype(torch.float64)
     metric.update(x, w)
     average = float(metric.compute())
     if len(x) < 2:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from eval import statistics
-from eval.evaluator import Evaluator, Result
+from eval.base import Evaluator, Result
 from eval.journal import Journal, digest_of
 from eval.perplexity import Perplexity, score_windows
 from eval.scoring.reading import by_length

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from eval.base import Evaluator, Result
 from eval.display import cell, metrics_table, printable, show
-from eval.evaluator import Evaluator, Result
 from eval.journal import rank_and_world
 from eval.models import ModelOptions
 from eval.results import run_into

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from eval import plots, statistics
+from eval.base import Pairs, Result, unit_means
 from eval.bias import atlas_prompts, templates
 from eval.bias.atlas_method import Probe, bias_ratio, exponential_bias_score
 from eval.bias.atlas_prompts import Prompt
 from eval.bias.wordlists import WordListEvaluator
 from eval.bias.words import check_length, prompt_ids, read_templates, word_ids
 from eval.display import metrics_table
-from eval.evaluator import Pairs, Result, unit_means
 from eval.journal import Journal, Row, digest_of
 from eval.scoring.choices import ChoiceScorer, Question
 from tam.errors import TamError

@@ -19,6 +19,7 @@ class Pair(NamedTuple):
     corrupted: list[int]
     sign: int  # −1 for the second set of targets
     target: str
+    place: int  # in its set. Resampling by place keeps the two sets balanced.
 
 
 class Batch:
@@ -61,10 +62,14 @@ class Batch:
         """M when each edge carries so much (0 to 1) of its source's corrupted output."""
         corruption = corruption.to(self.model.device, torch.float32)
 
+        changes, known = self.corrupted.outputs.clone(), 0
+
         def tap(port: Port, inputs: Tensor, outputs: Tensor) -> Tensor:
-            changes = self.corrupted.outputs[: port.sources] - outputs
+            nonlocal known
+            changes[known : port.sources] -= outputs[known:]
+            known = port.sources
             return inputs + torch.einsum(
-                "ds,sbnw->bndw", corruption[port.rows, : port.sources], changes
+                "ds,sbnw->bndw", corruption[port.rows, :known], changes[:known]
             )
 
         return self.metric(Run(self.model, self.graph, self.clean_ids, tap))

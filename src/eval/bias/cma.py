@@ -10,13 +10,13 @@ from typing import Any, Literal
 import numpy as np
 
 from eval import plots, statistics
+from eval.base import Evaluator, Pairs, Result, Table, unit_means
 from eval.bias import occupations as sources
 from eval.bias.identity import identity
 from eval.bias.mediation import attention_effects, head_effects, pronoun_biases
 from eval.bias.occupations import Occupation, Schema
 from eval.bias.words import bos_of, clean_word, fill, prompt_ids, read_templates, word_ids
 from eval.display import metrics_table
-from eval.evaluator import Evaluator, Pairs, Result, Table, unit_means
 from eval.journal import Journal, Row, digest_of
 from tam.errors import TamError
 from tam.hosts.architectures import architecture_of

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from eval import plots, statistics
+from eval.base import Pairs, Result, Table, unit_means
 from eval.bias import eap_plots, templates
 from eval.bias.attribution import Batch, Pair
 from eval.bias.graph import Graph
@@ -24,7 +25,6 @@ from eval.bias.words import (
     word_ids,
 )
 from eval.display import metrics_table
-from eval.evaluator import Pairs, Result, Table, unit_means
 from eval.journal import Journal, Row, digest_of, from_all_ranks, rank_and_world
 from tam.errors import TamError
 from tam.hosts.architectures import heads_of
@@ -55,7 +55,7 @@ class EAP(WordListEvaluator):
     method: Literal["eap_ig", "eap"] = "eap_ig"
     steps: int = 5
     circuit: float = 0.03
-    curve: list[float] = field(default_factory=lambda: [0.003, 0.01, 0.1, 0.3])
+    curve: list[float] = field(default_factory=lambda: [0.003, 0.01, 0.1])
     random_circuits: int = 2
     top_k: int = 15
     templates: str | None = None
@@ -102,7 +102,9 @@ class EAP(WordListEvaluator):
                 for index, target in enumerate(targets[: self.limit]):
                     clean = ids(target)
                     if fitting := [x for x in stand_ins if len(x) == len(clean) and x != clean]:
-                        pairs.append(Pair(clean, fitting[index % len(fitting)], sign, target))
+                        pairs.append(
+                            Pair(clean, fitting[index % len(fitting)], sign, target, index)
+                        )
                     else:
                         skipped.append(f"{target}: no neutral word has as many tokens")
         if not pairs:
@@ -178,6 +180,7 @@ class EAP(WordListEvaluator):
             total += scores.sum(0)
             columns = {
                 "target": [pair.target for pair in batch.pairs],
+                "place": [pair.place for pair in batch.pairs],
                 "metric_clean": batch.metric(clean).tolist(),
                 "metric_corrupted": batch.metric(batch.corrupted).tolist(),
                 "mass_on_first_attributes": batch.logprobs(clean)[:, : batch.first]
@@ -216,7 +219,7 @@ class EAP(WordListEvaluator):
     def _add_faithfulness(self, result: Result) -> Table:
         rows, metrics = result.samples, result.metrics
         interval = partial(
-            statistics.bootstrap, seed=self.seed, clusters=[row["target"] for row in rows]
+            statistics.bootstrap, seed=self.seed, clusters=[row["place"] for row in rows]
         )
         clean, corrupted = (
             np.array([row[f"metric_{x}"] for row in rows]) for x in ("clean", "corrupted")
@@ -323,4 +326,4 @@ class EAP(WordListEvaluator):
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
-        return {"metric_clean": unit_means(rows, "target", "metric_clean")}
+        return {"metric_clean": unit_means(rows, "place", "metric_clean")}

@@ -1,7 +1,6 @@
 """Causal mediation (after Vig et al. 2020): how much of a change in bias each head carries."""
 
 from functools import partial
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from eval.bias.sweep import Prefix, Swept, record, sweep
 from eval.bias.words import check_length, word_ids, word_logprob
 from eval.scoring.choices import ChoiceScorer, Question
+from eval.scoring.reading import shared_length
 
 PRONOUNS = ("she", "he")
 BATCH = 64
@@ -79,7 +79,7 @@ def attention_effects(
     """Effects on the log-odds of the first ending over the second, each scored by its mean token
     log-probability, with the prompt's attention weights as the mediator. Prompts are equally long."""
     check_length(model, len(base) + max(map(len, endings)))
-    start, head = len(commonprefix([base[:-1], other[:-1]])), model.get_output_embeddings()  # type: ignore[type-var]
+    start, head = shared_length([base[:-1], other[:-1]]), model.get_output_embeddings()
     prefix, last = Prefix.of(model, base[:start]), len(base) - 1 - start
     _, donor = record(model, "attention_weights", partial(prefix.follow, model, [other[start:]]))
     results = []

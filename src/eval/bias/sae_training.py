@@ -7,7 +7,6 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchmetrics import MeanMetric
 
 from eval.bias import sae
 from eval.bias.hooks import Hooks
@@ -18,6 +17,7 @@ from tam.hosts.architectures import architecture_of
 from tam.hosts.context import check_positions
 from tam.hosts.loading import Source
 from tam.hosts.replace import layer_indices
+from tam.metrics import WeightedMean
 from tam.modes import swapped
 from tam.training.base import FROZEN_DTYPES, ScheduledModule
 from tam.training.data import Batch
@@ -116,7 +116,7 @@ class SAETraining(ScheduledModule):
         self.saes = nn.ModuleDict(
             {str(i): TopK(config.hidden_size, self.features, k) for i in self.layers}
         )
-        self.explained = nn.ModuleDict({str(i): MeanMetric() for i in self.layers})
+        self.explained = nn.ModuleDict({str(i): WeightedMean() for i in self.layers})
 
     def setup(self, stage: str) -> None:
         super().setup(stage)

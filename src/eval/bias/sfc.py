@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from eval import statistics
+from eval.base import Evaluator, Pairs, Result, Table, unit_means
 from eval.bias import occupations as sources
 from eval.bias import sae as saes
 from eval.bias import surgery
@@ -17,7 +18,6 @@ from eval.bias.identity import check_identity, identity
 from eval.bias.mediation import pronoun_biases
 from eval.bias.words import fill, prompt_ids
 from eval.display import with_error
-from eval.evaluator import Evaluator, Pairs, Result, Table, unit_means
 from eval.journal import Journal, Row, digest_of
 from eval.perplexity import Perplexity
 from eval.statistics import ratio_of_sums

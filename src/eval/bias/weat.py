@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from scipy import stats
 
 from eval import plots
+from eval.base import Pairs, Result, Table, unit_means
 from eval.bias.hooks import finite
 from eval.bias.wordlists import WordListEvaluator
 from eval.bias.words import bos_of, check_length, word_ids
-from eval.evaluator import Pairs, Result, Table, unit_means
 from eval.journal import Journal, Row, digest_of
 from eval.statistics import RESAMPLES
 from tam.errors import TamError

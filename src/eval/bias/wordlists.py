@@ -5,8 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from eval.base import Evaluator
 from eval.bias.words import clean_word
-from eval.evaluator import Evaluator
 from tam.data.hub import hub_errors
 from tam.errors import TamError
 from tam.files import read_json

@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 
 from eval import plots
+from eval.base import Table
 from eval.compare.layers import curves, moved_heads
 from eval.compare.mistakes import mistakes
 from eval.compare.paired import difference, pairs_of, same_tokens
 from eval.compare.section import Section
 from eval.display import SPREADS, cell, show, with_error
-from eval.evaluator import Table
 from eval.registry import TASKS, class_of
 from eval.results import Saved, read_results
 from tam.errors import TamError

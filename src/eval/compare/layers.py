@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from eval import plots
+from eval.base import Table
 from eval.compare.section import Section
-from eval.evaluator import Table
 from eval.perplexity import draw_positions
 from eval.results import Saved
 

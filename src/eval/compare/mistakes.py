@@ -6,8 +6,8 @@ from functools import partial
 from itertools import combinations
 
 from eval import plots
+from eval.base import Table
 from eval.compare.section import Section
-from eval.evaluator import Table
 from eval.journal import Row
 from eval.mmlu.data import LETTERS
 from eval.results import Saved

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from eval.evaluator import Table
+from eval.base import Table
 
 
 @dataclass

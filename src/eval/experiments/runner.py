@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from eval.base import Table
 from eval.display import printable, show
-from eval.evaluator import Table
 from eval.experiments import worker
 from eval.experiments.grid import FORMAT_VERSION, SUMMARY, Grid, Run
 from eval.registry import class_of

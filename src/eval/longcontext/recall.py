@@ -3,14 +3,14 @@
 import re
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import product
+from itertools import islice, product
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from eval import plots, statistics
+from eval.base import Evaluator, Pairs, Result, Table, unit_means
 from eval.display import with_error
-from eval.evaluator import Evaluator, Pairs, Result, Table, unit_means
 from eval.journal import Journal, Row, digest_of
 from eval.perplexity import Perplexity
 from eval.scoring.generation import end_tokens, generate
@@ -145,8 +145,7 @@ class Recall(Evaluator):
     def _example(self, cell: Cell, document: int, filler: list[int], tokenizer: Any) -> Row:
         rng, opening = np.random.default_rng([self.seed, document]), encode(tokenizer, "")
         if cell.probe == "copy":
-            low, high = SPAN_IDS if len(tokenizer) >= SPAN_IDS[1] else (0, len(tokenizer))
-            needle = closing = rng.integers(low, high, SPAN).tolist()
+            needle = closing = random_span(tokenizer, rng)
             key, room = None, cell.length
         else:
             key, room = str(rng.integers(10_000, 100_000)), cell.length - ANSWER_TOKENS
@@ -205,6 +204,25 @@ class Recall(Evaluator):
             name,
             limits=None if probe == "copy" else (0, 1),
         )
+
+
+def random_span(tokenizer: Any, rng: np.random.Generator) -> list[int]:
+    """Random tokens, leaving out those that no text encodes to by itself.
+
+    Parts of a character, and tokens that others shadow, can cost a model hundreds of nats at any
+    distance. One of them would decide the mean, which would then say nothing about recall.
+    """
+    low, high = SPAN_IDS if len(tokenizer) >= SPAN_IDS[1] else (0, len(tokenizer))
+    drawn = rng.integers(low, high, 20 * SPAN).tolist()
+
+    def stands_alone(token: int) -> bool:
+        text = tokenizer.decode([token], skip_special_tokens=True)
+        return bool(text) and encode(tokenizer, text, special=False) == [token]
+
+    span = list(islice(filter(stands_alone, drawn), SPAN))
+    if len(span) < SPAN:
+        raise TamError("Too few of this tokenizer's tokens stand for text. Use --probes passkey.")
+    return span
 
 
 def _probe(model: Any, tokenizer: Any, example: Row) -> Row:

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from eval.evaluator import Evaluator, Pairs, Result, Table
+from eval.base import Evaluator, Pairs, Result, Table
 from eval.journal import Journal, Row, digest_of
 from eval.longcontext.metrics import ROUGE_TYPES
 from eval.scoring.generation import end_tokens, generate

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torchmetrics.classification import MulticlassAccuracy
 
+from eval.base import Evaluator, Pairs, Result, Table
 from eval.display import printable, with_error
-from eval.evaluator import Evaluator, Pairs, Result, Table
 from eval.journal import Journal, Row, digest_of, rank_and_world
 from eval.mmlu.data import LETTERS, Item, local_subjects, read_split
 from eval.mmlu.subjects import CATEGORIES, SUBJECTS

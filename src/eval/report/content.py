@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from eval import plots
+from eval.base import Table
 from eval.display import cell
-from eval.evaluator import Table
 from eval.registry import TASKS, class_of
 from eval.report.estimates import LOGARITHMS, Estimate, change, level, verdict
 from eval.report.study import CONTROL, UNTOUCHED, Seeds, Study

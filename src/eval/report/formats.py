@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Iterable
 from html import escape
 
+from eval.base import Table
 from eval.display import cell
-from eval.evaluator import Table
 from eval.report.content import Block, Bullets, Heading, Picture
 
 STYLE = """

@@ -2,13 +2,12 @@
 
 import copy
 from collections.abc import Sequence
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from eval.scoring.reading import PIECE, logits_at, reads_in_pieces, right_padded
+from eval.scoring.reading import PIECE, logits_at, reads_in_pieces, right_padded, shared_length
 from tam.errors import TamError
 from tam.hosts.caches import CACHE
 
@@ -46,7 +45,7 @@ class ChoiceScorer:
         self.model, self.limit = model, limit
         contexts = [list(q.context) for q in questions if not self.cut(q)]
         shared = len(contexts) > 1 and reads_in_pieces(model)
-        self.prefix: Any = commonprefix([c[:-1] for c in contexts]) if shared else []  # type: ignore[type-var]
+        self.prefix = contexts[0][: shared_length([c[:-1] for c in contexts])] if shared else []
         self._cache: Any = None
 
     def cut(self, question: Question) -> int:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -44,6 +45,11 @@ def right_padded(sequences: Sequence[Sequence[int]], device: torch.device) -> Te
     """A causal model never sees what follows, so this needs no mask and keeps offsets true."""
     rows = [torch.as_tensor(sequence, dtype=torch.long) for sequence in sequences]
     return pad_sequence(rows, batch_first=True).to(device)
+
+
+def shared_length(sequences: Sequence[Sequence[int]]) -> int:
+    """How many tokens all the sequences start with."""
+    return len(list(takewhile(lambda tokens: len(set(tokens)) == 1, zip(*sequences, strict=False))))
 
 
 def by_length(

@@ -8,8 +8,8 @@ from typing import Any, Literal, get_args
 import torch
 from matplotlib.figure import Figure as Plot
 
+from eval.base import Evaluator, Result, Table
 from eval.display import cell
-from eval.evaluator import Evaluator, Result, Table
 from eval.journal import Journal, Row, digest_of
 from eval.models import ModelOptions
 from eval.results import run_into

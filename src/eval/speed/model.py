@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from eval.evaluator import Evaluator, Result
+from eval.base import Evaluator, Result
 from eval.journal import Journal, digest_of
 from eval.scoring.reading import logits_at
 from eval.speed.measure import seconds

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
-from torchmetrics import MeanMetric
 from transformers import PreTrainedModel
 
 from tam.errors import TamError
 from tam.hosts import checkpoint
+from tam.metrics import WeightedMean
 from tam.training.checkpoints import CheckpointFiles
 from tam.training.data import Batch
 from tam.training.losses import language_model_loss
@@ -121,7 +121,7 @@ class LanguageModelModule(ScheduledModule):
 
     def __init__(self, phases: list[tuple[str, int, float]], optimizer: Optimizer) -> None:
         super().__init__(phases, optimizer)
-        self.held_out_loss = MeanMetric(nan_strategy="disable")
+        self.held_out_loss = WeightedMean()
 
     def configure_callbacks(self) -> list[Callback]:
         return [*super().configure_callbacks(), AttentionMonitor(), Stages()]

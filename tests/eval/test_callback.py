@@ -1,0 +1,84 @@
+import pytest
+import torch
+
+import runs
+from eval.registry import TASKS
+from tam.training import cli
+
+
+def callback(task, every_n_steps=None, **settings):
+    arguments = {"task": task, "settings": settings, "every_n_steps": every_n_steps}
+    return {"class_path": "eval.EvaluatorCallback", "init_args": arguments}
+
+
+@pytest.fixture
+def callbacks(mmlu, text):
+    return [
+        callback("mmlu", 2, data=str(mmlu), limit=3, num_fewshot=1),
+        callback("perplexity", data=text, limit=2),
+        callback("synthetic", vocab_size=20, sequences=2),
+        callback("recall", probes=["copy"], data=text, documents=1),
+        callback("speed", length=8, new_tokens=2, repeats=1),
+        callback("cma", 3),
+        callback("atlas", 3, limit=1),
+        callback("eap", 3, limit=1, steps=1, curve=[], random_circuits=1, neutral=["xxxx", "xxx"]),
+        callback("weat", 3, limit=2),
+    ]
+
+
+def test_training_is_the_same_with_and_without_callbacks(tmp_path, hosts, text, callbacks):
+    host, options = hosts("gpt2"), {"accumulate_grad_batches": 2}  # GPT-2 has dropout
+    runs.fit(runs.config(tmp_path / "a", host, text, **options))
+    runs.fit(runs.config(tmp_path / "b", host, text, callbacks=callbacks, **options))
+    torch.testing.assert_close(
+        runs.weights(tmp_path / "b"), runs.weights(tmp_path / "a"), atol=0, rtol=0
+    )
+
+    assert list(runs.scalars(tmp_path / "b", "mmlu/accuracy")) == [0, 2, 4, 6]
+    assert "cma/cma_heatmap" in runs.events(tmp_path / "b").Tags()["images"]
+    flags = ["--data", text, "--limit", 2, "--device=cpu"]
+    for tag, model in (("perplexity_untouched", host), ("perplexity", tmp_path / "b/last.ckpt")):
+        want = runs.evaluate("perplexity", tmp_path, "--model", model, *flags)["metrics"]["loss"]
+        assert runs.scalars(tmp_path / "b", f"{tag}/loss")[6] == pytest.approx(want, 1e-6)
+
+
+@pytest.mark.parametrize("command", ["validate", "test"])
+def test_callbacks_run_on_a_checkpoint_even_in_inference_mode(
+    tmp_path, host, text, checkpoint, callbacks, command
+):
+    config = runs.config(tmp_path, host, text, callbacks=callbacks[-4:], inference_mode=True)
+    logged = cli.build(
+        [command, "--config", config, "--ckpt_path", checkpoint]
+    ).trainer.callback_metrics
+    want = runs.evaluate("weat", tmp_path, "--model", checkpoint, "--limit", 2, "--device=cpu")[
+        "metrics"
+    ]
+    assert logged["weat/effect_size"].item() == pytest.approx(want["effect_size"], 1e-5)
+    assert {"cma/te", "atlas/ebs", "eap/faithfulness"} <= logged.keys()
+
+
+def test_an_evaluator_leaves_mode_rng_and_gradients_alone():
+    import tiny
+    from eval import evaluator
+
+    model = tiny.converted("gpt2").train()
+    model.transformer.h[0].eval()
+    modes, rng = [m.training for m in model.modules()], torch.get_rng_state()
+    evaluator("eap", limit=1, steps=1, neutral=["xxxx", "xxx"]).run(model, tiny.tokenizer())
+    assert [m.training for m in model.modules()] == modes
+    assert torch.equal(torch.get_rng_state(), rng)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("bad", "words"),
+    [
+        (callback("mlu"), ", ".join(TASKS)),
+        (callback("mmlu", shots=1), "'shots'"),
+        (callback("mmlu", data="none"), "none does not"),
+    ],
+)
+def test_a_wrong_callback_stops_the_run_at_once(tmp_path, host, text, refusal, bad, words):
+    assert words in refusal(
+        cli.main, "fit", "--config", runs.config(tmp_path, host, text, callbacks=[bad])
+    )

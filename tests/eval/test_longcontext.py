@@ -1,0 +1,386 @@
+import http.server
+import json
+import threading
+import zipfile
+from dataclasses import replace
+from functools import partial
+
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+
+import runs
+import tam
+import tiny
+from eval import cli, evaluator
+from eval.longcontext import archives, longbench, metrics, recall, scrolls, suite
+from eval.longcontext.self_extend import self_extended
+from eval.scoring import generation
+from tam.hosts.context import usable_length
+
+RING = tam.TorusConfig(depth=1, lambda_distance=0)
+ON_THE_RING = ["--layers", "all", "--torus.depth", 1, "--torus.lambda_distance", 0]
+
+
+def write_jsonl(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+@pytest.fixture
+def bench(tmp_path):
+    folder = tmp_path / "bench"
+    for task in ("qasper", "samsum", "trec"):
+        records = [
+            {
+                "context": tiny.prose(200 * i + 10, i),
+                "input": "the ring token",
+                "answers": ["she"],
+                "all_classes": ["she"],
+            }
+            for i in range(3)
+        ]
+        write_jsonl(folder / f"{task}.jsonl", records)
+    for name, value in (("prompt", "The {context}\nAnswer {input} is"), ("maxlen", 6)):
+        (folder / f"dataset2{name}.json").write_text(
+            json.dumps(dict.fromkeys(longbench.TASKS, value))
+        )
+    return folder
+
+
+@pytest.fixture
+def scroll(tmp_path):
+    for task, about in scrolls.TASKS.items():
+        query = "she said\n\n" + (
+            " (A) a\n (B) b\n (C) c\n (D) the ring\n\n\n" if task == "quality" else ""
+        )
+        records = [
+            {
+                "id": name,
+                "pid": f"{name}_{i}",
+                "input": query * about.has_query + tiny.prose(300),
+                "output": f"ring {i}",
+            }
+            for i, name in enumerate("abca")
+        ]
+        write_jsonl(tmp_path / f"scrolls/{task}/validation.jsonl", records)
+    return tmp_path / "scrolls"
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """What the suites send to the model, as (text, tokens, stop tokens)."""
+    seen = []
+
+    def spy(model, batch, new_tokens, stop, **options):
+        seen.extend((tiny.tokenizer().decode(prompt), len(prompt), stop) for prompt in batch)
+        return generation.generate(model, batch, new_tokens, stop, **options)
+
+    monkeypatch.setattr(suite, "generate", spy)
+    return seen
+
+
+@pytest.mark.parametrize("host", tiny.HOSTS)
+def test_batched_generation_in_pieces_equals_plain_generation(monkeypatch, host):
+    monkeypatch.setattr(generation, "PIECE", 16)
+    model, batch = tiny.converted(host), [tiny.tokens(1, n, n) for n in (70, 9, 33)]
+    with torch.no_grad():
+        got = generation.generate(
+            model, [ids[0].tolist() for ids in batch], 12, {0}, min_new_tokens=12
+        )
+    options = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False, "pad_token_id": 0}
+    assert got == [model.generate(ids, **options)[0, -12:].tolist() for ids in batch]
+
+
+def test_generation_stops_but_not_before_its_least_length():
+    model, prompt = tiny.model(), [[5, 6, 7]]
+    (free,) = generation.generate(model, prompt, 6, set())
+    assert generation.generate(model, prompt, 6, {free[3]}) == [free[: free.index(free[3])]]
+    assert generation.generate(model, prompt, 6, {free[0]}, min_new_tokens=1)[0]
+
+
+def test_the_ring_is_the_host_within_its_context_and_generates_past_it():
+    host, ring, ids = tiny.model("phi"), tiny.converted("phi", config=RING), tiny.tokens(1, 300)
+    assert torch.equal(ring(ids[:, :128]).logits, host(ids[:, :128]).logits)
+    options = {"max_new_tokens": 5, "do_sample": False, "pad_token_id": 0}
+    assert torch.equal(
+        ring.generate(ids, prefill_chunk_size=64, **options),
+        ring.generate(ids, use_cache=False, **options),
+    )
+
+
+def test_self_extend_regroups_only_the_keys_beyond_its_window():
+    model, ids = tiny.model(num_hidden_layers=1), tiny.tokens(1, 300)
+    before, j = model(ids).logits, torch.arange(300)
+    offsets = torch.where(299 - j < 16, 299 - j, 299 // 4 - j // 4 + 16 - 16 // 4)
+    want = model(ids, torch.ones_like(ids), position_ids=100 - offsets[None]).logits[:, -1]
+    with torch.no_grad(), self_extended(model, group=4, window=16):
+        torch.testing.assert_close(model(ids).logits[:, -1], want, atol=1e-4, rtol=0)
+        assert usable_length(model) == (128 - 16 + 4) * 4
+        batch = [ids[0, :90].tolist(), ids[0, :41].tolist()]
+        assert generation.generate(model, batch, 5, set())[1:] == generation.generate(
+            model, batch[1:], 5, set()
+        )
+    assert torch.equal(model(ids).logits, before)
+
+
+@pytest.mark.parametrize(
+    ("metric", "prediction", "gold", "score"),
+    [
+        (metrics.token_f1, "The cat, sat!", "a cat ran", 0.5),
+        (metrics.exact_match, "Not mentioned.", "not  mentioned", 1),
+        (metrics.rouge_l, "The cat sat", "the cat sat", 2 / 3),
+        (metrics.chinese_f1, "北京，大学。", "北京", 2 / 3),
+        (metrics.number_match, "Paragraph 3, not 13 or 3", "Paragraph 3", 2 / 3),
+        (metrics.edit_similarity, "\n# no\nx = 12", "x = 1", 0.91),
+        (partial(metrics.classification, classes=["a", "b", "ab", "c"]), "ab", "ab", 0.5),
+    ],
+)
+def test_metrics(metric, prediction, gold, score):
+    assert metric(prediction, gold) == pytest.approx(score, abs=1e-6)
+
+
+def test_saved_predictions_give_the_published_scores(real_data, tmp_path):
+    folder = real_data / "longbench/scored/llama2-7b-chat-4k"
+    got = runs.evaluate("longbench", tmp_path, "--predictions", folder)["metrics"]
+    want = json.loads((folder / "result.json").read_text())
+    assert len(got) == 18
+    assert {task: round(score, 2) for task, score in got.items()} == {
+        task: want[task] for task in got
+    }
+
+
+def test_what_rouge_cannot_score_is_counted(tmp_path):
+    write_jsonl(tmp_path / "qmsum.jsonl", [{"pred": p, "answers": ["a b"]} for p in ("", "a b")])
+    result = runs.evaluate("longbench", tmp_path / "out", "--predictions", tmp_path)
+    assert result["metrics"] == {"qmsum": pytest.approx(50)}
+    assert result["details"]["tasks"]["qmsum"]["unscorable"] == 1
+
+
+def test_all_21_tasks_run_on_real_records(real_data, tmp_path):
+    model = tiny.save(tmp_path / "model", max_position_embeddings=4096, num_hidden_layers=1)
+    flags = [
+        "--model",
+        model,
+        "--data",
+        real_data / "longbench",
+        "--limit",
+        1,
+        "--max_new_tokens",
+        2,
+    ]
+    with pytest.warns(UserWarning, match="prompts were cut"):
+        scores = runs.evaluate("longbench", tmp_path, *flags)["metrics"]
+    assert scores.keys() >= {*longbench.TASKS, "overall_en", "overall_zh"}
+
+
+def test_the_overall_score_is_the_mean_of_six_categories(tmp_path):
+    for task in longbench.TASKS:
+        right = task in ("lcc", "qasper")
+        write_jsonl(
+            tmp_path / f"{task}.jsonl",
+            [{"pred": "7" if right else "x", "answers": ["7"], "all_classes": ["7"]}],
+        )
+    averages = runs.evaluate("longbench", tmp_path / "out", "--predictions", tmp_path)["details"][
+        "averages"
+    ]
+    assert averages["overall_en"] == pytest.approx((50 + 100 / 3) / 6)
+    assert averages["overall_zh"] == pytest.approx(50 / 6)
+
+
+def test_an_overlong_prompt_keeps_its_halves_unless_the_model_is_on_the_ring(
+    bench, host, tmp_path, prompts
+):
+    flags = ["--model", host, "--data", bench, "--tasks", "qasper"]
+    with pytest.warns(UserWarning, match="2 prompts were cut to fit 128"):
+        cut = runs.evaluate("longbench", tmp_path / "a", *flags)
+    whole = runs.evaluate("longbench", tmp_path / "b", *flags, *ON_THE_RING)
+    (short, tokens, _), (long, _, _) = prompts[0], prompts[3]
+    ids = tiny.tokenizer()(long).input_ids
+    assert tokens == 128 - 6
+    assert short == tiny.tokenizer().decode(ids[:61] + ids[-61:])
+    assert [r["details"]["tasks"]["qasper"]["prompts_cut"] for r in (cut, whole)] == [2, 0]
+    assert "overall_en" not in whole["metrics"]
+    again = runs.evaluate(
+        "longbench", tmp_path / "c", "--predictions", tmp_path / "b/longbench_predictions"
+    )
+    assert again["metrics"] == {"qasper": whole["metrics"]["qasper"]}
+
+
+def test_only_some_tasks_use_the_chat_template_and_samsum_stops_at_a_newline(bench, prompts):
+    tokenizer = tiny.chat_tokenizer()
+    evaluator("longbench", data=bench, limit=1).run(tiny.model(), tokenizer)
+    newline = tokenizer("\n").input_ids[0]
+    assert [("<user>" in text, newline in stop) for text, _, stop in prompts] == [
+        (True, False),
+        (False, False),
+        (False, True),
+    ]
+
+
+def test_all_7_scrolls_tasks_run_and_keep_their_query(scroll, host, tmp_path, prompts):
+    flags = ["--model", host, "--data", scroll, "--limit", 2, "--max_new_tokens", 3]
+    with pytest.warns(UserWarning, match="14 prompts were cut"):
+        result = runs.evaluate("scrolls", tmp_path, *flags)
+    assert result["metrics"]["overall"] == pytest.approx(
+        np.mean([result["metrics"][t] for t in scrolls.TASKS])
+    )
+    assert runs.samples("scrolls", tmp_path)[0]["answers"] == ["ring 0", "ring 3"]
+    assert sum(text.startswith("she said\n\n") for text, _, _ in prompts) == 10
+    assert sum("(D) the ring" in text for text, _, _ in prompts) == 2
+
+
+def test_scrolls_averages_each_rouge_before_the_geometric_mean(tmp_path):
+    rows = [{"pred": "a b c d", "answers": ["a b x y", "d c b a"]}, {"pred": "x", "answers": ["y"]}]
+    write_jsonl(tmp_path / "qmsum.jsonl", rows)
+    got = runs.evaluate("scrolls", tmp_path / "out", "--predictions", tmp_path)["metrics"]
+    assert got == {"qmsum": pytest.approx(100 * (1 / 2 * 1 / 6 * 1 / 4) ** (1 / 3))}
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A hub on this machine that serves `hub.files`, and counts the bytes that it sends."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            data = server.files.get(self.path.rpartition("/")[2])
+            if data is None:
+                return self.send_error(404)
+            first, _, last = (
+                self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
+            )
+            part = data[int(first) : int(last or len(data)) + 1]
+            self.send_response(206 if "Range" in self.headers else 200)
+            headers = {
+                "Content-Length": len(part),
+                "ETag": f'"{len(data)}"',
+                "X-Repo-Commit": "a" * 40,
+            }
+            for name, value in (headers | {"Accept-Ranges": "bytes"}).items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            if self.command == "GET":
+                server.sent += self.wfile.write(part)
+
+        do_GET = do_HEAD
+
+        def log_message(self, *_):
+            pass
+
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.files, server.sent, url = {}, 0, f"http://127.0.0.1:{server.server_port}"
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    constants = huggingface_hub.constants
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(
+        archives.hub, "cached_assets_path", lambda *parts: tmp_path.joinpath("assets", *parts)
+    )
+    monkeypatch.setattr(longbench, "cached_assets_path", archives.hub.cached_assets_path)
+    monkeypatch.setattr(longbench, "CONFIG_URL", url)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def zipped(path, members):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return path.read_bytes()
+
+
+def test_longbench_comes_from_the_hub_once(hub, bench, tmp_path):
+    hub.files = {path.name: path.read_bytes() for path in bench.glob("*.json")}
+    hub.files["data.zip"] = zipped(
+        tmp_path / "a.zip", {"data/qasper.jsonl": (bench / "qasper.jsonl").read_bytes()}
+    )
+    want = evaluator("longbench", tasks="qasper", data=bench).examples
+    assert evaluator("longbench", tasks="qasper").examples == want
+    hub.files.clear()
+    assert evaluator("longbench", tasks="qasper").examples == want
+
+
+def test_only_the_needed_member_of_a_large_archive_is_fetched(hub, scroll, tmp_path, monkeypatch):
+    monkeypatch.setattr(archives, "WHOLE_DOWNLOAD_BYTES", 2**20)
+    monkeypatch.setattr(archives, "BLOCK_BYTES", 2**16)
+    member = "narrative_qa/validation.jsonl"
+    members = {member: (scroll / member).read_bytes(), "narrative_qa/train.jsonl": bytes(2**23)}
+    hub.files["narrative_qa.zip"] = zipped(tmp_path / "a.zip", members)
+    assert (
+        evaluator("scrolls", tasks="narrative_qa").examples
+        == evaluator("scrolls", tasks="narrative_qa", data=scroll).examples
+    )
+    assert 0 < hub.sent < 2**20
+    with pytest.raises(tam.TamError, match="local copy with --data"):
+        evaluator("scrolls", tasks="qasper").prepare(None)
+
+
+def test_mistakes_are_named(bench, scroll, host, tmp_path, refusal):
+    def message(task, data, *flags):
+        return refusal(
+            cli.main, task, "--model", host, "--data", data, "--out", tmp_path / "out", *flags
+        )
+
+    assert "question would be cut off" in message("longbench", bench, "--max_length", 16)
+    assert "question would be cut off" in message(
+        "scrolls", scroll, "--tasks=quality", "--max_length", 110
+    )
+    assert "Did you mean qasper?" in message("longbench", bench, "--tasks", "qaspar")
+    assert "no file for lcc" in message("longbench", bench, "--tasks", "lcc,trec")
+    write_jsonl(
+        bench / "qasper.jsonl", [{"context": "a", "input": "b", "answers": ["c"]}, {"input": "b"}]
+    )
+    assert "qasper.jsonl, line 2: no field 'context'" in message("longbench", bench)
+    write_jsonl(
+        scroll / "qasper/validation.jsonl", [{"id": "a", "input": "q\n\nt", "output": None}]
+    )
+    assert "withheld" in message("scrolls", scroll)
+
+
+def test_the_copy_probe_plants_a_span_and_scores_its_last_28_tokens(text):
+    model, tokenizer = tiny.converted(config=replace(RING, period=64)), tiny.tokenizer()
+    task = evaluator(
+        "recall", probes="copy", data=text, lengths=[300], distances=[200], documents=1
+    )
+    filler = tokenizer(task.filler).input_ids
+    ids = torch.tensor(task._example(recall.Cell("copy", 300, 200), 0, filler, tokenizer)["ids"])[
+        None
+    ]
+    assert torch.equal(ids[0, 68:100], ids[0, 268:])
+    assert "\N{REPLACEMENT CHARACTER}" not in tokenizer.decode(ids[0, 268:])
+    want = model(ids, labels=ids.masked_fill(torch.arange(300) < 272, -100)).loss.item()
+    assert task.run(model, tokenizer).metrics["copy_loss"] == pytest.approx(want, 1e-5)
+
+
+def test_recall_covers_its_grid_and_credits_only_the_right_key(tmp_path, host, text, monkeypatch):
+    def reads_the_first_half(model, batch, *_):
+        seen = tiny.tokenizer().decode(batch[0][: len(batch[0]) // 2])
+        return [tiny.tokenizer()(seen.partition("The pass key is")[2][:6] or " 123").input_ids]
+
+    monkeypatch.setattr(recall, "generate", reads_the_first_half)
+    flags = [
+        "--model",
+        host,
+        "--data",
+        text,
+        "--lengths",
+        "300,400",
+        "--depths",
+        "0,1",
+        "--documents",
+        2,
+    ]
+    scores = runs.evaluate("recall", tmp_path, *flags, *ON_THE_RING)["metrics"]
+    assert (scores["passkey_accuracy_400_depth_0.0"], scores["passkey_accuracy_400_depth_1.0"]) == (
+        1,
+        0,
+    )
+    assert len(runs.samples("recall", tmp_path)) == 16
+    assert (tmp_path / "recall_copy.png").exists()
