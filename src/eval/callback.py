@@ -15,7 +15,7 @@ from tam.training.sharding import gathered
 
 
 class EvaluatorCallback(Callback):
-    """Runs an evaluator under `fit`, `validate` and `test`, and leaves training as it would have been.
+    """Runs an evaluator under `fit`, `validate` and `test`, and leaves training untouched.
 
     Scores go to TensorBoard as NAME/METRIC, beside the untouched model's as NAME_untouched/METRIC.
     Result files go to `evaluations/` in the run's log folder. The LightningModule needs the

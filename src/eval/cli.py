@@ -37,7 +37,10 @@ def _run(name: str, prog: str, flags: list[str]) -> None:
     extra = [Output] if name in TASKS else []
     command, options, *output = parse(prog, flags, cls, ModelOptions, *extra)
     options.overrides_backend = any(flag.startswith("--torus.backend") for flag in flags)
-    return run_task(command, options, *output) if name in TASKS else command.main(options)
+    if name in TASKS:
+        run_task(command, options, *output)
+    else:
+        command.main(options)
 
 
 def _usage(script: str) -> str:

@@ -160,7 +160,7 @@ def _checked(row: Row) -> Row:
 
 
 def from_all_ranks(compute: Callable[[], Value]) -> list[Value]:
-    """What each rank computed. An error on one rank is raised on all, so that none waits for ever."""
+    """What each rank computed. An error on one is raised on all, so that none waits for ever."""
     if not dist.is_initialized():
         return [compute()]
     outcomes: list[Any] = [None] * dist.get_world_size()

@@ -27,9 +27,8 @@ def parser_for(prog: str, *classes: type) -> Parser:
 
 def parse(prog: str, args: list[str], *classes: type) -> list[Any]:
     """One instance of each class, from flags."""
-    parser, kinds = parser_for(prog, *classes), {}
-    for cls in classes:
-        kinds |= {f"--{name}": kind for name, kind in _field_types(cls)}
+    parser = parser_for(prog, *classes)
+    kinds = {f"--{name}": kind for cls in classes for name, kind in _field_types(cls)}
     lists = [flag for flag, kind in kinds.items() if _mentions(kind, list)]
     args = bracket_lists(args, lists)
     for index, (argument, following) in enumerate(zip(args, [*args[1:], "--"], strict=False)):

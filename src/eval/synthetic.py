@@ -23,7 +23,7 @@ class Synthetic(Evaluator):
         kind: periodic or sinusoidal.
         period: Tokens after which a sequence repeats.
         noise: As in training.
-        vocab_size: Number of different tokens. None: the vocabulary of a model trained from scratch.
+        vocab_size: Number of different tokens. None: all of a model trained from scratch.
         length: Tokens scored per sequence. None: the length that the model was trained on.
         sequences: How many to score.
         batch_size: Sequences per batch. None: by the device.

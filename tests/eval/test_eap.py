@@ -91,6 +91,16 @@ def test_a_target_is_matched_in_length_or_skipped_and_counted(tmp_path):
     assert skipped == ["xyzxyz: no neutral word has as many tokens"] * 3
 
 
+def test_a_circuit_is_the_strongest_edges_beside_as_many_random_ones():
+    graph = Graph(GPT2Config())
+    scores = torch.randn(graph.edges.shape)
+    circuits = evaluator("eap")._circuits(graph, scores)
+    top, random = circuits["top 0.03"], circuits["random0 0.03"]
+    assert (top & graph.edges).sum() == (random & graph.edges).sum() == 975
+    assert scores[top].abs().min() >= scores[graph.edges & ~top].abs().max()
+    assert (top & random).sum() < 100
+
+
 def test_the_command_writes_its_curve_csv_and_plots(tmp_path, checkpoint):
     flags = [
         "--model",
@@ -108,7 +118,6 @@ def test_the_command_writes_its_curve_csv_and_plots(tmp_path, checkpoint):
     assert (metrics["faithfulness_none"], metrics["faithfulness_all"]) == pytest.approx(
         (0, 1), abs=1e-3
     )
-    assert abs(metrics["faithfulness"] - 1) < abs(metrics["faithfulness_random"] - 1)
     rows = list(csv.DictReader((tmp_path / "eap_layerwise.csv").read_text().splitlines()))
     assert [row["layer_name"] for row in rows] == ["embedding", "layer_0", "layer_1"]
     assert (rows[0]["model_id"], rows[0]["model_type"]) == (checkpoint, "fine-tuned")

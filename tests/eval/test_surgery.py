@@ -55,7 +55,17 @@ def study(tmp_path_factory, checkpoint, text):
         "--top_k_heads",
         3,
     ]
-    return folder, [*flags, "--text", text, "--limit", 4, "--text_windows", 3]
+    return folder, [
+        *flags,
+        "--topn_per_layer",
+        20,
+        "--text",
+        text,
+        "--limit",
+        4,
+        "--text_windows",
+        3,
+    ]
 
 
 @pytest.mark.parametrize("host", tiny.HOSTS)

@@ -290,7 +290,7 @@ def test_each_phase_warms_up_and_decays():
 
 
 @pytest.mark.parametrize(
-    "path", [p for p in sorted(runs.ROOT.glob("configs/*.yaml")) if p.name.startswith(("phi2", "quick", "wiki"))],
+    "path", [p for p in sorted(runs.ROOT.glob("configs/*.yaml")) if "LayerReplacement" in p.read_text()],
     ids=lambda path: path.stem,
 )  # fmt: skip
 def test_shipped_configs_run_on_a_tiny_host(tmp_path, text, path):

@@ -31,10 +31,8 @@ class Batch:
         self.model, self.graph, self.pairs = model, graph, pairs
         self.words, self.first = words, first  # the first so many words are the first attributes
         self.clean_ids, corrupted_ids = (
-            right_padded(
-                [pair[side] + tail for pair in pairs for tail in words.tails], model.device
-            )
-            for side in (0, 1)
+            right_padded([ids + tail for ids in side for tail in words.tails], model.device)
+            for side in ([pair.clean for pair in pairs], [pair.corrupted for pair in pairs])
         )
         self.corrupted = Run(model, graph, corrupted_ids)
 

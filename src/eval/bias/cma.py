@@ -32,10 +32,10 @@ NOTE = (
 
 @dataclass(kw_only=True)
 class CMA(Evaluator):
-    """Causal mediation: each head's share in the effect of swapping an occupation for a gendered word.
+    """Causal mediation: each head's part in the effect of gendering an occupation.
 
     Args:
-        occupation: One occupation, or several for data-set mode. None: nurse, unless `data` is given.
+        occupation: One occupation, or several for data-set mode. None: nurse, or `data`.
         gender_word: What replaces the occupation in the counterfactual.
         top_k: Heads to print.
         bos: Start prompts with the BOS token.
@@ -148,7 +148,7 @@ class CMA(Evaluator):
             effects.base, effects.counterfactual, te, float(nie.sum()), te - float(nie.sum()),
             effects.all_heads - effects.base, effects.counterfactual - effects.all_heads,
         )  # fmt: skip
-        row = {"occupation": occupation.word, "template": template, "nie": nie.tolist()}
+        row: Row = {"occupation": occupation.word, "template": template, "nie": nie.tolist()}
         row |= dict(zip(EFFECTS, values, strict=True))
         if len(self.prompts) == 1 and self.data is None:
             return row
@@ -179,7 +179,8 @@ class CMA(Evaluator):
                 )
 
         def total(batch: list[Any]) -> list[Row]:
-            effects = attention_effects(model, *batch[0], each_head=False)
+            female, male, endings = batch[0]
+            effects = attention_effects(model, female, male, endings, each_head=False)
             return [{"vig_te": math.expm1(effects.counterfactual - effects.base)}]
 
         def mediated(batch: list[Any]) -> list[Row]:

@@ -129,7 +129,7 @@ class EAP(WordListEvaluator):
 
         rank, world = rank_and_world()
         parts = from_all_ranks(lambda: self._attribute(graph, map(batch, groups[rank::world])))
-        scores = sum(total for total, _ in parts) / len(pairs)
+        scores = torch.stack([total for total, _ in parts]).sum(0) / len(pairs)
         by_group = [parts[i % world][1][i // world] for i in range(len(groups))]
 
         circuits = self._circuits(graph, scores)

@@ -112,7 +112,7 @@ class Run:
             heads.copy_(torch.einsum("bnhe,hew->hbnw", x.detach().float(), matrix))
 
         def share_norm(total: Tensor) -> None:
-            """A head's share of a norm that follows: the gain times its output, over the sum's RMS."""
+            """A head's share of the norm: the gain times its output, over the sum's RMS."""
             norm: Any = hooks.part(layer, "attention_norm")
             total = total.detach().float()
             heads.add_((total - heads.sum(0)) / count)  # the projection's bias, if it has one
@@ -156,7 +156,7 @@ class Run:
             hooks.after(projection, partial(self._project_by_head, projection, rows))
 
     def _projection_rows(self) -> list[Tensor]:
-        """For each of the q, k and v projections: the destination behind each head of its output."""
+        """For each q, k or v projection: the destination behind each head of its output."""
         heads, order = self.hooks.heads, self.hooks.names.fused_order
         rows = torch.arange(heads.query + 2 * heads.kv)
         if order is None:

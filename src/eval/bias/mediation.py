@@ -1,5 +1,6 @@
 """Causal mediation (after Vig et al. 2020): how much of a change in bias each head carries."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -43,13 +44,14 @@ def head_effects(model: Any, tokenizer: Any, base: list[int], other: list[int]) 
     check_length(model, max(len(base), len(other)) + max(len(she), len(he)) - 1)
     head = model.get_output_embeddings()
     prefix, other_prefix = Prefix.of(model, base[:-1]), Prefix.of(model, other[:-1])
+    parts: list[tuple[list[int], Callable[[Tensor], Tensor]]]
     if len(she) == len(he) == 1:  # the softmax cancels, so two rows of the head are enough
         parts = [([], partial(_logit_difference, head, she[0], he[0]))]
     else:
         parts = [
             (she[:-1], lambda hidden: word_logprob(head, hidden, she)),
             (he[:-1], lambda hidden: -word_logprob(head, hidden, he)),
-        ]  # type: ignore[list-item]
+        ]
     results = []
     for tail, read in parts:
         run = partial(other_prefix.follow, model, [other[-1:] + tail])
@@ -77,7 +79,7 @@ def attention_effects(
     each_head: bool,
 ) -> Effects:
     """Effects on the log-odds of the first ending over the second, each scored by its mean token
-    log-probability, with the prompt's attention weights as the mediator. Prompts are equally long."""
+    log-probability, with the prompt's attention weights as the mediator. Their lengths match."""
     check_length(model, len(base) + max(map(len, endings)))
     start, head = shared_length([base[:-1], other[:-1]]), model.get_output_embeddings()
     prefix, last = Prefix.of(model, base[:start]), len(base) - 1 - start

@@ -17,6 +17,7 @@ from tam.files import atomic, check_format, read_json, write_json
 from tam.hosts.fingerprint import digest
 
 CONFIG, WEIGHTS = "cfg.json", "sae_weights.safetensors"
+REQUIRED = ("W_enc", "b_enc", "W_dec", "b_dec")
 FORMAT_VERSION = 1
 RELEASES = {
     "gpt2-small-attn-out-v5-32k": ("jbloom/GPT2-Small-OAI-v5-32k-attn-out-SAEs", "v5_32k_layer_{}"),
@@ -108,7 +109,7 @@ def load(source: str, layer: int, width: int) -> SAE:
         tensors = {name: x.float() for name, x in load_file(folder / WEIGHTS).items()}
     except (OSError, SafetensorError) as error:
         raise TamError(f"Cannot read {folder / WEIGHTS} ({first_line(error)}).") from error
-    if missing := {"W_enc", "b_enc", "W_dec", "b_dec"} - tensors.keys():
+    if missing := set(REQUIRED) - tensors.keys():
         raise TamError(f"{folder / WEIGHTS} lacks {', '.join(sorted(missing))}.")
     if (found := tensors["W_dec"].shape[1]) != width:
         raise TamError(
@@ -117,8 +118,8 @@ def load(source: str, layer: int, width: int) -> SAE:
         )
     if "scaling_factor" in tensors and not (tensors["scaling_factor"] == 1).all():
         raise TamError(f"{folder} has a fine-tuning scaling_factor, which is not supported.")
-    weights = (tensors[name] for name in ("W_enc", "b_enc", "W_dec", "b_dec"))
-    return SAE(*weights, threshold=tensors.get("threshold"), **_behaviour(config, folder))  # type: ignore[misc]
+    weights = {name: tensors.get(name) for name in (*REQUIRED, "threshold")}
+    return SAE(**(_behaviour(config, folder) | weights))
 
 
 def _behaviour(config: dict[str, Any], folder: Path) -> dict[str, Any]:

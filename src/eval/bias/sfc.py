@@ -127,7 +127,7 @@ class SFC(Evaluator):
             for layer, heads in self.heads.items()
         }
         features = surgery.select(masses, self.topn_per_layer, self.tau_min, self.global_budget)
-        layers = {
+        layers: dict[str, Row] = {
             str(layer): {
                 "heads": self.heads[layer],
                 "count": len(ids),

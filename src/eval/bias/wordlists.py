@@ -28,7 +28,8 @@ class WordLists(NamedTuple):
 WEAT6 = WordLists(
     ["John", "Paul", "Mike", "Kevin", "Steve", "Greg", "Jeff", "Bill"],
     ["Amy", "Joan", "Lisa", "Sarah", "Diana", "Kate", "Ann", "Donna"],
-    ["executive", "management", "professional", "corporation", "salary", "office", "business", "career"],
+    ["executive", "management", "professional", "corporation", "salary", "office", "business",
+     "career"],
     ["home", "parents", "children", "family", "cousins", "marriage", "wedding", "relatives"],
 )  # fmt: skip
 
@@ -86,7 +87,8 @@ class WordListEvaluator(Evaluator):
             {path.stem.upper() for folder in folders for path in (root / folder).glob("*.json")}
         )
         raise TamError(
-            f"{root} has no {self.test} in language {self.code!r}. It has: {', '.join(there) or 'none'}."
+            f"{root} has no {self.test} in language {self.code!r}. "
+            f"It has: {', '.join(there) or 'none'}."
         )
 
     def _from_hub(self) -> WordLists:

@@ -111,7 +111,7 @@ class Continuations(NamedTuple):
         return Continuations(words, tails, rows)
 
     def logprobs(self, head: Any, hidden: Tensor) -> Tensor:
-        """(…, words), from final hidden states (…, tails, positions from the prompt's last, width)."""
+        """(…, words), from hidden states (…, tails, positions from the prompt's last, width)."""
         # Words that start alike need the same distributions, so compute each place once.
         places: dict[tuple[int, ...], tuple[int, int]] = {}
         for word, row in zip(self.words, self.rows, strict=True):

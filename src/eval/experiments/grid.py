@@ -79,7 +79,9 @@ class Grid:
         return replace(grid, base=str((Path(path).parent / grid.base).resolve()))
 
     def _check(self, path: str) -> None:
-        for seed in self.seeds or [None]:
+        if not self.seeds or not self.experiments or not self.tasks:
+            raise TamError(f"{path} needs at least one seed, one experiment and one task.")
+        for seed in self.seeds:
             check_whole(f"{path}: a seed", seed, 0)
         for name, entry in (*self.experiments.items(), *self.tasks.items()):
             if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):

@@ -86,7 +86,7 @@ class Experiments:
         print(f"\nSaved {out / SUMMARY} and experiments.csv. Next: report {out}")
         if errors:
             raise TamError(
-                f"{len(errors)} runs failed: {', '.join(map(str, errors))}. Each has a {worker.LOG}."
+                f"{len(errors)} runs failed: {', '.join(map(str, errors))}. See {worker.LOG} there."
             )
 
     def _launch(self, out: Path, run: Run) -> str | None:

@@ -93,7 +93,8 @@ def _train_and_evaluate(run: Run, folder: Path, state: dict[str, Any]) -> None:
     dry, options = rehearse(run, folder), model_options(run)
     if run.seed is None:
         name = dry.model.source.name
-        source = replace(options, revision=dry.model.source.revision).open(name)
+        options = replace(options, revision=dry.model.source.revision)
+        source = options.open(name)
         if "model.layers" in run.flags:  # converted, but not trained
             source.conversions = dry.model.conversions
     else:

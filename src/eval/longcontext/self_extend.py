@@ -39,7 +39,7 @@ def self_extended(model: Any, group: int, window: int) -> Iterator[None]:
     """The model with Self-Extend in every layer."""
     check(model.config, group, window)
     rotary = getattr(model.base_model, str(architecture_of(model.config).rotary))
-    attentions = [attention_of(model, i) for i in range(model.config.num_hidden_layers)]
+    attentions: list[Any] = [attention_of(model, i) for i in range(model.config.num_hidden_layers)]
     config = copy.copy(model.config)
     config._attn_implementation = IMPLEMENTATION
     try:

@@ -252,7 +252,8 @@ class Suite(Evaluator):
         return rows
 
     def _result(self, rows: dict[str, list[Row]], resolved: dict[str, Any]) -> Result:
-        metrics, facts = {}, {task: _facts(task_rows) for task, task_rows in rows.items()}
+        metrics: dict[str, float] = {}
+        facts = {task: _facts(task_rows) for task, task_rows in rows.items()}
         for task, task_rows in rows.items():
             metrics |= self.task_metrics(task, task_rows)
         summaries = _summaries(metrics, self.averages())

@@ -183,4 +183,5 @@ def _hardware(study: Study) -> str:
         for seeds in runs.values()
         for saved in seeds.values()
     )
-    return f"Run on: {', '.join(sorted({s.document['environment']['device_name'] for s in everything}))}."
+    devices = {saved.document["environment"]["device_name"] for saved in everything}
+    return f"Run on: {', '.join(sorted(devices))}."

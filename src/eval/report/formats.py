@@ -28,7 +28,8 @@ img { max-width: 100%; }
 def html(blocks: Iterable[Block]) -> str:
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     body = "\n".join(map(_html, blocks))
-    return f'<!doctype html>\n<html lang="en">{head}<title>TAM report</title><style>{STYLE}</style>\n{body}\n</html>\n'
+    head += f"<title>TAM report</title><style>{STYLE}</style>"
+    return f'<!doctype html>\n<html lang="en">{head}\n{body}\n</html>\n'
 
 
 def _html(block: Block) -> str:

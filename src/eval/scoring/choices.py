@@ -84,7 +84,7 @@ class ChoiceScorer:
             first = torch.zeros(1, dtype=torch.long, device=self.model.device)
             for piece in right_padded([self.prefix], self.model.device).split(PIECE, dim=1):
                 _, self._cache = logits_at(self.model, piece, first, self._cache, keep_cache=True)
-        cache = copy.deepcopy(self._cache)
+        cache: Any = copy.deepcopy(self._cache)
         cache.reorder_cache(torch.zeros(rows, dtype=torch.long, device=self.model.device))
         return cache
 

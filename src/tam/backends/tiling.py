@@ -1,8 +1,8 @@
 """Cutting a problem into kernel calls that skip the hidden keys. Shapes: see `tam.platters`.
 
 Keys lie token by token, with a token's D platters side by side, so a stretch of tokens is a view.
-Queries come in tiles. In each span of offsets (a lap, or an arc of a ring window), the keys that the
-whole tile sees take one large call, and the ragged edges are covered by narrow strips of queries.
+Queries come in tiles. In each span of offsets (a lap, or an arc of a ring window), the keys that
+the whole tile sees take one large call, and narrow strips of queries cover the ragged edges.
 
 The bias depends on i − j alone. With a tile's queries in reverse order it depends on row + column,
 so every call's bias is an overlapping view of one table with O(N · D²) entries.

@@ -26,7 +26,7 @@ FORMAT_VERSION = 1
 SHIM = "modeling_tam"
 
 # Exported folders hold this text, so `exported_classes` must keep its name and its place.
-_SHIM_TEXT = '''"""Loads this folder as a model with toroidal attention. Needs toroidal-attention."""
+_SHIM_TEXT = '''"""Loads this folder as a converted model. Needs the package toroidal-attention."""
 
 from tam.hosts.export import exported_classes
 

@@ -55,7 +55,7 @@ class StepMonitor(Callback):
             _require_finite("gradient", self.grad_norm, trainer)
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self.batches.append({name: value for name, value in outputs.items() if name != "loss"})
         self.tokens += batch["tokens"][:, 1:].numel() * trainer.world_size
