@@ -22,7 +22,6 @@ checkpoint:
   every_n_steps: 250 # each is 10 GB
 trainer:
   devices: 4
-  strategy:
-    class_path: tam.training.FSDP2Strategy
+  strategy: fsdp2
   precision: bf16-mixed
   val_check_interval: 200

@@ -133,6 +133,7 @@ def test_a_model_folder_without_a_tokenizer(perplexity, tmp_path):
         ('--model.per_layer {"1":{"deep":2}}', "not 'deep'"),
         ("--model.transfer_steps 0 --model.lm_steps 0", "both 0"),
         ("--trainer.precision bf16-true", "float32"),
+        ("--trainer.strategy dpp", "invalid strategy name"),
         ("--ckpt_path last", "last.ckpt does not exist"),
         ("--trainer.most_steps 3", "most_steps"),
         ("--config none.yaml", "none.yaml does not exist"),

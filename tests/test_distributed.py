@@ -8,7 +8,6 @@ import torch
 import runs
 import tam
 
-STRATEGIES = {"ddp": "ddp", "fsdp2": "tam.training.FSDP2Strategy"}
 TAGS = (
     "train/transfer_loss", "train/lm_loss", "train/grad_norm", "val/loss", "mmlu/accuracy",
     "perplexity/loss", "perplexity/tokens", "perplexity_untouched/loss", "eap/faithfulness",
@@ -38,11 +37,11 @@ def alone(config, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 def test_two_processes_match_one_also_when_resumed(config, alone, tmp_path, strategy):
     flags = [
         "--trainer.devices=2",
-        f"--trainer.strategy={STRATEGIES[strategy]}",
+        f"--trainer.strategy={strategy}",
         "--data.batch_size=2",
     ]
     for more in ("--trainer.max_steps=4", "--ckpt_path=last"):

@@ -290,9 +290,10 @@ def test_each_phase_warms_up_and_decays():
 
 
 @pytest.mark.parametrize(
-    "path", [p for p in sorted(runs.ROOT.glob("configs/*.yaml")) if "LayerReplacement" in p.read_text()],
+    "path",
+    [p for p in sorted(runs.ROOT.glob("configs/*")) if "LayerReplacement" in p.read_text()],
     ids=lambda path: path.stem,
-)  # fmt: skip
+)
 def test_shipped_configs_run_on_a_tiny_host(tmp_path, text, path):
     host = tiny.save(tmp_path / "host", "phi", num_hidden_layers=4)
     flags = [

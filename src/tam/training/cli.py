@@ -15,12 +15,14 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar as AnyProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from tam.commandline import bracket_lists, parser_error, quiet_libraries, read_yaml, short_errors
-from tam.errors import TamError
+from tam.errors import TamError, first_line
 from tam.hosts.checkpoint import read_checkpoint
 from tam.training.checkpoints import LAST, LastCheckpoint
 from tam.training.monitor import ProgressBar, tensorboards
+from tam.training.sharding import FSDP2Strategy
 from tam.training.summary import closing_lines
 
 TRAINER_DEFAULTS = {
@@ -93,7 +95,12 @@ class TrainCLI(LightningCLI):
             kwargs["logger"] = TensorBoardLogger(
                 trainer.default_root_dir, "tensorboard", default_hp_metric=False
             )
-        return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+        if trainer.strategy == "fsdp2":
+            kwargs["strategy"] = FSDP2Strategy()
+        try:
+            return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+        except (MisconfigurationException, ValueError) as error:
+            raise TamError(f"trainer: {first_line(error)}.") from error
 
     def after_fit(self) -> None:
         if self.trainer.is_global_zero:
