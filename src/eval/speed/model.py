@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from eval.base import Evaluator, Result
-from eval.journal import Journal, digest_of
+from eval.journal import Journal, Row, digest_of
 from eval.scoring.reading import logits_at
 from eval.speed.measure import seconds
 from tam.hosts.architectures import architecture_of, attention_of, blocks_of
@@ -58,14 +58,10 @@ class Speed(Evaluator):
             {"ordinary_": lambda: _ordinary(model)} if tori(model) else {}
         )
 
-        rows = []
-        for turn in range(1 + min(self.repeats, self.limit or self.repeats)):
-            row: dict[str, Any] = {"id": str(turn)}
-            for prefix, context in contenders.items():
-                with context():
-                    row |= {prefix + name: rate for name, rate in self._turn(model, ids).items()}
-            rows.append(row)
-        rows = rows[1:]
+        turns = range(1 + min(self.repeats, self.limit or self.repeats))
+        rows: list[Row] = [
+            {"id": str(turn), **self._turn(model, ids, contenders)} for turn in turns
+        ][1:]
 
         series = {name: [row[name] for row in rows] for name in rows[0] if name != "id"}
         for phase in ("prefill", "decode") if tori(model) else ():
@@ -81,21 +77,31 @@ class Speed(Evaluator):
             metrics=metrics, n=len(rows), data=data, resolved={"length": length}, samples=rows
         )
 
-    def _turn(self, model: Any, ids: torch.Tensor) -> dict[str, float]:
-        state: dict[str, Any] = {"ids": ids, "cache": None}
+    def _turn(self, model: Any, ids: torch.Tensor, contenders: dict[str, Any]) -> Row:
+        """The contenders alternate at every token, so that a drifting machine slows both alike."""
+        generations = {prefix: _steps(model, ids) for prefix in contenders}
+        times: dict[str, list[float]] = {prefix: [] for prefix in contenders}
+        for _ in range(1 + self.new_tokens):
+            for prefix, context in contenders.items():
+                with context():
+                    times[prefix].append(seconds(generations[prefix].__next__, model.device))
+        rates = {}
+        for prefix, (prefill, *decode) in times.items():
+            rates[f"{prefix}prefill_tokens_per_sec"] = ids.numel() / prefill
+            rates[f"{prefix}decode_tokens_per_sec"] = len(ids) * len(decode) / sum(decode)
+        return rates
 
-        def step() -> None:
-            last = torch.tensor([state["ids"].shape[1] - 1], device=ids.device)
-            logits, cache = logits_at(model, state["ids"], last, state["cache"], keep_cache=True)
-            following = logits.argmax(-1)
-            if cache is None:  # a model without a cache reads everything again
-                following = torch.cat([state["ids"], following], dim=1)
-            state.update(ids=following, cache=cache)
 
-        return {
-            "prefill_tokens_per_sec": ids.numel() / seconds(step, model.device),
-            "decode_tokens_per_sec": len(ids) / seconds(step, model.device, self.new_tokens),
-        }
+def _steps(model: Any, ids: torch.Tensor) -> Iterator[None]:
+    """Reads the prompt at the first step, and one new token at each later one."""
+    cache = None
+    while True:
+        last = torch.tensor([ids.shape[1] - 1], device=ids.device)
+        logits, cache = logits_at(model, ids, last, cache, keep_cache=True)
+        following = logits.argmax(-1)
+        # A model without a cache reads everything again.
+        ids = torch.cat([ids, following], dim=1) if cache is None else following
+        yield
 
 
 @contextmanager
