@@ -40,10 +40,10 @@ def sizes(problem: Problem) -> tuple[int, int]:
         affordable = 2**27 // (batch * per_pair * max(reach, 1024))
         size = max(64, min(1024, affordable // 64 * 64))
         return size, size
-    narrow, wide = (64, 192) if per_pair == 1 else (32, 64)  # one platter has less work per call
+    narrow, wide = (64, 256) if per_pair == 1 else (32, 64)  # one platter has less work per call
     strip = narrow if reach < 512 else wide
     builds_a_large_bias = problem.mask is not None and per_pair > 1
-    return strip if builds_a_large_bias else CPU_TILE, strip
+    return strip if builds_a_large_bias else max(CPU_TILE, 4 * strip), strip
 
 
 class Tiling:

@@ -50,6 +50,10 @@ class FSDP2Strategy(ModelParallelStrategy):
             timeout=timedelta(minutes=timeout_minutes),
         )
 
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return True  # the parent restores it inside `load_checkpoint`, which ours only reads
+
     def setup_environment(self) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes
         super().setup_environment()
