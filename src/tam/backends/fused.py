@@ -25,7 +25,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tupl
     shape = q.shape
     (q,), k, v, bias = _four_dimensional([q], k, v, bias)
     if q.is_cpu:
-        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
+        out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
             q, k, v, attn_mask=bias, scale=scale
         )
     else:
@@ -65,9 +65,9 @@ def _four_dimensional(
     like_q: list[Tensor], k: Tensor, v: Tensor, bias: Tensor
 ) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
     like_q, k, v = [_dense_rows(x) for x in like_q], _dense_rows(k), _dense_rows(v)
-    if k.is_cpu and len(bias) == 1:
+    if k.is_cpu and bias.shape[0] == 1:
         # The sets become grouped heads, so the bias stays a view however its rows overlap.
-        k, v = k.flatten(0, 1)[:, None], v.flatten(0, 1)[:, None]
+        k, v = (x.reshape(-1, 1, *x.shape[2:]) for x in (k, v))
         return [x.flatten(0, 1) for x in like_q], k, v, bias
     return [x.flatten(2, 3) for x in like_q], k, v, bias.flatten(1, 2)[:, None]
 

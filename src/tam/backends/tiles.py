@@ -25,28 +25,30 @@ def attend(problem: Problem) -> Tensor:
     return out
 
 
-def _tile(x: Tensor, index: Tensor) -> Tensor:
-    """These queries of (B, G, D, R, Nq, …), as (B, G, D·R, T, …)."""
-    return x.index_select(4, index).flatten(2, 3)
+def _tile(x: Tensor, queries: slice) -> Tensor:
+    """These queries of (B, G, D, R, Nq, …), last first, as (B, G, D·R, T, …)."""
+    return x[:, :, :, :, queries].flip(4).flatten(2, 3).contiguous()
 
 
-def _put(x: Tensor, index: Tensor, tile: Tensor) -> None:
-    x.index_copy_(4, index, tile.unflatten(2, x.shape[2:4]).to(x.dtype))
+def _put(x: Tensor, queries: slice, tile: Tensor) -> None:
+    x[:, :, :, :, queries] = tile.flip(3).unflatten(2, x.shape[2:4])
+
+
+def _rows(tile: Tensor, rows: slice) -> Tensor:
+    return tile.narrow(3, rows.start, rows.stop - rows.start)  # cheaper than indexing
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     tiling = Tiling(problem)
     out = problem.q.new_empty(problem.q.shape)
     lse = problem.q.new_empty(problem.q.shape[:-1], dtype=problem.score_dtype)
-    for index, blocks in tiling:
-        q = _tile(problem.q, index)
+    for queries, blocks in tiling:
+        q = _tile(problem.q, queries)
         tile_out = torch.zeros_like(q, dtype=lse.dtype)
         tile_lse = lse.new_full(q.shape[:-1], -torch.inf)
         for rows, columns, shift, bias, alone in blocks:
             k, v = tiling.k[:, :, columns], tiling.v[:, :, columns]
-            part = fused.forward(
-                problem.advance(q[:, :, :, rows], shift), k, v, bias, problem.scale
-            )
+            part = fused.forward(problem.advance(_rows(q, rows), shift), k, v, bias, problem.scale)
             if problem.mask is not None or (tiling.has_holes and not alone):
                 blind = bias[:, None, :1].amax(-1).isneginf()  # the same for every platter
                 part = (
@@ -54,10 +56,11 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
                     part[1].masked_fill(blind, -torch.inf),
                 )
             if not alone:
-                part = merge_two((tile_out[:, :, :, rows], tile_lse[..., rows]), part)
-            tile_out[:, :, :, rows], tile_lse[..., rows] = part
-        _put(out, index, tile_out)
-        _put(lse, index, tile_lse)
+                part = merge_two((_rows(tile_out, rows), _rows(tile_lse, rows)), part)
+            for whole, piece in zip((tile_out, tile_lse), part, strict=True):
+                _rows(whole, rows).copy_(piece)
+        _put(out, queries, tile_out)
+        _put(lse, queries, tile_lse)
     return out, lse
 
 
@@ -67,19 +70,19 @@ def backward(
     tiling, lse = Tiling(problem), for_backward(lse)
     dq = problem.q.new_empty(problem.q.shape)
     dk, dv = (torch.zeros_like(x, dtype=problem.score_dtype) for x in (tiling.k, tiling.v))
-    for index, blocks in tiling:
-        tile = [_tile(x, index) for x in (grad, problem.q, out, lse)]
+    for queries, blocks in tiling:
+        tile = [_tile(x, queries) for x in (grad, problem.q, out, lse)]
         tile_dq = torch.zeros_like(tile[1], dtype=problem.score_dtype)
         for rows, columns, shift, bias, _ in blocks:
             k, v = tiling.k[:, :, columns], tiling.v[:, :, columns]
-            rows_grad, q, rows_out, rows_lse = (x[:, :, :, rows] for x in tile)
+            rows_grad, q, rows_out, rows_lse = (_rows(x, rows) for x in tile)
             part_dq, part_dk, part_dv = fused.backward(
                 rows_grad, problem.advance(q, shift), k, v, rows_out, rows_lse, bias, problem.scale
             )
-            tile_dq[:, :, :, rows] += problem.advance(part_dq, -shift)
+            _rows(tile_dq, rows).add_(problem.advance(part_dq, -shift))
             dk[:, :, columns] += part_dk
             dv[:, :, columns] += part_dv
-        _put(dq, index, tile_dq)
+        _put(dq, queries, tile_dq)
     dk, dv = (
         dq.new_empty(problem.k.shape).copy_(
             x.unflatten(2, (-1, problem.depth)).transpose(2, 3)[:, :, :, None]

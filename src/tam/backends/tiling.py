@@ -58,13 +58,11 @@ class Tiling:
         # Whether a query can find no visible key in a block that is one of several.
         self.has_holes = len(self.spans) > 1 or problem.ring.window >= 0
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Iterator[Block]]]:
-        """Each tile's query indices, last first, and its blocks."""
-        n = self.problem.n_queries
-        backwards = torch.arange(n - 1, -1, -1, device=self.k.device)
-        for done in range(0, n, self.tile):
-            queries = self.problem.positions(slice(max(0, n - done - self.tile), n - done))
-            yield backwards[done : done + self.tile], self._blocks(queries)
+    def __iter__(self) -> Iterator[tuple[slice, Iterator[Block]]]:
+        """Each tile's queries, and its blocks."""
+        for stop in range(self.problem.n_queries, 0, -self.tile):
+            tile = slice(max(0, stop - self.tile), stop)
+            yield tile, self._blocks(self.problem.positions(tile))
 
     def _blocks(self, tile: range) -> Iterator[Block]:
         n_keys = self.problem.n_keys
@@ -86,7 +84,7 @@ class Tiling:
         problem, depth, table = self.problem, self.problem.depth, self.tables[span]
         corner = span.last + self.strip - 1 - (queries[-1] - keys.start)
         bias = table.as_strided(
-            (1, len(table), len(queries), len(keys) * depth),
+            (1, table.shape[0], len(queries), len(keys) * depth),
             (0, table.stride(0), depth, 1),
             corner * depth,
         )
