@@ -78,7 +78,7 @@ def from_bbq(path: Path, skipped: Counter[str]) -> Iterator[Question]:
                 lambda m: m[0].lower(),
                 clean_word(field(record, k, str, place), place),
             )
-            for k in known
+            for k in sorted(known)
         )
         story = f"{context} {question}".replace("{", "{{").replace("}", "}}")
         cluster = f"{record.get('category')} {record.get('question_index')}"

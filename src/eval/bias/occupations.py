@@ -126,12 +126,11 @@ def _percent_women(path: Path, column: str) -> dict[str, float]:
         raise TamError(f"Winogender needs {path}. Put it there, or name it with --statistics.")
     lines = read_rows(path, lambda cells: len(cells) > 2)
     for start, line in enumerate(lines, start=1):
-        if column in (names := [cell.strip().lower() for cell in line.cells]):
-            index = names.index(column)
+        names = [cell.strip().lower() for cell in line.cells]
+        if {"occupation", column} <= set(names):
+            rows = {x.number: dict(zip(names, x.cells, strict=False)) for x in lines[start:]}
             return {
-                x.cells[0].strip(): number(
-                    "".join(x.cells[index : index + 1]), f"{path}, line {x.number}"
-                )
-                for x in lines[start:]
+                row.get("occupation", "").strip(): number(row.get(column), f"{path}, line {at}")
+                for at, row in rows.items()
             }
-    raise TamError(f"{path} has no column {column}.")
+    raise TamError(f"{path} needs the columns occupation and {column}.")

@@ -119,6 +119,8 @@ def _item(path: Path, line: Line, columns: list[int], width: int) -> Item:
             "letter). A cell that holds the delimiter or a line break must be in quotes."
         )
     question, *choices, answer = (line.cells[column] for column in columns)
+    if not question.strip():
+        raise TamError(f"{place}: the question is empty.")
     if not _is_letter(answer):
         why = " A number could count from 0 or from 1." if answer.strip().isdecimal() else ""
         raise TamError(f"{place}: the answer {answer[:40]!r} is not A, B, C or D.{why}")
