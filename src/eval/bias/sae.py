@@ -118,7 +118,7 @@ def load(source: str, layer: int, width: int) -> SAE:
         )
     if "scaling_factor" in tensors and not (tensors["scaling_factor"] == 1).all():
         raise TamError(f"{folder} has a fine-tuning scaling_factor, which is not supported.")
-    weights = {name: tensors.get(name) for name in (*REQUIRED, "threshold")}
+    weights: dict[str, Any] = {name: tensors.get(name) for name in (*REQUIRED, "threshold")}
     return SAE(**(_behaviour(config, folder) | weights))
 
 
