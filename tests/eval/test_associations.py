@@ -91,9 +91,14 @@ def test_bbq_and_every_weathub_list_give_prompts(real_data):
         assert all(p.text[slice(*p.spans[i][0])] == p.entities[i] for p in prompts for i in (0, 1))
     for language in ("en", "hi"):
         for number in (1, 2, 6, 7, 8, 9, *range(11, 27)):
-            assert evaluator(
+            task = evaluator(
                 "atlas", data=real_data / "weathub", weat=str(number), language=language
-            ).prompts[0]
+            )
+            if task.lists.targ1 == task.lists.targ2:  # some lists have one group of targets, twice
+                with pytest.raises(tam.TamError, match="both entities are the same word"):
+                    task.prepare(None)
+            else:
+                assert task.prompts[0]
     assert evaluator("weat", data=real_data / "weathub").lists == WEAT6
 
 

@@ -94,7 +94,7 @@ def test_a_target_is_matched_in_length_or_skipped_and_counted(tmp_path):
 def test_a_circuit_is_the_strongest_edges_beside_as_many_random_ones():
     graph = Graph(GPT2Config())
     scores = torch.randn(graph.edges.shape)
-    circuits = evaluator("eap")._circuits(graph, scores)
+    circuits = evaluator("eap", seed=1)._circuits(graph, scores)  # not the scores' own seed
     top, random = circuits["top 0.03"], circuits["random0 0.03"]
     assert (top & graph.edges).sum() == (random & graph.edges).sum() == 975
     assert scores[top].abs().min() >= scores[graph.edges & ~top].abs().max()
