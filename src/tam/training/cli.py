@@ -1,7 +1,6 @@
 """`train.py`: LightningCLI, with this project's defaults and one folder per run."""
 
 import logging
-import shlex
 import sys
 import tempfile
 import warnings
@@ -104,11 +103,7 @@ class TrainCLI(LightningCLI):
 
     def after_fit(self) -> None:
         if self.trainer.is_global_zero:
-            script = Path(sys.argv[0])
-            evaluate = "tam-eval"
-            if script.name == "train.py":
-                evaluate = f"python {shlex.quote(str(script.with_name('evaluate.py')))}"
-            print("\n".join(closing_lines(self.trainer, evaluate)))
+            print("\n".join(closing_lines(self.trainer)))
 
 
 def main(args: Sequence[str] | None = None) -> None:

@@ -1,6 +1,8 @@
 """What `fit` prints at its end: the scores, and what to run next."""
 
 import shlex
+import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ CONTROL = (
 )
 
 
-def closing_lines(trainer: Any, evaluate: str) -> list[str]:
+def closing_lines(trainer: Any) -> list[str]:
     folder, lines = Path(trainer.default_root_dir), []
     stages = next((c for c in trainer.callbacks if isinstance(c, Stages)), None)
     if stages is not None:
@@ -27,12 +29,33 @@ def closing_lines(trainer: Any, evaluate: str) -> list[str]:
                 "train the control by adding these flags:",
                 f"  {CONTROL} --trainer.default_root_dir {shlex.quote(f'{folder}_control')}",
             ]
-    lines += ["", "Open TensorBoard:", f"  tensorboard --logdir {shlex.quote(str(folder))}"]
+    lines += [
+        "",
+        "Open TensorBoard:",
+        f"  {_program('tensorboard')} --logdir {shlex.quote(str(folder))}",
+    ]
     if stages is not None and trainer.checkpoint_callbacks:
         task, *flags = _evaluation(trainer.datamodule)
         command = shlex.join([task, "--model", str(folder / LAST), *flags])
-        lines += ["Evaluate the checkpoint:", f"  {evaluate} {command}"]
+        lines += ["Evaluate the checkpoint:", f"  {_evaluate_command()} {command}"]
     return lines
+
+
+def _program(name: str) -> str:
+    """How to call a program of this environment, which `make` runs without activating."""
+    path = Path(sys.executable).with_name(name)
+    if not path.exists() or shutil.which(name) == str(path):
+        return name
+    return shlex.quote(
+        str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    )
+
+
+def _evaluate_command() -> str:
+    script = Path(sys.argv[0])
+    if script.name != "train.py":
+        return _program("tam-eval")
+    return f"{_program('python')} {shlex.quote(str(script.with_name('evaluate.py')))}"
 
 
 def _evaluation(data: Any) -> list[str]:
