@@ -26,6 +26,7 @@ from tam.errors import TamError
 from tam.files import check_format, read_json, read_jsonl, write_json, write_text
 from tam.hosts.fingerprint import digest
 from tam.hosts.replace import conversions, to_primitives
+from tam.hosts.scratch import ToroidalLM
 
 FORMAT_VERSION = 1
 COSMETIC = ("verbose",)  # settings that cannot change a row
@@ -33,11 +34,12 @@ COSMETIC = ("verbose",)  # settings that cannot change a row
 
 def describe(model: Any, source: str, *, tuned: bool, **more: Any) -> dict[str, Any]:
     """The `model` entry of a result file."""
+    layers = model.torus_settings() if isinstance(model, ToroidalLM) else conversions(model)
     return {
         "source": source,
-        "type": "fine-tuned" if tuned or conversions(model) else "base",
+        "type": "fine-tuned" if tuned or layers else "base",
         "revision": getattr(model.config, "_commit_hash", None),
-        "layers": to_primitives(conversions(model)),
+        "layers": to_primitives(layers),
         "dtype": str(model.get_input_embeddings().weight.dtype).removeprefix("torch."),
         **more,
     }

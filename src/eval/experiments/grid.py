@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,10 @@ SUMMARY = "experiments.json"
 
 Settings = dict[str, Any]
 LENGTHS = ("window_size", "period", "collar")  # the torus settings that --quick scales
+
+
+def command_for(config: str, quick: bool) -> str:
+    return f"python evaluate.py experiments --config {shlex.quote(config)}{' --quick' * quick}"
 
 
 @dataclass(frozen=True, kw_only=True)

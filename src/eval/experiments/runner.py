@@ -15,7 +15,7 @@ import torch
 from eval.base import Table
 from eval.display import printable, show
 from eval.experiments import worker
-from eval.experiments.grid import FORMAT_VERSION, SUMMARY, Grid, Run
+from eval.experiments.grid import FORMAT_VERSION, SUMMARY, Grid, Run, command_for
 from eval.registry import class_of
 from eval.results import read_results
 from eval.tabular import to_csv
@@ -76,7 +76,7 @@ class Experiments:
                 pool.shutdown(wait=False, cancel_futures=True)
         errors = {run.folder: error for run, error in zip(waiting, outcomes, strict=True) if error}
         entries = [_entry(run, out, errors.get(run.folder)) for run in runs]
-        _write(grid, entries, out)
+        _write(grid, command_for(self.config, self.quick), entries, out)
         if self.wandb is not None:
             done_now = {str(run.folder) for run in waiting if run.folder not in errors}
             _log_to_wandb(
@@ -149,8 +149,9 @@ def _entry(run: Run, out: Path, error: str | None) -> dict[str, Any]:
     }
 
 
-def _write(grid: Grid, entries: list[dict[str, Any]], out: Path) -> None:
+def _write(grid: Grid, command: str, entries: list[dict[str, Any]], out: Path) -> None:
     about = {name: getattr(grid, name) for name in ("title", "description", "contrasts")}
+    about["command"] = command
     write_json(out / SUMMARY, {"format_version": FORMAT_VERSION, **about, "runs": entries})
     rows = [
         (entry["experiment"], entry["seed"], label, name, value)

@@ -5,9 +5,11 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from eval.experiments.grid import Grid
 from eval.plots import save_figure
 from eval.report import formats
-from eval.report.content import Picture, blocks
+from eval.report.blocks import Picture
+from eval.report.content import blocks
 from eval.report.study import read_studies
 from tam.errors import TamError
 from tam.files import write_text
@@ -22,21 +24,22 @@ class Report:
         out: Folder for report.html. None: the first of `folders`.
         markdown: The Markdown file. None: report.md in `out`.
         figures: Folder for its pictures. None: `figures` beside it.
+        planned: Experiments files that have not been run. The report gives only their commands.
     """
 
     folders: list[str] = field(default_factory=list)
     out: str | None = None
     markdown: str | None = None
     figures: str | None = None
+    planned: list[str] = field(default_factory=list)
 
     positional = "folders"
 
     def main(self) -> None:
         if not self.folders:
             raise TamError("report needs a folder of results: report DIR.")
-        content = list(
-            blocks([study for folder in self.folders for study in read_studies(Path(folder))])
-        )
+        studies = [study for folder in self.folders for study in read_studies(Path(folder))]
+        content = list(blocks(studies, {path: Grid.read(path, False) for path in self.planned}))
         out = Path(self.out or self.folders[0])
         markdown = Path(self.markdown or out / "report.md")
         figures = Path(self.figures or markdown.parent / "figures")

@@ -1,162 +1,73 @@
-"""What a report says, as blocks that either format can render."""
+"""What a report says: the verdict, then each study's scores beside its baselines."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from eval import plots
 from eval.base import Table
 from eval.display import cell
-from eval.registry import TASKS, class_of
-from eval.report.estimates import LOGARITHMS, Estimate, change, level, verdict
-from eval.report.study import CONTROL, UNTOUCHED, Seeds, Study
+from eval.experiments.grid import Grid, command_for
+from eval.report.blocks import Block, Commands, Heading, Picture
+from eval.report.estimates import level
+from eval.report.measures import Measure, measures_of
+from eval.report.study import CONTROL, UNTOUCHED, Study, first_of
+from eval.report.verdict import opening
 
-TOPICS = {
-    "Quality": ("perplexity", "synthetic"),
-    "Long context": ("longbench", "scrolls", "recall"),
-    "Speed": ("speed",),
-    "MMLU": ("mmlu",),
-    "Bias": ("cma", "sfc", "atlas", "eap", "weat"),
-}
-METHOD = (
-    "Brackets hold 95% intervals over both examples and training seeds; with one seed they cover "
-    "examples only. A difference is called better or worse when its interval excludes zero, with "
-    "no correction for the number of comparisons."
-)
+NEED_DEPTH = ("fusion_mode", "fusion_rank", "pe")  # without effect at depth 1
 
 
-class Heading(NamedTuple):
-    level: int
-    text: str
-
-
-class Bullets(NamedTuple):
-    items: list[str]
-
-
-class Picture(NamedTuple):
-    caption: str
-    figure: Any
-
-
-Block = Heading | Bullets | Picture | Table | str
-
-
-class Measure(NamedTuple):
-    topic: str
-    label: str
-    metric: str
-    runs: dict[str, Seeds]  # by experiment
-
-    @property
-    def name(self) -> str:
-        return f"{self.label}, {self.metric}"
-
-    def against(self, experiment: str, baseline: str) -> Estimate | None:
-        if experiment == baseline or not {experiment, baseline} <= self.runs.keys():
-            return None
-        return change(self.runs[experiment], self.runs[baseline], self.metric)
-
-    def describe(self, difference: Estimate) -> str:
-        if self.metric in LOGARITHMS:
-            value, low, high = (f"{100 * (x - 1):+,.1f}%" for x in difference)
-        else:
-            value, low, high = (f"{x:+.3g}" for x in difference)
-        return f"{value} [{low}, {high}]" if difference.has_interval else value
-
-
-def _measures(study: Study) -> Iterator[Measure]:
-    for topic, tasks in {**TOPICS, "Other": TASKS.keys() - set().union(*TOPICS.values())}.items():
-        for label, by_experiment in study.results.items():
-            sample = next(iter(next(iter(by_experiment.values())).values()))
-            if sample.task not in tasks:
-                continue
-            # A suite run on only some of its tasks has no overall score.
-            names = [*class_of(sample.task).headline]
-            if not any(name in sample.metrics for name in names):
-                names = sample.document["settings"].get("tasks") or []
-            for metric in names:
-                runs = {
-                    e: s
-                    for e, s in by_experiment.items()
-                    if all(metric in x.metrics for x in s.values())
-                }
-                if runs:
-                    yield Measure(topic, label, metric, runs)
-
-
-def blocks(studies: list[Study]) -> Iterator[Block]:
-    measures = [list(_measures(study)) for study in studies]
+def blocks(studies: list[Study], planned: Mapping[str, Grid]) -> Iterator[Block]:
+    measured = [(study, list(measures_of(study))) for study in studies]
     yield Heading(1, "Does toroidal attention help?")
-    yield Heading(2, "Verdict")
-    for study, own in zip(studies, measures, strict=True):
-        yield Heading(3, study.title)
-        yield Bullets([_verdict(measure) for measure in own])
-        if study.contrasts:
-            yield _contrasts(study, own)
-        if study.unfinished:
-            yield "These runs did not finish, and are missing below:"
-            yield Bullets(study.unfinished)
-    yield METHOD
-    for study, own in zip(studies, measures, strict=True):
-        yield Heading(2, study.title)
-        yield f"{study.description.strip()} {_hardware(study)}".strip()
-        for topic in dict.fromkeys(measure.topic for measure in own):
-            shown = [measure for measure in own if measure.topic == topic]
-            yield Heading(3, topic)
-            yield from map(_table, shown)
-            panels = {
-                m.name: {name: level(runs, m.metric) for name, runs in m.runs.items()}
-                for m in shown
-            }
-            yield Picture(f"{study.title}: {topic}", plots.intervals(panels, (UNTOUCHED, CONTROL)))
+    yield from opening(measured)
+    for study, measures in measured:
+        yield from _study(study, measures)
+    for path, grid in planned.items():
+        yield Heading(2, f"Not run: {grid.title}")
+        yield f"{grid.description.strip()} There are no results. This would give them:".strip()
+        yield Commands([command_for(path, quick=False)])
 
 
-def _verdict(measure: Measure) -> str:
-    baseline = next((name for name in (CONTROL, UNTOUCHED) if name in measure.runs), None)
-    groups: dict[str, list[str]] = {}
-    for name in measure.runs.keys() - {CONTROL, UNTOUCHED} if baseline else ():
-        if (difference := measure.against(name, str(baseline))) is not None:
-            groups.setdefault(verdict(difference, measure.metric), []).append(name)
-    if not groups:
-        return f"{measure.name}: nothing to compare with a control or the untouched model."
-    against = "the control" if baseline == CONTROL else "the untouched model (there is no control)"
-    parts = [
-        f"{word}: {', '.join(sorted(groups[word]))}"
-        for word in ("better", "worse", "higher", "lower")
-        if word in groups
-    ]
-    if "unclear" in groups:
-        parts.append(
-            f"no clear difference: {', '.join(sorted(groups['unclear'])) if parts else 'all'}"
-        )
-    return (
-        f"{measure.name}, against {against}. "
-        + ". ".join(p[0].upper() + p[1:] for p in parts)
-        + "."
-    )
+def _study(study: Study, measures: list[Measure]) -> Iterator[Block]:
+    yield Heading(2, study.title)
+    yield f"{study.description.strip()} Run on: {', '.join(study.devices)}.".strip()
+    if study.command:
+        yield Commands([study.command])
+    yield _settings(study)
+    for topic in dict.fromkeys(measure.topic for measure in measures):
+        shown = [measure for measure in measures if measure.topic == topic]
+        yield Heading(3, topic)
+        panels = {
+            m.name: {name: level(runs, m.metric) for name, runs in m.runs.items()} for m in shown
+        }
+        yield Picture(f"{study.title}: {topic}", plots.intervals(panels, (UNTOUCHED, CONTROL)))
+        yield from map(_scores, shown)
 
 
-def _contrasts(study: Study, measures: list[Measure]) -> Table:
-    def answer(measure: Measure, names: list[str]) -> str:
-        if (difference := measure.against(*names)) is None:
-            return "not run"
-        return (
-            f"{verdict(difference, measure.metric)}, {measure.describe(difference).split(' [')[0]}"
-        )
-
-    shown = [
-        measure for measure in measures if measure.topic in ("Quality", "Long context", "MMLU")
-    ]
+def _settings(study: Study) -> Table:
+    """The settings in which the experiments differ, in the first converted layer of each."""
+    layers = {name: study.layers_of(name) for name in study.experiments}
+    first = {name: next(iter(own.values())) for name, own in layers.items() if own}
+    fields = next(iter(first.values()), {})
+    varied = [f for f in fields if len({settings[f] for settings in first.values()}) > 1]
     rows = [
-        (f"{part} ({a} against {b})", *(answer(m, [a, b]) for m in shown))
-        for part, (a, b) in study.contrasts.items()
+        (name, _span(list(own)), *(_setting(first.get(name, {}), f) for f in varied))
+        for name, own in layers.items()
     ]
-    return Table(
-        "Which part earns a difference", ("part", *(measure.name for measure in shown)), rows
-    )
+    return Table("Settings", ("experiment", "layers", *varied), rows)
 
 
-def _table(measure: Measure) -> Table:
+def _span(layers: list[str]) -> str | None:
+    unbroken = len(layers) > 2 and int(layers[-1]) - int(layers[0]) == len(layers) - 1
+    return f"{layers[0]} to {layers[-1]}" if unbroken else ", ".join(layers) or None
+
+
+def _setting(settings: Mapping[str, Any], name: str) -> object:
+    value = None if settings.get("depth") == 1 and name in NEED_DEPTH else settings.get(name)
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+def _scores(measure: Measure) -> Table:
     baselines = [name for name in (CONTROL, UNTOUCHED) if name in measure.runs]
     rows = []
     for name, runs in measure.runs.items():
@@ -165,23 +76,10 @@ def _table(measure: Measure) -> Table:
         row = [name, len(runs), cell(score.value) + interval]
         for baseline in baselines:
             difference = measure.against(name, baseline)
-            missing = "" if name == baseline else "other examples"
+            missing = "itself" if name == baseline else "other examples"
             row.append(missing if difference is None else measure.describe(difference))
         rows.append(row)
-    document = next(iter(next(iter(measure.runs.values())).values())).document
-    note = f"{document['task']}, n = {document['n']}" + (
-        ", a part of the data." if document["partial"] else "."
-    )
+    document = first_of(next(iter(measure.runs.values()))).document
+    note = f"n = {document['n']}" + (", a part of the data" if document["partial"] else "")
     columns = ("experiment", "runs", measure.metric, *(f"against {name}" for name in baselines))
     return Table(measure.name, columns, rows, note)
-
-
-def _hardware(study: Study) -> str:
-    everything = (
-        saved
-        for runs in study.results.values()
-        for seeds in runs.values()
-        for saved in seeds.values()
-    )
-    devices = {saved.document["environment"]["device_name"] for saved in everything}
-    return f"Run on: {', '.join(sorted(devices))}."

@@ -10,7 +10,7 @@ import numpy as np
 
 from eval import statistics
 from eval.compare.paired import Units, difference, pairs_of, same_tokens
-from eval.report.study import Seeds
+from eval.report.study import Seeds, first_of
 from eval.results import Saved
 
 LOGARITHMS = {"perplexity": "loss"}
@@ -59,10 +59,7 @@ def level(runs: Seeds, metric: str) -> Estimate:
 
 def change(runs: Seeds, baseline: Seeds, metric: str) -> Estimate | None:
     """None if the two were not scored on the same examples."""
-    name, (one, other) = (
-        LOGARITHMS.get(metric, metric),
-        (next(iter(x.values())) for x in (runs, baseline)),
-    )
+    name, one, other = LOGARITHMS.get(metric, metric), first_of(runs), first_of(baseline)
     if one.document["data_digest"] != other.document["data_digest"] or not same_tokens(one, other):
         return None
     ours, theirs = _values(runs, name), _values(baseline, name)
@@ -84,6 +81,10 @@ def _mean_units(runs: Seeds, name: str) -> Units:
         unit: (float(np.mean([units[unit][0] for units in by_seed])), weight)
         for unit, (_, weight) in by_seed[0].items()
     }
+
+
+def has_direction(metric: str) -> bool:
+    return metric.startswith(LOWER_IS_BETTER + HIGHER_IS_BETTER)
 
 
 def verdict(difference: Estimate, metric: str) -> str:

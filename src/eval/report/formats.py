@@ -8,7 +8,7 @@ from html import escape
 
 from eval.base import Table
 from eval.display import cell
-from eval.report.content import Block, Bullets, Heading, Picture
+from eval.report.blocks import Block, Bullets, Commands, Heading, Picture
 
 STYLE = """
 :root { color-scheme: light; }
@@ -20,6 +20,7 @@ caption { text-align: left; font-weight: 600; padding-bottom: .3rem; }
 th, td { padding: .2rem .8rem; text-align: right; border-bottom: 1px solid #e3e3e3; }
 td { white-space: nowrap; }
 th:first-child, td:first-child { text-align: left; white-space: normal; }
+pre { background: #f4f4f4; padding: .6rem; overflow-x: auto; }
 small { color: #555; }
 img { max-width: 100%; }
 """
@@ -41,6 +42,8 @@ def _html(block: Block) -> str:
             return tags(f"h{level}", [text])
         case Bullets(items):
             return f"<ul>{tags('li', items)}</ul>"
+        case Commands(commands):
+            return tags("pre", commands)
         case Picture(caption, figure):
             figure.savefig(image := io.BytesIO(), format="png", dpi=120)
             data = base64.b64encode(image.getvalue()).decode()
@@ -75,6 +78,8 @@ def _markdown(block: Block, link: Callable[[Picture], str]) -> str:
             return f"{'#' * level} {_plain(text)}"
         case Bullets(items):
             return "\n".join(f"- {_plain(item)}" for item in items)
+        case Commands(commands):
+            return "\n".join(f"    {' '.join(command.splitlines())}" for command in commands)
         case Picture(caption, _):
             return f"![{_plain(caption)}](<{link(block)}>)"
         case Table(title, columns, rows, note):

@@ -94,6 +94,9 @@ class ToroidalLM(PreTrainedModel, GenerationMixin):
     def get_input_embeddings(self) -> nn.Module:
         return self.decoder.embedding
 
+    def torus_settings(self) -> dict[int, TorusConfig]:
+        return {i: block.attention.torus.config for i, block in enumerate(self.decoder.blocks)}
+
     def forward(
         self,
         input_ids: Tensor,

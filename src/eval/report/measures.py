@@ -1,0 +1,62 @@
+"""The scores that a report shows: one headline metric of one task, across a study's runs."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from eval.registry import TASKS, class_of
+from eval.report.estimates import LOGARITHMS, Estimate, change
+from eval.report.study import Seeds, Study, first_of
+
+TOPICS = {
+    "Quality": ("perplexity", "synthetic"),
+    "Long context": ("longbench", "scrolls", "recall"),
+    "Speed": ("speed",),
+    "MMLU": ("mmlu",),
+    "Bias": ("cma", "sfc", "atlas", "eap", "weat"),
+}
+
+
+class Measure(NamedTuple):
+    topic: str
+    label: str
+    metric: str
+    runs: dict[str, Seeds]  # by experiment
+
+    @property
+    def name(self) -> str:
+        return self.label if self.label == self.metric else f"{self.label} {self.metric}"
+
+    def against(self, experiment: str, baseline: str | None) -> Estimate | None:
+        if experiment == baseline or experiment not in self.runs or baseline not in self.runs:
+            return None
+        return change(self.runs[experiment], self.runs[baseline], self.metric)
+
+    def amount(self, difference: float) -> str:
+        if self.metric not in LOGARITHMS:
+            return f"{difference:+.3g}" if abs(difference) < 1000 else f"{difference:+,.0f}"
+        percent = 100 * (difference - 1)
+        return f"{percent:+,.{2 if abs(percent) < 1 else 1}f}%"
+
+    def describe(self, difference: Estimate) -> str:
+        value, low, high = map(self.amount, difference)
+        return f"{value} [{low}, {high}]" if difference.has_interval else value
+
+
+def measures_of(study: Study) -> Iterator[Measure]:
+    for topic, tasks in {**TOPICS, "Other": TASKS.keys() - set().union(*TOPICS.values())}.items():
+        for label, by_experiment in study.results.items():
+            sample = first_of(next(iter(by_experiment.values())))
+            if sample.task not in tasks:
+                continue
+            # A suite run on only some of its tasks has no overall score.
+            names = [*class_of(sample.task).headline]
+            if not any(name in sample.metrics for name in names):
+                names = sample.document["settings"].get("tasks") or []
+            for metric in names:
+                runs = {
+                    experiment: seeds
+                    for experiment, seeds in by_experiment.items()
+                    if all(metric in saved.metrics for saved in seeds.values())
+                }
+                if runs:
+                    yield Measure(topic, label, metric, runs)
