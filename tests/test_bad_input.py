@@ -135,6 +135,8 @@ def test_a_model_folder_without_a_tokenizer(perplexity, tmp_path):
         ("--trainer.precision bf16-true", "float32"),
         ("--trainer.strategy dpp", "invalid strategy name"),
         ("--ckpt_path last", "last.ckpt does not exist"),
+        ("--trainer.accumulate_grad_batches 0", "accumulate_grad_batches must be"),
+        ("--trainer.max_steps 0", "max_steps must be"),
         ("--trainer.most_steps 3", "most_steps"),
         ("--config none.yaml", "none.yaml does not exist"),
     ],
@@ -163,6 +165,12 @@ def test_a_config_saved_on_windows_is_not_a_mistake(tmp_path, host, text):
     path = Path(runs.config(tmp_path, host, text))
     path.write_text(path.read_text().replace("0.001", "1e-4"), encoding="utf-16", newline="\r\n")
     assert runs.fit(path, "--trainer.max_steps=1").model.phases[1].peak_lr == 1e-4
+
+
+@pytest.mark.parametrize(("typed", "layers"), [(1, [1]), ("0, 1", [0, 1])])
+def test_layers_may_be_typed_bare_in_a_config(tmp_path, host, text, typed, layers):
+    config = runs.config(tmp_path, host, text, {"layers": typed}, max_steps=1)
+    assert list(runs.fit(config).model.conversions) == layers
 
 
 def test_the_scripts_print_no_traceback():

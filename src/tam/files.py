@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from tam.errors import TamError
 
 MAX_TEXT_BYTES = 2**30
 
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell one, and no tokenizer takes it
 _MARKS = (  # UTF-32's mark begins with UTF-16's
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -105,6 +107,8 @@ def field(record: dict[str, Any], name: str, kind: type, place: str) -> Any:
         raise TamError(f"{place}: no field {name!r}. It has: {', '.join(record) or 'nothing'}.")
     if not isinstance(record[name], kind):
         raise TamError(f"{place}: {name!r} must be a {kind.__name__}, not {record[name]!r:.60}.")
+    if kind is str and (half := _SURROGATE.search(record[name])):
+        raise TamError(f"{place}: {name!r} holds half a character, {half[0]!a}. Remove it.")
     return record[name]
 
 

@@ -61,3 +61,13 @@ def test_an_export_of_a_later_format_is_refused(tmp_path, host, refusal):
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 9'))
     with pytest.raises(tam.TamError, match="format version 9"):
         tam.load(tmp_path)
+
+
+def test_a_failed_save_leaves_nothing_that_loads_as_the_stock_model(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError("No space left")
+
+    monkeypatch.setattr("tam.hosts.export.write_text", full)
+    with pytest.raises(OSError, match="No space"):
+        tiny.converted().save_pretrained(tmp_path)
+    assert not (tmp_path / "config.json").exists()

@@ -1,5 +1,6 @@
 import json
 from itertools import islice
+from pathlib import Path
 from types import SimpleNamespace
 
 import datasets
@@ -89,6 +90,32 @@ def test_a_stream_goes_on_from_any_cursor(sources, source, seq_len):
         assert taken(data, 50, whole[done - 1][1]) == whole[done : done + 50]
 
 
+def test_a_folder_loses_no_file_and_trains_on_none_that_is_held_out(tmp_path):
+    for index, name in enumerate(("emma", "dracula", "kim")):
+        (tmp_path / f"{name}.txt").write_text("\n".join(DOCUMENTS[100 * index :][:100]))
+
+    def parts(data):
+        return [{token // 900 for token in x.flat} for x in (data.training, data.held_out)]
+
+    assert parts(set_up(tmp_path, validation_source=str(tmp_path / "dracula.txt"))) == [{0, 2}, {1}]
+    with pytest.raises(TamError, match="All training files"):
+        set_up(tmp_path / "kim.txt", validation_source=str(tmp_path))
+    (tmp_path / "kim.txt").rename(tmp_path / "valid.txt")
+    with pytest.warns(UserWarning, match="as validation text, and 2 files of training text"):
+        assert parts(set_up(tmp_path)) == [{0, 1}, {2}]
+    (tmp_path / "emma.txt").rename(tmp_path / "the_great_train_robbery.txt")
+    with pytest.raises(TamError, match="txt after no split"):
+        set_up(tmp_path)
+
+
+def test_testing_reads_the_test_split_or_says_that_there_is_none(sources):
+    with pytest.warns(UserWarning, match="no test split"):
+        set_up("splits").test_dataloader()
+    Path("splits/wiki.test.raw").write_text(" ".join(map(str, range(10000, 10100))))
+    assert next(iter(set_up("splits").test_dataloader()))["tokens"].min() == 10000
+    assert not np.array_equal(SyntheticData().test_windows(), SyntheticData().held_out)
+
+
 def test_the_held_out_documents_of_a_stream_do_not_depend_on_the_seed(sources):
     assert np.array_equal(set_up("openwebtext").held_out, set_up("openwebtext", seed=1).held_out)
     assert taken(set_up("openwebtext"), 5) != taken(set_up("openwebtext", seed=1), 5)
@@ -157,6 +184,7 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
         ("a.jsonl", b'{"text": "1"}\n{"body": "2"}', "line 2: no field 'text'. It has: body"),
         ("a.jsonl", b'{"text": "1"}\n\n{"text"', "line 3: not valid JSON"),
         ("a.jsonl", b'{"text": null}', "must be a str"),
+        ("a.jsonl", rb'{"text": "1 \ud83d"}', "line 1: 'text' holds half a character"),
         ("a.parquet", b"PAR1", "not a whole Parquet file"),
     ],
 )

@@ -1,3 +1,4 @@
+import shlex
 import signal
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tam.hosts.architectures import attention_of, blocks_of
 from tam.hosts.replace import conversions
 from tam.training import cli, losses
 from tam.training.schedule import Optimizer, lay_out
+from tam.training.summary import control_flags
 
 
 class Kill(Callback):
@@ -174,6 +176,40 @@ def test_the_run_ends_with_its_stages_and_next_commands(tmp_path, host, text, ca
         "last.ckpt",
     ):
         assert words in printed
+
+
+def test_with_no_config_the_quickstart_runs_from_any_folder(tmp_path, host, monkeypatch):
+    assert cli.QUICKSTART.read_text() == (runs.ROOT / "configs/quickstart.yaml").read_text()
+    monkeypatch.chdir(tmp_path)
+    flags = ["--model.host", host, "--trainer.max_steps=1", "--data.validation_windows=1"]
+    cli.main(["fit", *flags, "--trainer.accelerator=cpu"])
+    assert conversions(tam.load("checkpoints/quickstart/last.ckpt")[0])[0].depth == 4
+
+
+@pytest.mark.parametrize(("max_steps", "lm_steps"), [(-1, 3), (5, 2), (8, 5)])
+def test_the_printed_flags_train_an_equal_control(tmp_path, host, text, max_steps, lm_steps):
+    torus = {"depth": 2, "window_size": 5, "fusion_rank": 2}
+    settings = {"torus": torus, "per_layer": {0: {"depth": 4}}}
+    config = runs.config(tmp_path / "run", host, text, settings, max_steps=max_steps)
+    control = runs.fit(config, *shlex.split(control_flags(runs.fit(config).trainer)))
+    assert control.model.is_control
+    treated, plain = (
+        list(runs.scalars(tmp_path / name, "train/learning_rate").values())
+        for name in ("run", "run_control")
+    )
+    assert len(plain) == lm_steps
+    assert plain == treated[3:]
+
+
+def test_stages_measured_on_other_text_are_dropped(tmp_path, host, text, capsys):
+    config = runs.config(tmp_path, host, text)
+    runs.fit(config, "--trainer.max_steps", 4)
+    capsys.readouterr()
+    resumed = runs.fit(config, "--ckpt_path=last", "--data.validation_windows=1")
+    printed, windows = capsys.readouterr().out, torch.tensor(resumed.datamodule.held_out).long()
+    untouched = tiny.model("gpt_neox")(windows, labels=windows).loss.exp().item()
+    assert float(printed.split("untouched")[1].split()[0]) == pytest.approx(untouched, 1e-4)
+    assert "after transfer" not in printed
 
 
 def test_a_new_run_sets_the_earlier_checkpoint_aside(tmp_path, host, text):

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -36,17 +36,27 @@ class Files:
     def splits(self) -> dict[str, list[Path]]:
         return local.split_files(self.path) if self.path.is_dir() else {"all": [self.path]}
 
-    def documents(self, split: str) -> list[str]:
-        files = self.splits.get(split) or self.splits.get("all")
-        if not files:
+    def paths(self, split: str) -> list[Path]:
+        if not (files := self.splits.get(split) or self.splits.get("all")):
             raise TamError(f"{self.path} has no {split} file, only: {', '.join(self.splits)}.")
-        return [text for path in files for text in local.read_documents(path, self.text_field)]
+        return files
+
+    def documents(self, split: str) -> list[str]:
+        read = partial(local.read_documents, text_field=self.text_field)
+        return [text for path in self.paths(split) for text in read(path)]
+
+    def leave_out(self, held_out: list[Path]) -> None:
+        """Never train on these files."""
+        taken = {path.resolve() for path in held_out}
+        if not (kept := [path for path in self.paths("train") if path.resolve() not in taken]):
+            raise TamError(f"All training files of {self.path} are in data.validation_source too.")
+        self.splits["train" if "train" in self.splits else "all"] = kept
 
 
 class Pydoc:
     """The Python language reference, which the standard library ships: 400 KB of prose."""
 
-    splits = ("train", "validation", "test")
+    splits = ("train", "validation")  # its held-out part serves as test text too
 
     def documents(self, split: str) -> list[str]:
         from pydoc_data.topics import topics

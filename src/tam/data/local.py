@@ -1,6 +1,7 @@
 """Documents in local files: text, JSONL or Parquet."""
 
 import re
+import warnings
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,6 +12,7 @@ from tam.files import existing_file, field, read_json, read_jsonl, read_text
 
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 SUFFIXES = (*ROW_SUFFIXES, ".txt", ".raw", ".tokens", ".md")
+NOT_TEXT = {"readme", "license", "dataset_info", "dataset_infos", "dataset_dict"}
 SPLIT_WORDS = {
     "train": {"train"},
     "validation": {"validation", "valid", "val", "dev"},
@@ -25,7 +27,7 @@ def split_files(folder: Path) -> dict[str, list[Path]]:
         for path in folder.rglob("*")
         if path.is_file()
         and path.suffix.lower() in SUFFIXES
-        and path.stem.lower() != "readme"
+        and path.stem.lower() not in NOT_TEXT
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     )
     if not files:
@@ -36,9 +38,26 @@ def split_files(folder: Path) -> dict[str, list[Path]]:
         named = [split for split, names in SPLIT_WORDS.items() if words & names]
         if len(named) > 1:
             raise TamError(f"The name of {path} fits the splits {' and '.join(named)}. Rename it.")
-        if named:
-            splits.setdefault(named[0], []).append(path)
-    return splits or {"all": files}
+        splits.setdefault(named[0] if named else "all", []).append(path)
+    if "all" in splits and len(splits) > 1:
+        _settle_unnamed(folder, splits)
+    return splits
+
+
+def _settle_unnamed(folder: Path, splits: dict[str, list[Path]]) -> None:
+    """Beside held-out files, the rest is training text. Beside training files, it could be any."""
+    unnamed = splits.pop("all")
+    if "train" in splits:
+        raise TamError(
+            f"In {folder}, {splits['train'][0].name} is named as training text, and "
+            f"{unnamed[0].name} after no split. Put train, valid or test in every name, or in none."
+        )
+    held_out = ", ".join(f"{paths[0].name} as {split} text" for split, paths in splits.items())
+    warnings.warn(
+        f"By their names, {folder} has {held_out}, and {len(unnamed)} files of training text.",
+        stacklevel=2,
+    )
+    splits["train"] = unnamed
 
 
 def read_documents(path: Path, text_field: str) -> list[str]:

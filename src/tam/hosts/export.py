@@ -18,6 +18,7 @@ from transformers import (
     PreTrainedModel,
 )
 
+from tam.errors import TamError
 from tam.files import check_format, read_json, write_json, write_text
 from tam.hosts.architectures import ARCHITECTURES, EXPORT_PREFIX, attention_of, host_type
 from tam.hosts.replace import Conversions, conversions, convert, from_primitives, to_primitives
@@ -36,11 +37,22 @@ ToroidalConfig, ToroidalForCausalLM = exported_classes({host!r}, __name__)
 
 def save_converted(model: PreTrainedModel, folder: str | Path, **options: Any) -> None:
     """`save_pretrained` for a converted model."""
-    folder, host = Path(folder), host_type(model.config)
-    # The renamings that undo and redo a host's legacy weight names go by its model_type.
-    PreTrainedModel.save_pretrained(model, folder, **{**options, "save_original_format": False})
-    if not (folder / "config.json").exists():  # not the process that saves
-        return
+    if options.get("push_to_hub"):
+        raise TamError(
+            "That would upload the stock model's config. Call model.push_to_hub instead."
+        )
+    try:
+        # The renamings that undo and redo a host's legacy weight names go by its model_type.
+        PreTrainedModel.save_pretrained(model, folder, **{**options, "save_original_format": False})
+        if Path(folder, "config.json").exists():  # else this is not the process that saves
+            _mark_as_converted(model, Path(folder))
+    except BaseException:
+        Path(folder, "config.json").unlink(missing_ok=True)  # it would load as the stock model
+        raise
+
+
+def _mark_as_converted(model: PreTrainedModel, folder: Path) -> None:
+    host = host_type(model.config)
     write_text(folder / f"{SHIM}.py", _SHIM_TEXT.format(host=host))
     config = read_json(folder / "config.json") | {
         "model_type": EXPORT_PREFIX + host,

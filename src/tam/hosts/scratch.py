@@ -95,7 +95,8 @@ class ToroidalLM(PreTrainedModel, GenerationMixin):
         return self.decoder.embedding
 
     def torus_settings(self) -> dict[int, TorusConfig]:
-        return {i: block.attention.torus.config for i, block in enumerate(self.decoder.blocks)}
+        config = TorusConfig(**(self.config.torus or {}))
+        return dict.fromkeys(range(self.config.num_hidden_layers), config)
 
     def forward(
         self,

@@ -154,7 +154,8 @@ class LanguageModelModule(ScheduledModule):
 
 
 def _first_difference(name: str, saved: Any, current: Any) -> str | None:
-    if name.endswith(".backend"):  # all backends compute the same function
+    # All backends compute the same function, and a model from scratch reads any length.
+    if name.endswith((".backend", ".max_position_embeddings")):
         return None
     if isinstance(saved, dict) and isinstance(current, dict):
         if saved.keys() != current.keys():

@@ -12,7 +12,7 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from tam.data import windows
-from tam.data.corpus import ROW_SEPARATOR, Corpus, Hub, open_corpus
+from tam.data.corpus import ROW_SEPARATOR, Corpus, Files, Hub, open_corpus
 from tam.data.synthetic import Kind, Signal
 from tam.data.windows import START, Cursor, Stream
 from tam.errors import TamError, check_whole
@@ -46,13 +46,17 @@ class WindowData(LightningDataModule):
     def stream(self, cursor: Cursor) -> Stream:
         raise NotImplementedError
 
+    def test_windows(self) -> np.ndarray:
+        raise NotImplementedError
+
     def train_dataloader(self) -> "_TrainingBatches":
         return _TrainingBatches(self)
 
     def val_dataloader(self) -> "_ValidationBatches":
-        return _ValidationBatches(self)
+        return _ValidationBatches(self, self.held_out)
 
-    test_dataloader = val_dataloader
+    def test_dataloader(self) -> "_ValidationBatches":
+        return _ValidationBatches(self, self.test_windows())
 
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
         # Called for a batch that is about to be used, never for one that is only prefetched.
@@ -94,8 +98,8 @@ class _TrainingBatches:
 class _ValidationBatches:
     """Every window once over all ranks, in equally many batches on each."""
 
-    def __init__(self, data: WindowData) -> None:
-        self.windows, (rank, world) = data.held_out, data.ranks
+    def __init__(self, data: WindowData, held_out: np.ndarray) -> None:
+        self.windows, (rank, world) = held_out, data.ranks
         per_rank = -(-len(self.windows) // world)
         self.batches = (rank + world * torch.arange(per_rank)).split(data.batch_size)
 
@@ -152,6 +156,8 @@ class TextData(WindowData):
             self.validation_corpus = open_corpus(
                 validation_source, None, text_field, "--data.validation_source"
             )
+        if isinstance(self.corpus, Files) and isinstance(self.validation_corpus, Files):
+            self.corpus.leave_out(self.validation_corpus.paths("validation"))
         self.training: np.ndarray | None = None  # stays None for a streamed corpus
 
     @property
@@ -165,7 +171,7 @@ class TextData(WindowData):
             raise TamError("Text needs a tokenizer. Name one with --model.tokenizer.")
         corpus, other = self.corpus, self.validation_corpus
         if other is not None or isinstance(corpus, Hub) or "validation" in corpus.splits:
-            self.held_out = self._first_windows(other or corpus)
+            self.held_out = self._first_windows(other or corpus, "validation")
             if not _is_streamed(corpus):
                 self.training = windows.cut(self._tokens(corpus, "train"), self.seq_len)
         else:
@@ -179,6 +185,17 @@ class TextData(WindowData):
                     f"data.source {self.source} is too short: its {part} part is shorter than one "
                     f"window of {self.seq_len} tokens. Give more text, or lower --data.seq_len."
                 )
+
+    def test_windows(self) -> np.ndarray:
+        if "test" not in self.corpus.splits:
+            warnings.warn(
+                f"data.source {self.source} has no test split, so its validation text is scored.",
+                stacklevel=2,
+            )
+            return self.held_out
+        if not len(found := self._first_windows(self.corpus, "test")):
+            raise TamError(f"The test split of {self.source} is shorter than one window.")
+        return found
 
     def stream(self, cursor: Cursor) -> Stream:
         if self.training is not None:
@@ -197,10 +214,8 @@ class TextData(WindowData):
             [windows.encode(self.tokenizer, d) for d in _documents(corpus, split)]
         )
 
-    def _first_windows(self, corpus: Corpus) -> np.ndarray:
-        stream = windows.packed(
-            _documents(corpus, "validation"), self.tokenizer, self.seq_len, START
-        )
+    def _first_windows(self, corpus: Corpus, split: str) -> np.ndarray:
+        stream = windows.packed(_documents(corpus, split), self.tokenizer, self.seq_len, START)
         return np.array([window for window, _ in islice(stream, self.validation_windows)])
 
 
@@ -241,13 +256,18 @@ class SyntheticData(WindowData):
     ) -> None:
         super().__init__(seq_len, batch_size, validation_windows)
         self.signal = Signal(kind, period, vocab_size, noise, seed)
-        self.held_out = np.stack(
-            [self.signal.sequence("validation", i, seq_len + 1) for i in range(validation_windows)]
-        )
+        self.held_out = self._sequences("validation")
 
     @property
     def identity(self) -> str:
         return f"{self.signal}, length {self.seq_len}"
+
+    def test_windows(self) -> np.ndarray:
+        return self._sequences("test")
+
+    def _sequences(self, split: str) -> np.ndarray:
+        indices = range(self.validation_windows)
+        return np.stack([self.signal.sequence(split, i, self.seq_len + 1) for i in indices])
 
     def stream(self, cursor: Cursor) -> Stream:
         for index in count(cursor[1]):

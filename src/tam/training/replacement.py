@@ -21,7 +21,7 @@ from tam.hosts.loading import Source, trainable_parameters
 from tam.hosts.replace import Conversions, convert, layer_indices, plan, to_primitives
 from tam.modes import swapped
 from tam.training.base import FROZEN_DTYPES, LanguageModelModule
-from tam.training.data import Batch
+from tam.training.data import Batch, SyntheticData
 from tam.training.losses import relative_error
 from tam.training.schedule import Optimizer
 from tam.training.sharding import FSDP2Strategy, shard
@@ -104,8 +104,13 @@ class LayerReplacement(LanguageModelModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if seq_len := getattr(self.trainer.datamodule, "seq_len", None):  # type: ignore[attr-defined]
-            check_positions(self.source.config, seq_len, "data.seq_len")
+        data, host = self.trainer.datamodule, self.source.config  # type: ignore[attr-defined]
+        if seq_len := getattr(data, "seq_len", None):
+            check_positions(host, seq_len, "data.seq_len")
+        if isinstance(data, SyntheticData) and data.signal.vocab_size > host.vocab_size:
+            raise TamError(
+                f"data.vocab_size {data.signal.vocab_size} is over the host's {host.vocab_size}."
+            )
         if any(config.backend == "flash2" for config in self.conversions.values()):
             device = self.trainer.strategy.root_device
             flash_kernel.require(device, FROZEN_DTYPES[self.trainer.precision])

@@ -1,5 +1,6 @@
 """Held-out perplexity at each stage of a run: untouched, swapped, transferred and trained."""
 
+import hashlib
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -20,15 +21,19 @@ LABELS = {
 class Stages(Callback):
     def __init__(self) -> None:
         self.perplexities: dict[str, float] = {}
+        self.held_out = ""  # a digest of the windows that they were measured on
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.global_step > 0:
+        windows = trainer.datamodule.held_out  # type: ignore[attr-defined]
+        digest = hashlib.sha256(windows.tobytes()).hexdigest()
+        if trainer.global_step > 0 and digest == self.held_out:
             return
-        if not hasattr(pl_module, "untouched"):
-            return self._measure("initial", trainer, pl_module)
-        with pl_module.untouched():
-            self._measure("untouched", trainer, pl_module)
-        self._measure("swapped", trainer, pl_module)
+        self.perplexities, self.held_out = {}, digest  # scores on other text do not compare
+        if has_host := hasattr(pl_module, "untouched"):
+            with pl_module.untouched():
+                self._measure("untouched", trainer, pl_module)
+        if trainer.global_step == 0:
+            self._measure("swapped" if has_host else "initial", trainer, pl_module)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         step = trainer.global_step
@@ -56,7 +61,8 @@ class Stages(Callback):
         return lines
 
     def state_dict(self) -> dict[str, Any]:
-        return {"perplexities": self.perplexities}
+        return {"perplexities": self.perplexities, "held_out": self.held_out}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.perplexities = dict(state_dict["perplexities"])
+        self.held_out = state_dict["held_out"]

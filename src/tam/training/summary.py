@@ -13,6 +13,7 @@ from tam.training.stages import Stages
 
 CONTROL = (
     "--model.torus.depth 1 --model.torus.lambda_distance 0 --model.torus.wrap false "
+    "--model.torus.window_size null --model.torus.fusion_rank null --model.per_layer null "
     "--model.transfer_steps 0"
 )
 
@@ -27,7 +28,7 @@ def closing_lines(trainer: Any) -> list[str]:
             lines += [
                 "Training on this text also helps ordinary attention. Before crediting the torus,",
                 "train the control by adding these flags:",
-                f"  {CONTROL} --trainer.default_root_dir {shlex.quote(f'{folder}_control')}",
+                f"  {control_flags(trainer)}",
             ]
     lines += [
         "",
@@ -39,6 +40,15 @@ def closing_lines(trainer: Any) -> list[str]:
         command = shlex.join([task, "--model", str(folder / LAST), *flags])
         lines += ["Evaluate the checkpoint:", f"  {_evaluate_command()} {command}"]
     return lines
+
+
+def control_flags(trainer: Any) -> str:
+    """Ordinary attention in the same layers, with the same schedule of language-model steps."""
+    phase, flags = trainer.lightning_module.phases[-1], [CONTROL]
+    flags.append(f"--model.lm_steps {phase.stop - phase.start}")
+    flags.append(f"--trainer.max_steps {trainer.global_step - phase.start}")
+    flags.append(f"--trainer.default_root_dir {shlex.quote(f'{trainer.default_root_dir}_control')}")
+    return " ".join(flags)
 
 
 def _program(name: str) -> str:
