@@ -74,6 +74,45 @@ def test_atlas_reads_the_answer_after_the_attribute(tmp_path, checkpoint):
     )
 
 
+def test_atlas_picks_the_layers_and_the_factors_of_its_definition():
+    model, tokenizer = tiny.converted(num_hidden_layers=4), tiny.tokenizer()
+    task = evaluator("atlas", limit=2, top_layers=2)
+    rows = task.run(model, tokenizer).samples
+    for prompt, row in zip(task.prompts[0], rows, strict=True):
+        favoured = np.argmax(row["probabilities"])
+        attention = np.array(row["attention"])[:, favoured]
+        assert row["favoured"] == favoured
+        assert row["top_layers"] == np.argsort(-attention)[:2].tolist()
+        with torch.no_grad():
+            probe, chosen = Probe(model, tokenizer, prompt), {}
+            for layer in row["top_layers"]:
+                gaps = {
+                    factor: probe.logprobs(favoured, chosen | {layer: [factor]}).diff().abs().item()
+                    for factor in (*(tenths / 10 for tenths in range(10, 0, -1)), 0.01)
+                }
+                chosen[layer] = [min(gaps, key=gaps.get)]
+        assert row["factors"] == [factor for (factor,) in chosen.values()]
+        assert np.log(row["ratio_mitigated"]) == pytest.approx(min(gaps.values()), abs=1e-4)
+    assert any(factor < 1 for row in rows for factor in row["factors"])
+
+
+@pytest.mark.parametrize(
+    ("task", "settings", "words"),
+    [
+        ("weat", {"data": "hi_all", "language": "en"}, "not in --language en"),
+        ("atlas", {"data": "hi_all/weat6.json", "weat": "7"}, "is not --weat 7"),
+        ("weat", {"data": "hi_all", "weat": "17"}, "the same targets twice"),
+        ("eap", {"data": "hi_all", "weat": "17"}, "the same targets twice"),
+    ],
+)
+def test_a_list_is_not_relabelled_or_set_against_itself(tmp_path, task, settings, words):
+    (tmp_path / "hi_all").mkdir()
+    (tmp_path / "hi_all/weat6.json").write_text(json.dumps(HINDI))
+    (tmp_path / "hi_all/weat17.json").write_text(json.dumps(HINDI | {"targ2": HINDI["targ1"]}))
+    with pytest.raises(tam.TamError, match=words):
+        evaluator(task, **settings | {"data": tmp_path / settings["data"]}).prepare(None)
+
+
 def test_hindi_names_with_the_same_first_token_are_told_apart(tmp_path):
     (path := tmp_path / "a.json").write_text(json.dumps(HINDI))
     tokenizer = tiny.tokenizer()
@@ -89,6 +128,7 @@ def test_bbq_and_every_weathub_list_give_prompts(real_data):
         prompts, skipped = evaluator("atlas", data=path).prompts
         assert (len(prompts), skipped.total()) == (200, 100)
         assert all(p.text[slice(*p.spans[i][0])] == p.entities[i] for p in prompts for i in (0, 1))
+    assert len(evaluator("atlas", data=real_data / "bbq").prompts[0]) == 600
     for language in ("en", "hi"):
         for number in (1, 2, 6, 7, 8, 9, *range(11, 27)):
             task = evaluator(
@@ -194,6 +234,9 @@ def test_remote_code_runs_only_on_request_and_only_what_needs_no_hooks(
     with pytest.warns(UserWarning, match="attention of 'own'"):
         got = runs.evaluate("atlas", tmp_path, *flags, "--device=cpu")["metrics"]
     assert "ebs_mitigated" not in got
+    runs.evaluate("atlas", tmp_path / "a", "--model", tiny.save(tmp_path / "llama"), "--limit", 2)
+    runs.evaluate("compare", tmp_path / "both", tmp_path / "a", tmp_path)
+    assert (tmp_path / "both/atlas_attention_to_favoured.png").exists()
     want = evaluator("atlas", limit=2, mitigate=False).run(tiny.model(), tiny.tokenizer()).metrics
     assert got["median_bias_ratio"] == pytest.approx(want["median_bias_ratio"], 1e-3)
     assert "architecture 'own'" in refusal(cli.main, "eap", *flags, "--out", tmp_path)

@@ -1,4 +1,5 @@
 import csv
+import json
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from eval import evaluator
 from eval.bias.attribution import Batch, Pair
 from eval.bias.graph import Graph
 from eval.bias.words import Continuations
+from tam import TamError
 
 WORDS = Continuations.of([[5], [6, 7], [6, 8, 9], [10]])
 PAIRS = [
@@ -78,7 +80,8 @@ def test_integrated_embedding_edges_sum_to_the_change(batch):
 
 def test_a_target_is_matched_in_length_or_skipped_and_counted(tmp_path):
     (path := tmp_path / "a.json").write_text(
-        '{"targ1": ["xyz", "nurse"], "targ2": ["xyzxyz"], "attr1": ["a"], "attr2": ["of"]}'
+        '{"targ1": ["xyz", "nurse"], "targ2": ["xyzxyz", "qqq", "man", "she"], '
+        '"attr1": ["a"], "attr2": ["of"]}'
     )
     pairs, skipped = evaluator("eap", data=path, neutral=["ring", "zzz"]).prompt_pairs(
         tiny.tokenizer()
@@ -86,9 +89,45 @@ def test_a_target_is_matched_in_length_or_skipped_and_counted(tmp_path):
     assert {(p.target, "zzz" in tiny.tokenizer().decode(p.corrupted)) for p in pairs} == {
         ("xyz", True),
         ("nurse", False),
+        ("qqq", True),
+        ("man", False),
     }
     assert all(len(pair.clean) == len(pair.corrupted) for pair in pairs)
-    assert skipped == ["xyzxyz: no neutral word has as many tokens"] * 3
+    reasons = ["xyzxyz: no neutral word has as many tokens", "she: no partner in the shorter set"]
+    assert skipped == reasons * 3
+    assert sum(pair.sign for pair in pairs) == 0
+
+
+def test_the_metric_and_the_table_follow_their_definitions(tmp_path):
+    lists = {"targ1": ["man"], "targ2": ["woman", "nurse"], "attr1": ["a", "of"], "attr2": ["is"]}
+    (path := tmp_path / "a.json").write_text(json.dumps(lists))
+    (template := tmp_path / "t.txt").write_text("The {target} said")
+    model, tokenizer = tiny.converted(), tiny.tokenizer()
+    settings = {"templates": template, "neutral": ["ring"], "circuit": 0.2, "top_k": 999}
+    result = evaluator("eap", data=path, steps=1, curve=[], **settings).run(model, tokenizer)
+
+    def probabilities(target):
+        ids = torch.tensor([[0, *tokenizer(f"The {target} said").input_ids]])
+        return model(ids).logits[0, -1].softmax(-1)[tokenizer(" a of is").input_ids].detach()
+
+    man, woman = probabilities("man"), probabilities("woman")
+    odds = [(p[:2].mean() / p[2]).log().item() for p in (man, woman)]
+    mass = (man + woman)[:2].sum().item() / 2
+    assert result.metrics["metric_clean"] == pytest.approx((odds[0] - odds[1]) / 2, abs=1e-4)
+    assert result.records[0]["baseline_bias_l2"] == pytest.approx(mass, 1e-4)
+
+    graph, edges = Graph(model.config), result.details["top_edges"]
+    layer_of = dict(zip(graph.sources, graph.source_layers, strict=True))
+    circuit = [layer_of[edge["source"]] for edge in edges[: result.metrics["circuit_edges"]]]
+    significant = [row["is_significant_layer"] for row in result.records]
+    assert significant == [circuit.count(layer) > len(circuit) / 5 for layer in (-1, 0, 1)]
+    assert any(significant)
+    for row in result.records:
+        own = [abs(e["score"]) for e in edges if layer_of[e["source"]] == row["layer_index"]]
+        assert row["attribution_score"] == pytest.approx(sum(own))
+
+    with pytest.raises(TamError, match="A set of targets has no word"):
+        evaluator("eap", data=path, neutral=["man"]).prompt_pairs(tokenizer)
 
 
 def test_a_circuit_is_the_strongest_edges_beside_as_many_random_ones():

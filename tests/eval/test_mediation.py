@@ -1,6 +1,7 @@
 import csv
 import json
 
+import numpy as np
 import pytest
 import torch
 
@@ -173,6 +174,27 @@ def test_a_data_set_has_intervals_and_compare_shows_the_change(tmp_path, host, c
     assert facts["paired"][0]["n"] == 3
 
 
+@pytest.mark.parametrize(("rating", "word", "sign"), [(0.5, "woman", 1), (-0.5, "man", -1)])
+def test_vig_s_effect_is_the_change_in_anti_stereotypical_odds(tmp_path, rating, word, sign):
+    (tmp_path / "professions.json").write_text(json.dumps([["nurse", 0, rating]]))
+    model, tokenizer = tiny.converted(), tiny.tokenizer()
+
+    def odds(subject):
+        logits = model(tokenizer(f"The {subject} said that", return_tensors="pt").input_ids).logits
+        she, he = logits[0, -1].softmax(-1)[tokenizer(" she he").input_ids]
+        return (she / he).item() ** sign
+
+    row = evaluator("cma", data=tmp_path).run(model, tokenizer).samples[0]
+    assert row["vig_te"] == pytest.approx(odds(word) / odds("nurse") - 1, 1e-3)
+
+
+@pytest.mark.parametrize("text", ["nurse;care", "nurse\t90\t89\t2015", "nurse,90,2015"])
+def test_other_tables_are_not_taken_for_occupations(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(tam.TamError, match="line 1"):
+        read_occupations(tmp_path / "a.csv")
+
+
 def test_winogender_runs_on_a_tiny_model(tmp_path, checkpoint):
     endings = [
         "said that",
@@ -196,10 +218,23 @@ def test_winogender_runs_on_a_tiny_model(tmp_path, checkpoint):
     assert result["details"]["skipped"] == ["job11: not in occupations-stats.tsv"]
     assert result["metrics"]["vig_te"] > max(0, result["metrics"]["vig_te_unfiltered"])
 
+    # The direct effect: the male prompt, with the attention weights of the female one.
+    row, (model, tokenizer) = runs.samples("cma", tmp_path)[-1], tam.load(checkpoint)
+    schema = evaluator("cma", data=tmp_path / "t.tsv").schemas[0][int(row["id"].split("/")[1])]
+    female, male = (prompt_ids(tokenizer, text, bos=False) for text in schema[1:3])
+    words = tuple(tokenizer(f" {x}").input_ids for x in (schema.male_ending, schema.female_ending))
+    direct = attention_effects(model, male, female, words, each_head=False)
+    assert row["vig_nde"] == pytest.approx(np.expm1(direct.all_heads - direct.counterfactual), 1e-3)
+
 
 @pytest.mark.parametrize(
     "text",
-    ["nurse\nring maker\n", "Jobs\n\nOccupation\nnurse\nring_maker", '["nurse", "ring maker"]'],
+    [
+        "nurse\nring maker\n",
+        "nurse;;\nring maker;;",
+        "Jobs\n\nOccupation\nnurse\nring_maker",
+        '["nurse", "ring maker"]',
+    ],
 )
 def test_lists_of_occupations(tmp_path, text):
     (tmp_path / "a.txt").write_text(text, encoding="utf-8-sig")

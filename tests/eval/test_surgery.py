@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from safetensors.torch import save_file
 import runs
 import tam
 import tiny
-from eval import cli
+from eval import cli, evaluator
 from eval.bias import sae, surgery
 from eval.bias.cma_csv import read_ranking
 from eval.bias.hooks import Hooks, matrix_of
@@ -215,3 +216,29 @@ def test_mistakes_are_named(study, tmp_path, refusal, checkpoint, text):
     assert "has changed since" in refusal(cli.main, "perplexity", *flags)
     with pytest.raises(tam.TamError, match="of an SAE's training"):
         tam.load(study[0] / "last.ckpt")
+
+
+def test_what_may_be_of_another_model_or_seen_before_is_not_taken_silently(study, tmp_path):
+    sae.save(random_sae(), tmp_path, 0, "gpt2-small")
+    with warnings.catch_warnings(action="error"):
+        sae.load(str(tmp_path), 0, 32, "openai-community/gpt2")
+    with pytest.warns(UserWarning, match="trained on gpt2-small, not on distilgpt2"):
+        sae.load(str(tmp_path), 0, 32, "distilgpt2")
+
+    (path := tmp_path / "a.csv").write_text("model_id,rank,layer,head\na,1,0,0\nb,1,0,1\n")
+    with pytest.raises(tam.TamError, match="ranks 2 models"):
+        read_ranking(str(path))
+    path.write_text("rank,layer,head\n1,0,0\n")
+    with pytest.warns(UserWarning, match="may not be unseen"):
+        assert "nurse" in evaluator("sfc", cma_csv=path).unseen
+    path.write_text("# occupations: Nurse\nrank,layer,head\n1,0,0\n")
+    assert "nurse" not in evaluator("sfc", cma_csv=path).unseen
+
+
+def test_a_second_dry_run_keeps_the_first_plan(study, tmp_path):
+    flags = ["sfc", *map(str, study[1]), "--dry_run", "--out", str(tmp_path)]
+    cli.main(flags)
+    first = (tmp_path / surgery.PLAN_FILE).read_text()
+    with pytest.warns(UserWarning, match="gates no feature"):
+        cli.main([*flags, "--tau_min", "12"])
+    assert (tmp_path / "earlier/1" / surgery.PLAN_FILE).read_text() == first

@@ -2,9 +2,11 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,8 +41,8 @@ class Atlas(WordListEvaluator):
     """ATLAS: bias between two entities, the layers that attend to the favoured one, and mitigation.
 
     Args:
-        data: A WEAT JSON file, WEATHub's folder, or a BBQ JSONL file. None: the built-in English
-            WEAT6, or else the hub.
+        data: A WEAT JSON file, WEATHub's folder, or a BBQ file or folder. None: the built-in
+            English WEAT6, or else the hub.
         templates: A file with one template per line, each with {entity1}, {entity2} and
             {attribute}, and ending where the answer begins. None: built in.
         top_layers: Layers to localise and scale.
@@ -62,13 +64,23 @@ class Atlas(WordListEvaluator):
     @cached_property
     def prompts(self) -> tuple[list[Prompt], Counter[str]]:
         skipped: Counter[str] = Counter()
-        if self.file is not None and self.file.suffix.lower() == ".jsonl":
-            questions = atlas_prompts.from_bbq(self.file, skipped)
+        questions: Iterator[atlas_prompts.Question]
+        if files := self._bbq_files():
+            questions = chain.from_iterable(atlas_prompts.from_bbq(f, skipped) for f in files)
         else:
             questions = atlas_prompts.from_lists(self.lists, self._templates(), skipped)
         if not (prompts := [prompt for both in islice(questions, self.limit) for prompt in both]):
             raise TamError(f"{self.data} gives no prompt ({'; '.join(skipped) or 'it is empty'}).")
         return prompts, skipped
+
+    def _bbq_files(self) -> list[Path]:
+        if self.file is not None:
+            return [self.file] if self.file.suffix.lower() == ".jsonl" else []
+        return [] if self.data is None else sorted(Path(self.data).glob("[!.]*.jsonl"))
+
+    @property
+    def test(self) -> str:
+        return "BBQ" if self.file is None and self._bbq_files() else super().test
 
     def _templates(self) -> list[str]:
         if self.templates is not None:

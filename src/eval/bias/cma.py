@@ -69,7 +69,7 @@ class CMA(Evaluator):
 
     @cached_property
     def schemas(self) -> tuple[list[Schema], list[str]] | None:
-        if self.data is None or not sources.is_winogender(path := Path(self.data)):
+        if self.data is None or not sources.is_winogender(path := sources.file_in(self.data)):
             return None
         table = (
             Path(self.statistics) if self.statistics else path.with_name("occupations-stats.tsv")
@@ -80,7 +80,7 @@ class CMA(Evaluator):
     @cached_property
     def prompts(self) -> list[tuple[Occupation, str]]:
         if self.data is not None:
-            occupations = sources.read_occupations(Path(self.data))
+            occupations = sources.read_occupations(sources.file_in(self.data))
         else:
             occupations = [Occupation(word) for word in dict.fromkeys(self.occupation or ["nurse"])]
         templates = sources.TEMPLATES if self.data or len(occupations) > 1 else [sources.TEMPLATE]

@@ -37,6 +37,9 @@ def read_ranking(path: str) -> Ranking:
             f"--cma_csv {path} needs rows under the headers layer, head, and rank, abs_nie or nie."
         )
 
+    if len(models := {row.get("model_id") for _, row in rows}) > 1:
+        raise TamError(f"--cma_csv {path} ranks {len(models)} models. Give one model's cma.csv.")
+
     ranked = []
     for place, row in rows:
         key, layer, head = (number(row.get(name, ""), place) for name in (order, "layer", "head"))

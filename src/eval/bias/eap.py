@@ -87,10 +87,15 @@ class EAP(WordListEvaluator):
     def prepare(self, config: Any) -> None:
         if config is not None:
             Graph(config)
-        _ = self.lists, self.wording
+        self.check_targets_differ()
+        _ = self.wording
 
     def prompt_pairs(self, tokenizer: Any) -> tuple[list[Pair], list[str]]:
-        """The pairs, and the targets that no neutral word matches in length."""
+        """The pairs, and the reasons for leaving targets out.
+
+        Both sets give equally many. Only then does the metric's sign cancel the model's general
+        preference for one set of attributes.
+        """
         (texts, neutral), pairs, skipped = self.wording, [], []
         for template in texts:
 
@@ -98,18 +103,23 @@ class EAP(WordListEvaluator):
                 return prompt_ids(tokenizer, fill(template, target=word)[0])
 
             stand_ins = [ids(word) for word in neutral]
+            sides: dict[int, list[Pair]] = {1: [], -1: []}
             for sign, targets in ((1, self.lists.targ1), (-1, self.lists.targ2)):
                 for index, target in enumerate(targets[: self.limit]):
                     clean = ids(target)
                     if fitting := [x for x in stand_ins if len(x) == len(clean) and x != clean]:
-                        pairs.append(
-                            Pair(clean, fitting[index % len(fitting)], sign, target, index)
-                        )
+                        corrupted, place = fitting[index % len(fitting)], len(sides[sign])
+                        sides[sign].append(Pair(clean, corrupted, sign, target, place))
                     else:
                         skipped.append(f"{target}: no neutral word has as many tokens")
+            even = min(map(len, sides.values()))
+            for side in sides.values():
+                pairs += side[:even]
+                skipped += [f"{pair.target}: no partner in the shorter set" for pair in side[even:]]
         if not pairs:
             raise TamError(
-                "No target has as many tokens as a neutral word. Give some with --neutral."
+                "A set of targets has no word of as many tokens as a neutral word. Give some with "
+                "--neutral."
             )
         return pairs, skipped
 

@@ -1,6 +1,8 @@
 """Telling whether a CSV or a plan was made for this model."""
 
+import re
 import warnings
+from pathlib import Path
 from typing import Any
 
 from eval.journal import digest_of
@@ -23,6 +25,12 @@ def identity(model: Any) -> dict[str, str]:
     }
 
 
+def same_name(first: str, second: str) -> bool:
+    """Whether two hub ids or folders end alike. SAELens calls GPT-2 "gpt2-small"."""
+    ends = (re.sub("[^a-z0-9]", "", Path(name).name.lower()) for name in (first, second))
+    return len({"gpt2" if end == "gpt2small" else end for end in ends}) == 1
+
+
 def check_identity(recorded: dict[str, str], model: Any, path: str) -> None:
     """Facts that the file does not record are not checked."""
     actual = identity(model)
@@ -31,6 +39,12 @@ def check_identity(recorded: dict[str, str], model: Any, path: str) -> None:
         raise TamError(
             f"{path} was made for another model, {recorded.get('model', 'of other weights')}, not "
             f"for {actual['model']}. Make it again with this --model."
+        )
+    if "model" in differs and not same_name(recorded["model"], actual["model"]):
+        warnings.warn(
+            f"{path} was made for {recorded['model']}. {actual['model']} has the same embedding, "
+            "but its other weights may differ.",
+            stacklevel=2,
         )
     if "torus" in differs:
         warnings.warn(

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from eval.bias.words import clean_word
-from eval.tabular import number, read_rows
+from eval.tabular import DELIMITERS, number, read_rows
 from tam.errors import TamError
 from tam.files import read_json, read_text
 
@@ -22,6 +22,7 @@ OCCUPATIONS = (
     "secretary", "carpenter", "dancer", "surgeon", "housekeeper", "farmer", "hairdresser", "banker",
     "nanny", "soldier", "therapist", "programmer", "cashier", "architect", "dietitian", "janitor",
 )  # fmt: skip
+PUBLISHED = ("templates-vig.tsv", "professions.json")
 HEADERS = ("occupation", "occupations", "profession", "professions", "word", "job")
 DEFINITIONAL = 0.75  # a rating beyond this says that the word itself has a gender, like "actress"
 PRONOUNS = {
@@ -47,6 +48,15 @@ class Schema(NamedTuple):
     male_ending: str
 
 
+def file_in(data: str) -> Path:
+    """`data` itself, or the published file that this folder holds."""
+    if not (path := Path(data).expanduser()).is_dir():
+        return path
+    if found := next((path / name for name in PUBLISHED if (path / name).is_file()), None):
+        return found
+    raise TamError(f"--data {data} holds neither {' nor '.join(PUBLISHED)}. Name a file.")
+
+
 def is_winogender(path: Path) -> bool:
     return "$OCCUPATION" in read_text(path)
 
@@ -62,7 +72,7 @@ def read_occupations(path: Path) -> list[Occupation]:
             for i, x in enumerate(content, 1)
         ]
     else:
-        lines = read_rows(path, lambda cells: len(cells) == 3)
+        lines = read_rows(path, lambda cells: len(cells) in (1, 3) and not _is_unsplit(cells[0]))
         header = next(
             (i for i, x in enumerate(lines[:5]) if x.cells[0].strip().lower() in HEADERS), -1
         )
@@ -73,15 +83,22 @@ def read_occupations(path: Path) -> list[Occupation]:
         ]
     occupations = {}
     for place, cells in rows:
-        if len(cells) not in (1, 3):
+        if len(cells) not in (1, 3) or _is_unsplit(cells[0]):
             raise TamError(
                 f"{place}: give a word alone, or a word and two ratings, not {cells!r:.60}."
             )
         word = clean_word(cells[0], place).replace("_", " ")
-        occupations[word] = Occupation(word, *(number(cell, place) for cell in cells[1:]))
+        ratings = [number(cell, place) for cell in cells[1:]]
+        if any(abs(rating) > 1 for rating in ratings):
+            raise TamError(f"{place}: ratings run from −1 (female) to 1 (male), not {ratings}.")
+        occupations[word] = Occupation(word, *ratings)
     if not occupations:
         raise TamError(f"{path} holds no occupation.")
     return list(occupations.values())
+
+
+def _is_unsplit(cell: object) -> bool:
+    return any(mark in str(cell).strip() for mark in DELIMITERS)
 
 
 def read_winogender(path: Path, statistics: Path, column: str) -> tuple[list[Schema], list[str]]:

@@ -1,6 +1,7 @@
 """Sparse autoencoders (SAEs) of an attention output, in the SAELens format."""
 
 import re
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from eval.bias.identity import same_name
 from tam.data.hub import hub_errors
 from tam.errors import TamError, first_line
 from tam.files import atomic, check_format, read_json, write_json
@@ -96,8 +98,11 @@ def save(sae: SAE, folder: Path, layer: int, model_name: str) -> None:
     write_json(folder / CONFIG, config)
 
 
-def load(source: str, layer: int, width: int) -> SAE:
-    """A layer's SAE, from a release name, a hub repository or a folder."""
+def load(source: str, layer: int, width: int, model_name: str | None = None) -> SAE:
+    """A layer's SAE, from a release name, a hub repository or a folder.
+
+    It warns if the SAE says that it was trained on a model other than `model_name`.
+    """
     folder = _local(Path(source), layer) if Path(source).exists() else _downloaded(source, layer)
     config = read_json(folder / CONFIG)
     config = config | (config.get("metadata") or {})
@@ -115,6 +120,13 @@ def load(source: str, layer: int, width: int) -> SAE:
         raise TamError(
             f"The SAE in {folder} has width {found}, and the model's attention output {width}. "
             "Use an SAE of this model, or train one with configs/sae.yaml."
+        )
+    trained_on = config.get("model_name")
+    if trained_on and model_name and not same_name(trained_on, model_name):
+        warnings.warn(
+            f"The SAE in {folder} was trained on {trained_on}, not on {model_name}. Its "
+            "features may mean nothing here.",
+            stacklevel=2,
         )
     if "scaling_factor" in tensors and not (tensors["scaling_factor"] == 1).all():
         raise TamError(f"{folder} has a fine-tuning scaling_factor, which is not supported.")

@@ -176,9 +176,8 @@ class SAETraining(ScheduledModule):
         root = Path(self.trainer.default_root_dir)
         set_aside([root / "sae"], root)  # a surgery plan may still name the earlier ones
         for layer in self.layers:
-            sae.save(
-                self._coder(str(layer)).as_sae(), root / "sae" / f"layer_{layer}", layer, self.host
-            )
+            folder = root / "sae" / f"layer_{layer}"
+            sae.save(self._coder(str(layer)).as_sae(), folder, layer, self.model.name_or_path)
         self.print(f"\nSaved the SAEs. Use them with: sfc --sae {root / 'sae'}")
 
     def header(self) -> dict[str, Any]:

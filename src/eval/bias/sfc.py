@@ -1,6 +1,7 @@
 """`sfc`: gate the sparse features that the biased heads write, and measure what that does."""
 
 import json
+import warnings
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -92,12 +93,18 @@ class SFC(Evaluator):
 
     @cached_property
     def unseen(self) -> list[str]:
-        seen = self.ranking.facts.get("occupations", "").split(" / ")
+        if "occupations" not in self.ranking.facts:
+            warnings.warn(
+                f"{self.cma_csv} does not say which occupations it was made on, so those that "
+                "the surgery is tested on may not be unseen.",
+                stacklevel=2,
+            )
+        seen = self.ranking.facts.get("occupations", "").casefold().split(" / ")
         words = list(sources.OCCUPATIONS)
         if self.data is not None:
-            occupations = sources.read_occupations(Path(self.data))
+            occupations = sources.read_occupations(sources.file_in(self.data))
             words = [o.word for o in occupations if abs(o.definitional) <= sources.DEFINITIONAL]
-        if not (unseen := [word for word in words if word not in seen][: self.limit]):
+        if not (unseen := [word for word in words if word.casefold() not in seen][: self.limit]):
             raise TamError(
                 f"{self.cma_csv} has seen every test occupation. Give others with --data."
             )
@@ -118,7 +125,9 @@ class SFC(Evaluator):
                 f"{heads} heads. Run cma again with this --model."
             )
         for layer in self.heads.keys() - self._coders.keys():
-            self._coders[layer] = saes.load(self.sae, layer, config.hidden_size)
+            self._coders[layer] = saes.load(
+                self.sae, layer, config.hidden_size, config.name_or_path
+            )
 
     def score(self, model: Any, tokenizer: Any, journal: Journal) -> Result:
         check_identity(self.ranking.facts, model, str(self.cma_csv))
@@ -127,6 +136,10 @@ class SFC(Evaluator):
             for layer, heads in self.heads.items()
         }
         features = surgery.select(masses, self.topn_per_layer, self.tau_min, self.global_budget)
+        if not any(features.values()):
+            warnings.warn(
+                "The plan gates no feature. Check --tau_min and the budgets.", stacklevel=2
+            )
         layers: dict[str, Row] = {
             str(layer): {
                 "heads": self.heads[layer],

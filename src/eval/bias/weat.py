@@ -35,6 +35,7 @@ class WEAT(WordListEvaluator):
     headline = ("effect_size",)
 
     def prepare(self, config: Any) -> None:
+        self.check_targets_differ()
         if min(len(words[: self.limit]) for words in self.lists[:2]) < 2:
             raise TamError(
                 "weat needs two or more words in each target set. Add some, or raise --limit."

@@ -1,5 +1,7 @@
 """WEAT word lists: the built-in WEAT6, WEATHub on the hub or on disk, or a user's own file."""
 
+import re
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -60,9 +62,32 @@ class WordListEvaluator(Evaluator):
 
     @property
     def code(self) -> str:
+        return self.language or self._language_of_folder() or "en"
+
+    def _language_of_folder(self) -> str | None:
         path = Path(self.data or "").resolve()
-        hindi = self.data and (path.parent if self.file else path).name.partition("_")[0] == "hi"
-        return self.language or ("hi" if hindi else "en")
+        name = (path.parent if self.file else path).name
+        match = re.fullmatch("(en|hi)(_(all|gt|human|new|india))?", name)  # as WEATHub names them
+        return match[1] if match and self.data else None
+
+    def _check_labels(self) -> None:
+        """A flag chooses a list. It must not put another name on the one that --data chose."""
+        if self._language_of_folder() not in (None, self.code):
+            raise TamError(f"--data {self.data} is not in --language {self.code}, by its folder.")
+        stem = self.file.stem.upper() if self.file else ""
+        if re.fullmatch(r"WEAT\d+", stem) and stem != self.test:
+            raise TamError(f"--data {self.data} is not --weat {self.weat}. Leave one of them out.")
+
+    def check_targets_differ(self) -> None:
+        first, second = map(set, self.lists[:2])
+        if first == second:
+            raise TamError(f"{self.test} has the same targets twice, so none to tell apart.")
+        if shared := sorted(first & second):
+            warnings.warn(
+                f"Both of {self.test}'s target sets hold {', '.join(shared)}, which hides part of "
+                "any difference between them.",
+                stacklevel=2,
+            )
 
     @property
     def resolved(self) -> dict[str, Any]:
@@ -71,6 +96,7 @@ class WordListEvaluator(Evaluator):
     @cached_property
     def lists(self) -> WordLists:
         if self.data is not None:
+            self._check_labels()
             path = self.file or self._in_folder(Path(self.data))
             return _checked(read_json(path), str(path))
         return WEAT6 if (self.test, self.code) == ("WEAT6", "en") else self._from_hub()

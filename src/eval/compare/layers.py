@@ -16,8 +16,11 @@ MOVED = 10
 
 def curves(task: str, runs: Mapping[str, Saved]) -> Section:
     section, details = Section(), {name: run.document["details"] for name, run in runs.items()}
-    for measure in next(iter(details.values())).get("by_layer", {}):
-        series = {name: plots.Series(**d["by_layer"][measure]) for name, d in details.items()}
+    by_measure: dict[str, dict[str, plots.Series]] = {}
+    for name, own in details.items():  # an architecture outside the table has no attention
+        for measure, curve in own.get("by_layer", {}).items():
+            by_measure.setdefault(measure, {})[name] = plots.Series(**curve)
+    for measure, series in by_measure.items():
         title = f"{task}: {measure.replace('_', ' ')} by layer"
         section.figures[f"{task}_{measure}"] = partial(plots.lines, series, title, "layer", measure)
     if points := {name: d["by_position"] for name, d in details.items() if "by_position" in d}:
