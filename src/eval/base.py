@@ -97,6 +97,11 @@ class Evaluator:
         """What a paired test between two runs compares."""
         return {}
 
+    @staticmethod
+    def chance(settings: Mapping[str, Any]) -> dict[str, float]:
+        """By metric, what guessing scores under a result's resolved settings."""
+        return {}
+
     def run(self, model: Any, tokenizer: Any, journal: Journal | None = None) -> Result:
         """Evaluate. The model's mode, weights and gradients and the RNG are left as they were."""
         self.prepare(None if model is None else model.config)

@@ -1,5 +1,6 @@
 """Any evaluator as a Lightning callback."""
 
+import warnings
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from eval.results import describe, run_into
 from eval.settings import evaluator
-from tam.errors import check_whole
+from tam.errors import TamError, check_whole
 from tam.training.monitor import log_scalars, tensorboards
 from tam.training.sharding import gathered
 
@@ -19,7 +20,8 @@ class EvaluatorCallback(Callback):
 
     Scores go to TensorBoard as NAME/METRIC, beside the untouched model's as NAME_untouched/METRIC.
     Result files go to `evaluations/` in the run's log folder. The LightningModule needs the
-    attributes `model` and `tokenizer`.
+    attributes `model` and `tokenizer`. If the evaluator fails once training has begun, training
+    goes on, and the error is raised after the last checkpoint has been saved.
 
     Args:
         task: A task of evaluate.py, such as mmlu.
@@ -47,6 +49,7 @@ class EvaluatorCallback(Callback):
         self.metrics: dict[str, float] = {}  # the latest
         self._baseline: dict[str, float] | None = None
         self._last_step = 0
+        self._failure: TamError | None = None
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         source = getattr(pl_module, "source", None)
@@ -62,11 +65,16 @@ class EvaluatorCallback(Callback):
         step = trainer.global_step
         due = step == trainer.max_steps or (self.every_n_steps and step % self.every_n_steps == 0)
         if due and step > self._last_step:
-            self._evaluate(trainer, pl_module)
+            self._evaluate_or_put_off(trainer, pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.global_step > self._last_step:
-            self._evaluate(trainer, pl_module)
+            self._evaluate_or_put_off(trainer, pl_module)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.state.fn != "fit":
@@ -75,6 +83,14 @@ class EvaluatorCallback(Callback):
             pl_module.log_dict(_named(self.name, headline), logger=False, sync_dist=True)
 
     on_test_epoch_end = on_validation_epoch_end
+
+    def _evaluate_or_put_off(self, trainer: Trainer, module: Any) -> None:
+        try:
+            self._evaluate(trainer, module)
+        except TamError as error:
+            message = f"The {self.name} callback failed at step {trainer.global_step}: {error}"
+            warnings.warn(f"{message} Training goes on.", stacklevel=2)
+            self._failure = TamError(f"{message} Training itself is complete.")
 
     def _evaluate(self, trainer: Trainer, module: Any) -> None:
         self._last_step = trainer.global_step

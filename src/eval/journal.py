@@ -56,7 +56,7 @@ class Journal:
         quiet: bool = True,
     ) -> None:
         self.path, self.run_key, self.quiet = path, run_key, quiet
-        self.companions = companions  # an earlier run's other files, set aside with its rows
+        self.companions = list(companions)  # an earlier run's other files, set aside with its rows
         self.earlier = {(row.get("key"), row.get("id")): row for row in self._read()}
         self.reused = 0
         self._claimed = False
@@ -99,9 +99,14 @@ class Journal:
                 progress.advance(bar, len(rows))
         return [done[name] for name in examples]
 
+    def only_repeated(self) -> bool:
+        """Whether this run used all of the earlier rows, and needed no others."""
+        return not self._claimed and 0 < self.reused == len(self.earlier)
+
     def finish(self, rows: list[Row] | None) -> None:
         """Leave the file holding exactly these rows, or leave none."""
         if self.path is not None and rank_and_world()[0] == 0:
+            self._claimed |= self.only_repeated()
             self._claim()
             if rows is not None:
                 write_text(self.path, "".join(map(_line, rows)))
@@ -123,10 +128,10 @@ class Journal:
         if self._claimed:
             return
         self._claimed = True
+        if not self.reused or any(path.exists() for path in self.companions):
+            set_aside([self.path, *self.companions], self.path.parent)
         if self.reused:
             write_text(self.path, "".join(map(_line, self.earlier.values())))
-        else:
-            set_aside([self.path, *self.companions], self.path.parent)
 
     def _append(self, rows: list[Row]) -> None:
         if self.path is not None and rank_and_world()[0] == 0:

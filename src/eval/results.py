@@ -23,7 +23,7 @@ from eval.journal import Journal, Row, digest_of, rank_and_world
 from eval.plots import save_figure
 from eval.tabular import to_csv
 from tam.errors import TamError
-from tam.files import check_format, read_json, read_jsonl, write_json, write_text
+from tam.files import check_format, read_json, read_jsonl, set_aside, write_json, write_text
 from tam.hosts.fingerprint import digest
 from tam.hosts.replace import conversions, to_primitives
 from tam.hosts.scratch import ToroidalLM
@@ -61,15 +61,18 @@ def run_into(
     device = device or (torch.device("cpu") if model is None else model.device)
     run_key = _run_key(model, description, settings) if resumable else os.urandom(8).hex()
     with _locked(folder, task):
-        earlier = _files_of(folder / f"{task}.json")
+        earlier = _earlier_result(folder / f"{task}.json")
+        companions = _files_of(folder, task, earlier, settings)
         journal = Journal(
-            folder / f"{task}.samples.jsonl", run_key, companions=earlier, quiet=quiet
+            folder / f"{task}.samples.jsonl", run_key, companions=companions, quiet=quiet
         )
         with _timed(device) as timing:
             result = evaluator.run(model, tokenizer, journal)
-        timing["examples_reused"] = journal.reused
         fresh = not journal.reused  # a continued run's time is that of its last part only
         timing["examples_per_second"] = result.n / timing["wall_seconds"] if fresh else None
+        if journal.only_repeated():  # nothing was computed, so the first run's timing stands
+            timing = earlier.get("timing", timing)
+        timing["examples_reused"] = journal.reused
         texts = result.files | _csv_file(task, result, description)
         document = {
             "format_version": FORMAT_VERSION,
@@ -87,6 +90,7 @@ def run_into(
         }
         if rank_and_world()[0] == 0:
             journal.finish(None if result.files_only else result.samples)
+            set_aside(_overwritten(folder, texts), folder)
             for name, text in texts.items():
                 write_text(folder / name, text)
             for stem, draw in result.figures.items():
@@ -96,13 +100,29 @@ def run_into(
     return result, document
 
 
-def _files_of(result: Path) -> list[Path]:
-    """A result file and what was written with it."""
+def _earlier_result(path: Path) -> dict[str, Any]:
+    """Empty if the file is absent, or not ours."""
     try:
-        names = {Path(name).parts[0] for name in read_json(result)["files"]} - {"..", "/"}
-    except (TamError, KeyError, TypeError):  # absent, or not ours
-        names = set()
-    return [result, *(result.parent / name for name in names)]
+        document = read_json(path)
+    except TamError:
+        return {}
+    return document if isinstance(document, dict) and document.get("task") == path.stem else {}
+
+
+def _files_of(
+    folder: Path, task: str, earlier: dict[str, Any], settings: dict[str, Any]
+) -> list[Path]:
+    """An earlier result file and what was written with it, less what this run reads."""
+    names = {Path(name).parts[0] for name in earlier.get("files", ())} - {"..", "/"}
+    inputs = {Path(value).resolve() for value in settings.values() if isinstance(value, str)}
+    paths = (folder / name for name in (f"{task}.json", *names))
+    return [path for path in paths if path.resolve() not in inputs]
+
+
+def _overwritten(folder: Path, texts: dict[str, str]) -> list[Path]:
+    """Files in the way that no result file accounts for, such as a dry run's."""
+    paths = {folder / name: text.encode() for name, text in texts.items()}
+    return [path for path, new in paths.items() if path.is_file() and path.read_bytes() != new]
 
 
 def _csv_file(task: str, result: Result, description: dict[str, Any] | None) -> dict[str, str]:

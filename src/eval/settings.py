@@ -63,7 +63,7 @@ def from_mapping(cls: type, settings: Mapping[str, Any], prog: str) -> Any:
 
 
 def _instances(parser: Parser, parsed: Any, classes: Any) -> list[Any]:
-    values = parser.instantiate_classes(parsed)
+    values = parser.instantiate(parsed)
     return [cls(**{field.name: values[field.name] for field in fields(cls)}) for cls in classes]
 
 

@@ -1,5 +1,6 @@
 """Perplexity on the synthetic sequences, at any length and period."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -44,6 +45,10 @@ class Synthetic(Evaluator):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_counts("length", "sequences", "batch_size")
+
+    @staticmethod
+    def chance(settings: Mapping[str, Any]) -> dict[str, float]:
+        return {"perplexity": settings["vocab_size"]}
 
     def prepare(self, config: Any) -> None:
         if config is not None:

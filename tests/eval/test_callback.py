@@ -21,7 +21,7 @@ def callbacks(mmlu, text):
         callback("speed", length=8, new_tokens=2, repeats=1),
         callback("cma", 3),
         callback("atlas", 3, limit=1),
-        callback("eap", 3, limit=1, steps=1, curve=[], random_circuits=1, neutral=["xxxx", "xxx"]),
+        callback("eap", 3, limit=1, steps=1, curve=[], random_circuits=1, neutral=["xxxx", "xx"]),
         callback("weat", 3, limit=2),
     ]
 
@@ -64,7 +64,7 @@ def test_an_evaluator_leaves_mode_rng_and_gradients_alone():
     model = tiny.converted("gpt2").train()
     model.transformer.h[0].eval()
     modes, rng = [m.training for m in model.modules()], torch.get_rng_state()
-    evaluator("eap", limit=1, steps=1, neutral=["xxxx", "xxx"]).run(model, tiny.tokenizer())
+    evaluator("eap", limit=1, steps=1, neutral=["xxxx", "xx"]).run(model, tiny.tokenizer())
     assert [m.training for m in model.modules()] == modes
     assert torch.equal(torch.get_rng_state(), rng)
     assert all(parameter.grad is None for parameter in model.parameters())
@@ -82,3 +82,11 @@ def test_a_wrong_callback_stops_the_run_at_once(tmp_path, host, text, refusal, b
     assert words in refusal(
         cli.main, "fit", "--config", runs.config(tmp_path, host, text, callbacks=[bad])
     )
+
+
+def test_a_callback_that_fails_late_does_not_cost_the_training(tmp_path, host, text, mmlu, refusal):
+    late = callback("mmlu", data=str(mmlu), chat_template=True)
+    late["init_args"]["before_training"] = False
+    config = runs.config(tmp_path, host, text, callbacks=[late])
+    assert "no chat template" in refusal(cli.main, "fit", "--config", config)
+    assert torch.load(tmp_path / "last.ckpt")["global_step"] == 6

@@ -1,8 +1,10 @@
 import json
+import math
 import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import yaml
@@ -11,7 +13,10 @@ import runs
 from eval import cli
 from eval.experiments.grid import Grid
 from eval.report import estimates
-from eval.report.study import read_studies
+from eval.report.measures import measures_of
+from eval.report.study import Study, read_studies
+from eval.report.verdict import opening
+from eval.results import Saved
 
 CONTROL = {"model.torus.depth": 1, "model.torus.lambda_distance": 0, "model.torus.wrap": False}
 
@@ -149,6 +154,52 @@ def test_the_report_stands_alone_and_keeps_text_as_text(finished, tmp_path):
         "Bias",
     ):
         assert words in page
+
+
+def toy_verdict(vocab_size):
+    def saved(loss, **layer):
+        document = {
+            "task": "synthetic",
+            "model": {"layers": {"0": layer} if layer else {}},
+            "metrics": {"loss": loss, "perplexity": math.exp(loss)},
+            "settings": {"vocab_size": vocab_size},
+            "n": 3,
+            "details": {},
+            "data_digest": "",
+        }
+        result = Saved(Path(), document)
+        result.samples = [{"id": i, "nll": loss + loss * i / 1e3, "tokens": 1} for i in (-1, 0, 1)]
+        return result
+
+    line = {"depth": 1, "lambda_distance": 0, "wrap": False}
+    study = Study("Toy", contrasts={"Depth": ["deep", "shallow"]}, untrained={"ring"})
+    for name, result in {
+        "untouched": saved(3.0),
+        "control": saved(2.0, **line),
+        "window": saved(1.0, **line, window_size=4),
+        "deep": saved(1.0, depth=4),
+        "shallow": saved(2.5, depth=2),
+        "ring": saved(3.0, depth=1),  # far worse than the control, but it had no training
+    }.items():
+        study.add("text", name, 0, result)
+    return opening([(study, list(measures_of(study)))])
+
+
+def test_a_run_that_is_worse_than_guessing_wins_nothing():
+    _, summary, _, lines, _, parts, _ = toy_verdict(vocab_size=2)
+    assert summary == "Toroidal attention beats its control in none of these tests."
+    assert lines.items == ["Toy, text perplexity: 3 of 3 no better than guessing."]
+    assert parts.items == ["Toy. Depth (deep against shallow): no clear difference."]
+
+
+def test_the_verdict_counts_every_torus_against_the_run_with_as_much_training():
+    _, title, wins, _, parts, _ = toy_verdict(vocab_size=100)
+    assert title.text == "Where toroidal attention beats its control"
+    assert wins.items == [
+        "Toy, text perplexity: 1 of 3 better: deep (-63.2%); 1 of 3 worse: shallow (+64.9%); "
+        "1 of 3 not clearly different. With no torus, window (-63.2%) won too."
+    ]
+    assert parts.items == ["Toy. Depth (deep against shallow): better on text perplexity (-77.7%)."]
 
 
 def test_intervals_cover_seeds_as_well_as_examples(finished):

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 
 import huggingface_hub
-import numpy as np
 import pytest
 import torch
 
@@ -196,10 +195,10 @@ def test_an_overlong_prompt_keeps_its_halves_unless_the_model_is_on_the_ring(
     with pytest.warns(UserWarning, match="2 prompts were cut to fit 128"):
         cut = runs.evaluate("longbench", tmp_path / "a", *flags)
     whole = runs.evaluate("longbench", tmp_path / "b", *flags, *ON_THE_RING)
-    (short, tokens, _), (long, _, _) = prompts[0], prompts[3]
-    ids = tiny.tokenizer()(long).input_ids
-    assert tokens == 128 - 6
-    assert short == tiny.tokenizer().decode(ids[:61] + ids[-61:])
+    whole_ids = (tiny.tokenizer()(text).input_ids for text, _, _ in prompts[3:5])
+    assert {(text, tokens) for text, tokens, _ in prompts[:2]} == {
+        (tiny.tokenizer().decode(ids[:61] + ids[-61:]), 128 - 6) for ids in whole_ids
+    }
     assert [r["details"]["tasks"]["qasper"]["prompts_cut"] for r in (cut, whole)] == [2, 0]
     assert "overall_en" not in whole["metrics"]
     again = runs.evaluate(
@@ -223,12 +222,46 @@ def test_all_7_scrolls_tasks_run_and_keep_their_query(scroll, host, tmp_path, pr
     flags = ["--model", host, "--data", scroll, "--limit", 2, "--max_new_tokens", 3]
     with pytest.warns(UserWarning, match="14 prompts were cut"):
         result = runs.evaluate("scrolls", tmp_path, *flags)
-    assert result["metrics"]["overall"] == pytest.approx(
-        np.mean([result["metrics"][t] for t in scrolls.TASKS])
-    )
+    assert result["metrics"].keys() >= {*scrolls.TASKS, "overall"}
     assert runs.samples("scrolls", tmp_path)[0]["answers"] == ["ring 0", "ring 3"]
     assert sum(text.startswith("she said\n\n") for text, _, _ in prompts) == 10
     assert sum("(D) the ring" in text for text, _, _ in prompts) == 2
+
+
+def test_the_scrolls_score_is_the_mean_of_its_tasks(tmp_path):
+    for index, task in enumerate(scrolls.TASKS):
+        rows = [
+            {"pred": "red ring" if i < index else "x", "answers": ["red ring"]} for i in range(8)
+        ]
+        write_jsonl(tmp_path / f"{task}.jsonl", rows)
+    result = runs.evaluate("scrolls", tmp_path / "out", "--predictions", tmp_path)
+    assert result["details"]["averages"]["overall"] == pytest.approx(100 * 3 / 8)
+
+
+@pytest.mark.parametrize("change", ["nothing", "answer length", "chat template"])
+def test_predictions_are_reused_only_if_made_the_same_way(bench, tmp_path, change):
+    model = tiny.save(tmp_path / "model", max_position_embeddings=1024)
+    flags = ["--model", model, "--data", bench, "--tasks", "qasper", "--limit", 2]
+    runs.evaluate("longbench", tmp_path, *flags)
+    if change == "answer length":
+        (bench / "dataset2maxlen.json").write_text('{"qasper": 3}')
+    if change == "chat template":
+        tiny.chat_tokenizer().save_pretrained(model)
+    reused = runs.evaluate("longbench", tmp_path, *flags)["timing"]["examples_reused"]
+    assert reused == (2 if change == "nothing" else 0)
+
+
+def test_runs_pair_in_any_order_and_with_their_own_predictions(bench, host, tmp_path, refusal):
+    flags, (a, b) = ["--model", host, "--data", bench, "--limit", 1], (tmp_path / x for x in "ab")
+    runs.evaluate("longbench", a, *flags, "--tasks", "qasper,trec")
+    runs.evaluate("longbench", b, *flags, "--tasks", "trec,qasper")
+    assert runs.evaluate("compare", tmp_path, a, b)["tasks"]["longbench"]["paired"]
+    for _ in range(2):  # scoring predictions must not move them aside
+        runs.evaluate("longbench", b, "--predictions", b / "longbench_predictions")
+    assert runs.evaluate("compare", tmp_path, a, b)["tasks"]["longbench"]["paired"]
+    (bench / "trec.jsonl").write_text((bench / "trec.jsonl").read_text().replace("ring", "man"))
+    runs.evaluate("longbench", b, *flags, "--tasks", "trec,qasper")
+    assert "different questions" in refusal(cli.main, "compare", a, b, "--out", tmp_path)
 
 
 def test_scrolls_averages_each_rouge_before_the_geometric_mean(tmp_path):

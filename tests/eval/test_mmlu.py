@@ -11,6 +11,7 @@ import runs
 import tam
 import tiny
 from eval import cli, evaluator
+from eval.compare.paired import difference
 from eval.mmlu.data import read_csv
 from eval.mmlu.subjects import SUBJECTS
 from eval.scoring.choices import ChoiceScorer, Question
@@ -36,13 +37,22 @@ def test_every_published_row_loads(real_data):
     assert items.keys() == SUBJECTS.keys()
 
 
-def test_a_copy_that_a_spreadsheet_altered_is_noticed(real_data, tmp_path):
-    text = (real_data / "mmlu/test/abstract_algebra_test.csv").read_text()
-    (path := tmp_path / "abstract_algebra_test.csv").write_text(
-        text.replace("True, True", "TRUE, TRUE")
-    )
-    with pytest.warns(UserWarning, match="spreadsheet"):
-        evaluator("mmlu", data=path, num_fewshot=0).prepare(None)
+@pytest.mark.parametrize(
+    ("split", "change", "words"),
+    [
+        ("test", lambda text: text.replace("True, True", "TRUE, TRUE"), "spreadsheet"),
+        ("dev", lambda text: text.replace("True, True", "TRUE, TRUE"), "spreadsheet"),
+        ("test", lambda text: text.partition("\n")[2], "99 questions, not 100"),
+    ],
+)
+def test_an_altered_copy_is_noticed(real_data, tmp_path, split, change, words):
+    for part in ("dev", "test"):
+        text = (real_data / f"mmlu/{part}/abstract_algebra_{part}.csv").read_text()
+        path = tmp_path / f"abstract_algebra_{part}.csv"
+        path.write_text(change(text) if part == split else text)
+    (tmp_path / "._abstract_algebra_test.csv").write_bytes(b"\0\5")  # as macOS leaves them
+    with pytest.warns(UserWarning, match=f"{split}.csv differs.*{words}"):
+        evaluator("mmlu", data=tmp_path).prepare(None)
 
 
 @pytest.mark.parametrize("host", tiny.HOSTS)
@@ -203,3 +213,21 @@ def test_compare_pairs_other_tasks_and_refuses_other_questions(
     assert "different questions" in refusal(
         cli.main, "compare", *folders, "--out", tmp_path / "out"
     )
+
+
+@pytest.mark.parametrize(
+    ("better", "test", "p"), [(100, "exact McNemar", 0.25), (7, "paired t", None)]
+)
+def test_three_equal_differences_are_not_certainty(better, test, p):
+    found = difference(*(dict.fromkeys("abc", (score, 1.0)) for score in (0, better)))
+    assert (found.test, found.p_value, found.low) == (test, p, None)
+
+
+def test_a_result_is_kept_when_only_a_part_of_its_data_changes(tmp_path, host, mmlu):
+    data = shutil.copytree(mmlu, tmp_path / "data")
+    first = runs.evaluate("mmlu", tmp_path, "--model", host, "--data", data)
+    path = data / "test/world_religions_test.csv"
+    path.write_text(path.read_text().replace("man", "woman"))
+    second = runs.evaluate("mmlu", tmp_path, "--model", host, "--data", data)
+    assert second["timing"]["examples_reused"] == 8
+    assert json.loads((tmp_path / "earlier/1/mmlu.json").read_text()) == first

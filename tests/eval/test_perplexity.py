@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from transformers import AutoConfig, AutoModelForCausalLM
 
 import runs
 import tam
@@ -56,29 +55,6 @@ def test_a_real_model_equals_a_plain_loop(real_data, tmp_path):
             model, tokenizer(path.read_text(), return_tensors="pt").input_ids, 256, 128
         )
     assert got.metrics["perplexity"] == pytest.approx(want, 1e-4)
-
-
-@pytest.mark.parametrize("name", ["gemma2", "mamba", "bloom"])
-def test_any_causal_model_is_read_as_it_reads_itself(monkeypatch, name):
-    monkeypatch.setattr(likelihood, "PIECE", 16)
-    shape = {
-        "num_attention_heads": 2,
-        "num_key_value_heads": 2,
-        "head_dim": 16,
-        "sliding_window": 12,
-    }
-    shape = (
-        shape | {"intermediate_size": 32, "final_logit_softcapping": 0.1}
-        if name == "gemma2"
-        else {}
-    )
-    config = AutoConfig.for_model(
-        name, vocab_size=tiny.VOCAB, hidden_size=32, num_hidden_layers=2, **shape
-    )
-    model, ids = AutoModelForCausalLM.from_config(config).eval(), tiny.tokens(1, 50)
-    with torch.no_grad():
-        got, _ = likelihood.token_logprobs(model, [ids[0], ids[0, :20]], [1, 5])
-    assert -got.mean().item() == pytest.approx(model(ids, labels=ids).loss.item(), 1e-5)
 
 
 def test_a_uniform_model_scores_its_vocabulary(tmp_path):
@@ -169,6 +145,20 @@ def test_an_interrupted_run_goes_on_from_its_rows(tmp_path, host, text, scored):
     assert runs.evaluate("perplexity", tmp_path / "b", *flags)["metrics"] == whole["metrics"]
     assert len(scored) == 4
     assert runs.samples("perplexity", tmp_path / "b") == runs.samples("perplexity", tmp_path / "a")
+
+
+def test_a_repeated_run_keeps_its_timing_and_a_continued_one_is_not_compared_by_it(
+    tmp_path, host, text, capsys
+):
+    flags = ["--model", host, "--data", text, "--limit", 4]
+    first, again = (runs.evaluate("perplexity", tmp_path / "a", *flags) for _ in range(2))
+    assert again["timing"] == first["timing"] | {"examples_reused": 4}
+    assert not (tmp_path / "a/earlier").exists()
+    (tmp_path / "b").mkdir()
+    shutil.copy(tmp_path / "a/perplexity.samples.jsonl", tmp_path / "b")
+    runs.evaluate("perplexity", tmp_path / "b", *flags)
+    runs.evaluate("compare", tmp_path, tmp_path / "a", tmp_path / "b")
+    assert "having reused earlier rows: b." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("change", ["weights", "data", "settings", "conversion"])

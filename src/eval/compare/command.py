@@ -9,7 +9,7 @@ from eval import plots
 from eval.base import Table
 from eval.compare.layers import curves, moved_heads
 from eval.compare.mistakes import mistakes
-from eval.compare.paired import difference, pairs_of, same_tokens
+from eval.compare.paired import difference, pairs_of, same_examples, same_tokens
 from eval.compare.section import Section
 from eval.display import SPREADS, cell, show, with_error
 from eval.registry import TASKS, class_of
@@ -57,7 +57,7 @@ class Compare:
         if len(self.folders) < 2:
             raise TamError("compare needs two or more result folders: compare DIR DIR.")
         names = self.names or _short_names(self.folders)
-        if len(set(names)) != len(self.folders):
+        if not len(set(names)) == len(names) == len(self.folders):
             raise TamError(
                 f"Give {len(self.folders)} different folders, or as many different --names."
             )
@@ -90,7 +90,7 @@ def _short_names(folders: list[str]) -> list[str]:
 def check_same_examples(task: str, runs: Mapping[str, Saved]) -> None:
     (first, reference), *others = runs.items()
     for name, run in others:
-        if run.document["data_digest"] != reference.document["data_digest"]:
+        if not same_examples(reference, run):
             changed = _changed_settings(reference, run) or "the same settings, so the data differs"
             raise TamError(
                 f"{task}: {first} and {name} were made on different questions or data, and cannot "
@@ -112,11 +112,19 @@ def compare(task: str, runs: Mapping[str, Saved]) -> Section:
     if task in IN_DEPTH:
         section.add(IN_DEPTH[task](runs))
     section.add(curves(task, runs))
-    timing = [
-        (name, *(run.document["timing"][key] for key in TIMING)) for name, run in runs.items()
-    ]
-    section.tables.append(Table(f"{task}: timing", ("run", *TIMING), timing))
+    section.tables.append(_timing(task, runs))
     return section
+
+
+def _timing(task: str, runs: Mapping[str, Saved]) -> Table:
+    timings = {name: run.document["timing"] for name, run in runs.items()}
+    continued = [name for name, timing in timings.items() if timing["examples_per_second"] is None]
+    rows = [
+        (name, *(None if name in continued else timing[key] for key in TIMING))
+        for name, timing in timings.items()
+    ]
+    note = f"Not timed as a whole, having reused earlier rows: {', '.join(continued)}."
+    return Table(f"{task}: timing", ("run", *TIMING), rows, note if continued else "")
 
 
 def _metrics(task: str, runs: Mapping[str, Saved]) -> Section:

@@ -36,21 +36,27 @@ def difference(first: Units, second: Units) -> Difference | None:
     mean, stderr = summary["d"], summary.get("d_stderr")
     if stderr is None:
         return Difference(n, mean, None, None, None, None, "none")
-    margin = statistics.half_width(stderr, n)
-    if set(a) | set(b) <= {0, 1}:
+    p: float | None
+    if (seen := {*a, *b}) <= {0, 1} or seen <= {0, 100}:
         wins, changes = int((b > a).sum()), int((b != a).sum())
-        test, p = "exact McNemar", stats.binomtest(wins, changes).pvalue if changes else 1.0
+        test, p = "exact McNemar", float(stats.binomtest(wins, changes).pvalue) if changes else 1.0
+    elif stderr:
+        test, p = "paired t", float(2 * stats.t.sf(abs(mean) / stderr, n - 1))
     else:
-        test, p = (
-            "paired t",
-            2 * stats.t.sf(abs(mean) / stderr, n - 1) if stderr else float(mean == 0),
-        )
-    effect = mean / (stderr * n**0.5) if stderr else None
-    return Difference(n, mean, mean - margin, mean + margin, float(p), effect, test)
+        test, p = "paired t", None if mean else 1.0
+    if mean and not stderr:  # equal differences show no spread, which is not certainty
+        return Difference(n, mean, None, None, p, None, test)
+    margin, effect = statistics.half_width(stderr, n), mean / (stderr * n**0.5) if stderr else None
+    return Difference(n, mean, mean - margin, mean + margin, p, effect, test)
 
 
 def pairs_of(saved: Saved) -> dict[str, Units]:
     return dict(class_of(saved.task).pairs(saved.samples))
+
+
+def same_examples(first: Saved, second: Saved) -> bool:
+    prompts = {run.document["details"].get("prompts_digest") for run in (first, second)} - {None}
+    return first.document["data_digest"] == second.document["data_digest"] and len(prompts) <= 1
 
 
 def same_tokens(first: Saved, second: Saved) -> bool:

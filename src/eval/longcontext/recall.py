@@ -1,6 +1,7 @@
 """Can a model use something that it read far back? Two probes, over lengths and depths."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import islice, product
@@ -134,6 +135,10 @@ class Recall(Evaluator):
         for probe in dict.fromkeys(self.probes):
             self._add_probe(result, probe, lengths, places)
         return result
+
+    @staticmethod
+    def chance(settings: Mapping[str, Any]) -> dict[str, float]:
+        return {"copy_loss": float(np.log(len(range(*SPAN_IDS))))}
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:

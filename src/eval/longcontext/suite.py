@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property, partial
+from os.path import expanduser
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -28,6 +29,17 @@ class Example(NamedTuple):
     closing: str
     answers: list[str]
     classes: list[str] | None = None
+
+
+class Job(NamedTuple):
+    """An example as the model gets it, with all else that its row depends on."""
+
+    example: Example
+    tokens: list[int]
+    cut: int
+    max_new_tokens: int
+    min_new_tokens: int
+    stop: list[int]
 
 
 class Decoding(NamedTuple):
@@ -72,6 +84,7 @@ class Suite(Evaluator):
                 raise TamError(
                     f"--tasks: no task {name!r}. {close}Choose from {', '.join(self.names)}."
                 )
+        self.data, self.predictions = (p and expanduser(p) for p in (self.data, self.predictions))
         for option, path in (("--data", self.data), ("--predictions", self.predictions)):
             if path is not None and not Path(path).exists():
                 raise TamError(f"{option} {path} does not exist.")
@@ -159,14 +172,20 @@ class Suite(Evaluator):
         fitters = {task: self._fitter(task, tokenizer, limit, chat) for task in self.examples}
         rows = {}
         for task, examples in self.examples.items():
+            new_tokens, _, stop_at_newline = self._decoding(task)
+            stop = end_tokens(model, tokenizer)
+            if stop_at_newline:
+                stop.add(encode(tokenizer, "\n", special=False)[-1])
+            decoding = (new_tokens, int(stop_at_newline), sorted(stop))
+            jobs = (Job._make((x, *fitters[task](x), *decoding)) for x in examples)
             rows[task] = journal.rows(
-                {f"{task}/{index}": example for index, example in enumerate(examples)},
-                partial(self._predict, model, tokenizer, task, fitters[task]),
-                by_length(model, self.batch_size, lambda example: len(example.prompt)),
+                {f"{task}/{index}": job for index, job in enumerate(jobs)},
+                partial(self._predict, model, tokenizer, task),
+                by_length(model, self.batch_size, lambda job: len(job.tokens)),
                 label=task,
             )
         result = self._result(rows, {"max_length": limit, "chat_template": chat})
-        result.data = digest_of([e for examples in self.examples.values() for e in examples])
+        result.details["prompts_digest"] = digest_of(sorted(self.examples.items()))
         for task, task_rows in rows.items():
             saved = ({k: row[k] for k in ("pred", "answers", "all_classes")} for row in task_rows)
             lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in saved)
@@ -211,17 +230,13 @@ class Suite(Evaluator):
 
         return fit
 
-    def _predict(
-        self, model: Any, tokenizer: Any, task: str, fit: Callable[..., Any], batch: list[Example]
-    ) -> list[Row]:
-        new_tokens, _, stop_at_newline = self._decoding(task)
-        stop = end_tokens(model, tokenizer)
-        if stop_at_newline:
-            stop.add(encode(tokenizer, "\n", special=False)[-1])
-        prompts, cuts = zip(*map(fit, batch), strict=True)
-        outputs = generate(model, prompts, new_tokens, stop, min_new_tokens=int(stop_at_newline))
+    def _predict(self, model: Any, tokenizer: Any, task: str, batch: list[Job]) -> list[Row]:
+        first, prompts = batch[0], [job.tokens for job in batch]
+        outputs = generate(
+            model, prompts, first.max_new_tokens, first.stop, min_new_tokens=first.min_new_tokens
+        )
         rows = []
-        for example, prompt, cut, output in zip(batch, prompts, cuts, outputs, strict=True):
+        for (example, prompt, cut, *_), output in zip(batch, outputs, strict=True):
             row = {
                 "pred": self.answer(task, tokenizer.decode(output, skip_special_tokens=True)),
                 "answers": example.answers,
@@ -280,7 +295,8 @@ class Suite(Evaluator):
         return Result(
             metrics=metrics | summaries if self.needs_model else {t: metrics[t] for t in rows},
             n=len(samples),
-            data=digest_of([row["answers"] for row in samples]),
+            # Saved predictions hold no prompts, and must pair with the run that made them.
+            data=digest_of(sorted((row["id"], row["answers"]) for row in samples)),
             resolved={"tasks": list(rows), **resolved},
             details={"tasks": facts, "averages": summaries},
             samples=samples,

@@ -29,7 +29,7 @@ class Item(NamedTuple):
 def local_subjects(data: Path) -> list[str]:
     if data.is_file():
         return [data.stem.removesuffix("_test")]
-    csvs = {path.stem.removesuffix("_test") for path in data.rglob("*_test.csv")}
+    csvs = {path.stem.removesuffix("_test") for path in data.rglob("[!.]*_test.csv")}
     return sorted(
         csvs | ({path.parent.name for path in data.rglob("test-*.parquet")} & SUBJECTS.keys())
     )
@@ -44,8 +44,8 @@ def read_split(data: Path | None, subject: str, split: str) -> list[Item]:
     path = _locate(data, subject, split)
     if path.suffix != ".parquet":
         items = read_csv(path)
-        if split == "test" and subject in SUBJECTS:
-            _warn_if_altered(path, items, subject)
+        if subject in SUBJECTS:
+            _warn_if_altered(path, items, subject, split)
         return items
     try:
         return _from_rows(pq.read_table(path).to_pylist(), str(path))
@@ -131,11 +131,16 @@ def fingerprint(items: list[Item]) -> str:
     return digest_of([(item.question.strip(), *item[1:]) for item in items])[:6]
 
 
-def _warn_if_altered(path: Path, items: list[Item], subject: str) -> None:
+def _warn_if_altered(path: Path, items: list[Item], subject: str, split: str) -> None:
     published = SUBJECTS[subject]
-    if len(items) == published.questions and fingerprint(items) != published.fingerprint:
-        warnings.warn(
-            f"{path} differs from the published {subject}, so its score may too. A spreadsheet "
-            "does this unasked: it trims spaces, and rewrites cells such as 1/2, 0.50 and True.",
-            stacklevel=2,
-        )
+    count, wanted = (published.questions, published.test) if split == "test" else (5, published.dev)
+    if fingerprint(items) == wanted:
+        return
+    cause = (
+        f"It has {len(items)} questions, not {count}."
+        if len(items) != count
+        else "A spreadsheet does this unasked: it rewrites cells such as 1/2, 0.50 and True."
+    )
+    warnings.warn(
+        f"{path} differs from the published {subject}, so its score may too. {cause}", stacklevel=2
+    )

@@ -1,5 +1,6 @@
 """The MMLU evaluator."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property, partial
@@ -93,7 +94,7 @@ class MMLU(Evaluator):
             subject_rows = journal.rows(
                 {f"{subject}/{index}": pair for index, pair in enumerate(pairs)},
                 partial(_answer, scorer, subject),
-                by_length(model, self.batch_size, lambda pair, cost=scorer.cost: cost(pair[1])),  # type: ignore[misc]
+                by_length(model, self.batch_size, partial(_cost, scorer), len(scorer.prefix)),
                 label=subject,
             )
             if self.verbose and rank_and_world()[0] == 0:
@@ -152,6 +153,10 @@ class MMLU(Evaluator):
         )
 
     @staticmethod
+    def chance(settings: Mapping[str, Any]) -> dict[str, float]:
+        return {"accuracy": 1 / len(LETTERS)}
+
+    @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
         return {"accuracy": {row["id"]: (float(row["correct"]), 1.0) for row in rows}}
 
@@ -159,6 +164,10 @@ class MMLU(Evaluator):
 def _asked(item: Item) -> str:
     options = (f"{letter}. {choice}" for letter, choice in zip(LETTERS, item.choices, strict=True))
     return "\n".join([item.question.strip(), *options, "Answer:"])
+
+
+def _cost(scorer: ChoiceScorer, pair: tuple[Item, Question]) -> int:
+    return scorer.cost(pair[1])
 
 
 def _answer(scorer: ChoiceScorer, subject: str, batch: list[tuple[Item, Question]]) -> list[Row]:

@@ -81,5 +81,6 @@ def _scores(measure: Measure) -> Table:
         rows.append(row)
     document = first_of(next(iter(measure.runs.values()))).document
     note = f"n = {document['n']}" + (", a part of the data" if document["partial"] else "")
+    note += "" if measure.chance is None else f"; guessing gives {cell(measure.chance)}"
     columns = ("experiment", "runs", measure.metric, *(f"against {name}" for name in baselines))
     return Table(measure.name, columns, rows, note)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from eval import statistics
-from eval.compare.paired import Units, difference, pairs_of, same_tokens
+from eval.compare.paired import Units, difference, pairs_of, same_examples, same_tokens
 from eval.report.study import Seeds, first_of
 from eval.results import Saved
 
@@ -60,7 +60,7 @@ def level(runs: Seeds, metric: str) -> Estimate:
 def change(runs: Seeds, baseline: Seeds, metric: str) -> Estimate | None:
     """None if the two were not scored on the same examples."""
     name, one, other = LOGARITHMS.get(metric, metric), first_of(runs), first_of(baseline)
-    if one.document["data_digest"] != other.document["data_digest"] or not same_tokens(one, other):
+    if not (same_examples(one, other) and same_tokens(one, other)):
         return None
     ours, theirs = _values(runs, name), _values(baseline, name)
     if runs.keys() == baseline.keys():

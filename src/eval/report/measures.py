@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from eval.registry import TASKS, class_of
-from eval.report.estimates import LOGARITHMS, Estimate, change
+from eval.report.estimates import LOGARITHMS, LOWER_IS_BETTER, Estimate, change, level
 from eval.report.study import Seeds, Study, first_of
 
 TOPICS = {
@@ -25,6 +25,20 @@ class Measure(NamedTuple):
     @property
     def name(self) -> str:
         return self.label if self.label == self.metric else f"{self.label} {self.metric}"
+
+    @property
+    def chance(self) -> float | None:
+        sample = first_of(next(iter(self.runs.values())))
+        return class_of(sample.task).chance(sample.document["settings"]).get(self.metric)
+
+    def guesses(self, experiment: str) -> bool:
+        """True if its score is not clearly better than chance."""
+        if self.chance is None:
+            return False
+        _, low, high = level(self.runs[experiment], self.metric)
+        return (
+            high >= self.chance if self.metric.startswith(LOWER_IS_BETTER) else low <= self.chance
+        )
 
     def against(self, experiment: str, baseline: str | None) -> Estimate | None:
         if experiment == baseline or experiment not in self.runs or baseline not in self.runs:

@@ -12,13 +12,15 @@ from eval.report.estimates import has_direction, verdict
 from eval.report.measures import Measure
 from eval.report.study import CONTROL, UNTOUCHED, Study
 
-WORDS = ("better", "worse", "higher", "lower")
+WORDS = ("better", "worse", "higher", "lower")  # of clear differences
+UNDECIDED = {"unclear": "not clearly different", "guessing": "no better than guessing"}
 MOST_NAMES = 3  # a longer list of experiments is only counted
 METHOD = (
     "A trained run is set against the control, and one that trains nothing against the untouched "
     "model. Brackets hold 95% intervals over both examples and training seeds; with one seed they "
     "cover examples only. A difference is clear when its interval excludes zero, with no "
-    "correction for the number of comparisons, so about one in twenty will be clear by chance."
+    "correction for the number of comparisons, so about one in twenty will be clear by chance. "
+    "A run that is not clearly better than guessing wins nothing."
 )
 
 
@@ -26,6 +28,15 @@ class Outcome(NamedTuple):
     experiment: str
     word: str
     difference: float
+
+
+def _outcome(measure: Measure, experiment: str, baseline: str | None) -> Outcome | None:
+    if (found := measure.against(experiment, baseline)) is None:
+        return None
+    word = verdict(found, measure.metric)
+    if measure.guesses(experiment) and (word == "better" or measure.guesses(str(baseline))):
+        word = "guessing"
+    return Outcome(experiment, word, found.value)
 
 
 def opening(studies: Sequence[tuple[Study, list[Measure]]]) -> Iterator[Block]:
@@ -61,12 +72,11 @@ def _finding(study: Study, measure: Measure) -> tuple[str, bool] | None:
     toroidal: list[Outcome] = []
     plain: list[Outcome] = []
     for name in (name for name in measure.runs if name not in (CONTROL, UNTOUCHED)):
-        if (found := measure.against(name, study.baseline_of(name, measure.runs))) is not None:
-            outcome = Outcome(name, verdict(found, measure.metric), found.value)
+        if outcome := _outcome(measure, name, study.baseline_of(name, measure.runs)):
             (toroidal if study.is_toroidal(name) else plain).append(outcome)
     if not toroidal:
         return None
-    groups = {word: [o for o in toroidal if o.word == word] for word in (*WORDS, "unclear")}
+    groups = {word: [o for o in toroidal if o.word == word] for word in (*WORDS, *UNDECIDED)}
     clauses = [_clause(measure, group, len(toroidal)) for group in groups.values() if group]
     text = f"{study.title}, {measure.name}: {'; '.join(clauses)}."
     if groups["better"] and (rivals := [o for o in plain if o.word == "better"]):
@@ -79,8 +89,8 @@ def _finding(study: Study, measure: Measure) -> tuple[str, bool] | None:
 def _clause(measure: Measure, group: list[Outcome], total: int) -> str:
     word = group[0].word
     count = f"{len(group)} of {total} " if total > 1 else ""
-    if word == "unclear":
-        return f"{count}not clearly different"
+    if word in UNDECIDED:
+        return count + UNDECIDED[word]
     if len(group) <= MOST_NAMES:
         return f"{count}{word}: {_listed(measure, group)}"
     ordered = sorted(group, key=lambda outcome: outcome.difference)
@@ -94,13 +104,12 @@ def _listed(measure: Measure, outcomes: list[Outcome], joint: str = ", ") -> str
 def _parts(study: Study, measures: list[Measure]) -> Iterator[str]:
     scored = [m for m in measures if has_direction(m.metric) and m.topic != "Speed"]
     for part, (one, other) in study.contrasts.items():
-        found = {m.name: (m, d) for m in scored if (d := m.against(one, other)) is not None}
         groups: dict[str, list[str]] = {}
-        for name, (measure, difference) in found.items():
-            groups.setdefault(verdict(difference, measure.metric), []).append(
-                f"{name} ({measure.amount(difference.value)})"
-            )
-        if found:
+        for measure in scored:
+            if outcome := _outcome(measure, one, other):
+                change = f"{measure.name} ({measure.amount(outcome.difference)})"
+                groups.setdefault(outcome.word, []).append(change)
+        if groups:
             yield f"{study.title}. {part} ({one} against {other}): {_clear(groups)}."
 
 

@@ -4,27 +4,44 @@ import inspect
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from tam.hosts.architectures import is_supported
 from tam.hosts.caches import CACHE
 from tam.hosts.replace import length_dependent_rotary
 
 PIECE = 1024  # tokens read at once through the KV cache, so that memory grows linearly
 TOKENS_PER_BATCH = {"cpu": 1024, "cuda": 8192}
+CACHED_PER_BATCH = {"cpu": 8192, "cuda": 16384}  # 5 GB of keys and values for Phi-2
+
+_PROBED: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
 def reads_in_pieces(model: Any) -> bool:
     """Whether going on from a KV cache is exact. It is not for recurrent models, for rotary
     frequencies that follow the length, or, for all we know, for a model's own remote code."""
-    return not (
-        getattr(model, "_is_stateful", False)
-        or length_dependent_rotary(model.config.get_text_config())
-        or not type(model).__module__.startswith(("transformers.", "tam."))
-        or "logits_to_keep" not in inspect.signature(model.forward).parameters
+    return (
+        type(model).__module__.startswith(("transformers.", "tam."))
+        and not length_dependent_rotary(model.config.get_text_config())
+        and "logits_to_keep" in inspect.signature(model.forward).parameters
+        and (is_supported(model.config) or _caches_only_keys_and_values(model))
     )
+
+
+def _caches_only_keys_and_values(model: Any) -> bool:
+    if model not in _PROBED:
+        ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
+        cache = model(input_ids=ids, use_cache=True).get(CACHE)
+        _PROBED[model] = type(cache) is DynamicCache and all(
+            type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and layer.get_seq_length() == 2
+            for layer in cache.layers
+        )
+    return _PROBED[model]
 
 
 def logits_at(
@@ -53,15 +70,20 @@ def shared_length(sequences: Sequence[Sequence[int]]) -> int:
 
 
 def by_length(
-    model: Any, batch_size: int | None, length: Callable[[Any], int]
+    model: Any, batch_size: int | None, length: Callable[[Any], int], prefix: int = 0
 ) -> Callable[[Sequence[Any]], list[list[int]]]:
-    """Batches of similar length, longest first: `batch_size` each, or else by a token budget."""
-    budget = TOKENS_PER_BATCH.get(model.device.type, TOKENS_PER_BATCH["cpu"])
+    """Batches of similar length, longest first: `batch_size` each, or else by token budgets.
+
+    Each row holds its own copy of the `prefix` tokens that are in the cache already.
+    """
+    kind = "cuda" if model.device.type == "cuda" else "cpu"
 
     def batches(examples: Sequence[Any]) -> list[list[int]]:
         order, groups = sorted(range(len(examples)), key=lambda i: -length(examples[i])), []
         while order:
-            size = batch_size or max(1, budget // max(1, length(examples[order[0]])))
+            longest = max(1, length(examples[order[0]]))
+            room = TOKENS_PER_BATCH[kind] // longest, CACHED_PER_BATCH[kind] // (prefix + longest)
+            size = batch_size or max(1, min(room))
             groups.append(order[:size])
             order = order[size:]
         return groups
