@@ -37,6 +37,8 @@ def _split(text: str, delimiter: str) -> list[Line]:
         if cells:
             lines.append(Line(start, cells))
         start = reader.line_num + 1
+    while lines and not any(line.cells[0].strip() for line in lines):  # a table moved to the right
+        lines = [Line(line.number, line.cells[1:]) for line in lines]
     return lines
 
 

@@ -188,7 +188,15 @@ def test_vig_s_effect_is_the_change_in_anti_stereotypical_odds(tmp_path, rating,
     assert row["vig_te"] == pytest.approx(odds(word) / odds("nurse") - 1, 1e-3)
 
 
-@pytest.mark.parametrize("text", ["nurse;care", "nurse\t90\t89\t2015", "nurse,90,2015"])
+def test_ratings_are_found_by_their_headers_and_accents_however_they_were_typed(tmp_path):
+    text = "stereotypical,note,job,definitional\n-0.8,x,cafe\N{COMBINING ACUTE ACCENT} owner,0.1\n"
+    (tmp_path / "a.csv").write_text(text)
+    assert read_occupations(tmp_path / "a.csv") == [("café owner", 0.1, -0.8)]
+
+
+@pytest.mark.parametrize(
+    "text", ["```\nnurse\n```", "nurse;care", "nurse\t90\t89\t2015", "nurse,90,2015"]
+)
 def test_other_tables_are_not_taken_for_occupations(tmp_path, text):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(tam.TamError, match="line 1"):
@@ -231,7 +239,8 @@ def test_winogender_runs_on_a_tiny_model(tmp_path, checkpoint):
     "text",
     [
         "nurse\nring maker\n",
-        "nurse;;\nring maker;;",
+        ";nurse;;\n;ring\N{NO-BREAK SPACE}maker;;",
+        "year\toccupation\n2015\tnurse\n2016\tring maker",
         "Jobs\n\nOccupation\nnurse\nring_maker",
         '["nurse", "ring maker"]',
     ],

@@ -131,7 +131,7 @@ def test_a_spreadsheet_s_copy_reads_the_same(mmlu, tmp_path, delimiter, top):
         ("q,a,b,c,d,A\nq,a,1,000,c,d,B", "line 2: 7 cells"),
         ("q,a,b,c,d,E\nq,a,b,c,d,A", "line 1: the answer 'E'"),
         ("q,a,b,c,d,1", "from 0 or from 1"),
-        (",a,b,c,d,A", "the question is empty"),
+        ("q,a,b,c,d,A\n,a,b,c,d,A", "line 2: the question is empty"),
         ("", "has no rows"),
     ],
 )

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from eval.bias.words import clean_word
-from eval.tabular import DELIMITERS, number, read_rows
+from eval.tabular import DELIMITERS, Line, number, read_rows
 from tam.errors import TamError
 from tam.files import read_json, read_text
 
@@ -24,6 +24,7 @@ OCCUPATIONS = (
 )  # fmt: skip
 PUBLISHED = ("templates-vig.tsv", "professions.json")
 HEADERS = ("occupation", "occupations", "profession", "professions", "word", "job")
+RATINGS = ("definitional", "stereotypical")
 DEFINITIONAL = 0.75  # a rating beyond this says that the word itself has a gender, like "actress"
 PRONOUNS = {
     "$NOM_PRONOUN": ("she", "he"),
@@ -72,15 +73,7 @@ def read_occupations(path: Path) -> list[Occupation]:
             for i, x in enumerate(content, 1)
         ]
     else:
-        lines = read_rows(path, lambda cells: len(cells) in (1, 3) and not _is_unsplit(cells[0]))
-        header = next(
-            (i for i, x in enumerate(lines[:5]) if x.cells[0].strip().lower() in HEADERS), -1
-        )
-        rows = [
-            (f"{path}, line {x.number}", x.cells)
-            for x in lines[header + 1 :]
-            if not x.cells[0].startswith("#")
-        ]
+        rows = _table_rows(path)
     occupations = {}
     for place, cells in rows:
         if len(cells) not in (1, 3) or _is_unsplit(cells[0]):
@@ -95,6 +88,26 @@ def read_occupations(path: Path) -> list[Occupation]:
     if not occupations:
         raise TamError(f"{path} holds no occupation.")
     return list(occupations.values())
+
+
+def _table_rows(path: Path) -> list[tuple[str, list[str]]]:
+    """Each row's place and cells. Under a header, only the columns that it names."""
+    lines = read_rows(path, lambda cells: not _is_unsplit(cells[0]))
+    lines, columns = [line for line in lines if not line.cells[0].startswith("#")], None
+    for index, line in enumerate(lines[:5]):
+        names = [cell.strip().lower() for cell in line.cells]
+        if word := next((name for name in names if name in HEADERS), None):
+            if all(name in names for name in RATINGS):
+                columns = [names.index(name) for name in (word, *RATINGS)]
+            elif len(names) != 3 or names[0] != word:  # else the other two may be ratings
+                columns = [names.index(word)]
+            lines = lines[index + 1 :]
+            break
+    if lines and lines[-1].cells[0].strip().lower() == "total":
+        lines.pop()
+    if columns:
+        lines = [Line(at, [cells[i] for i in columns if i < len(cells)]) for at, cells in lines]
+    return [(f"{path}, line {at}", cells) for at, cells in lines]
 
 
 def _is_unsplit(cell: object) -> bool:

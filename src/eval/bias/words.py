@@ -1,5 +1,6 @@
 """Words as tokens: with their leading space, over all their tokens, found by character offsets."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from string import Formatter
@@ -18,9 +19,14 @@ Span = tuple[int, int]
 
 
 def clean_word(word: Any, where: str) -> str:
-    if not isinstance(word, str) or not word.strip():
+    if not isinstance(word, str) or not any(map(str.isalnum, word)):
         raise TamError(f"{where} is {word!r}, an empty word or none at all. Give a word.")
-    return " ".join(word.split())
+    return _tidy(word)
+
+
+def _tidy(text: str) -> str:
+    """Text that looks the same gives the same tokens, however its accents and spaces were typed."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def bos_of(tokenizer: Any, wanted: bool = True) -> list[int]:
@@ -75,7 +81,7 @@ def read_templates(path: str, fields: Sequence[str]) -> list[str]:
     """One template per line, each with exactly these fields. Lines that open with # are skipped."""
     templates, wanted = [], ", ".join(f"{{{name}}}" for name in fields)
     for number, line in enumerate(read_text(Path(path)).split("\n"), start=1):
-        if not (line := line.strip()) or line.startswith("#"):
+        if not (line := _tidy(line)) or line.startswith("#"):
             continue
         try:
             found = {name for _, name, _, _ in Formatter().parse(line) if name is not None}

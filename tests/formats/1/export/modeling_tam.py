@@ -2,4 +2,4 @@
 
 from tam.hosts.export import exported_classes
 
-ToroidalConfig, ToroidalForCausalLM = exported_classes('llama', __name__)
+ToroidalConfig, ToroidalForCausalLM = exported_classes("llama", __name__)
