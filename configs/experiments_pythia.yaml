@@ -3,8 +3,8 @@ description: >
   Layer 0 is converted, and trained on windows of 128 tokens: 300 steps of attention transfer, then
   50 of language-model loss, 512 tokens each. The control is ordinary attention with the same 50
   steps. The all_layers experiments convert every layer and train nothing. Perplexity is on the first
-  16,384 tokens of the test split. The copy test reaches 3,000 tokens back, past the trained length;
-  a loss near 10 or above means no copying. This model is at chance on MMLU.
+  16,384 tokens of the test split. The copy test reaches 3,000 tokens back, past the trained length.
+caveat: Training is short, and touches one layer of a small model.
 base: wikitext.yaml
 seeds: [0, 1, 2]
 set:

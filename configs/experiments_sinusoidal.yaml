@@ -3,8 +3,8 @@ description: >
   One layer of width 64, trained from scratch for 600 steps on sequences of 64 tokens:
   a quantised sum of three sines that repeats every 16 tokens, with noise.
   It is tested at that length, at 8 times that length, and on data of period 13.
-  The ring has the data's period, except in ring_period_13. The control is ordinary attention with
-  the usual rotary positions.
+  The control is ordinary attention with the usual rotary positions.
+caveat: The ring is given the data's true period (except in ring_period_13), and the control is not.
 base: periodic.yaml
 seeds: [0, 1, 2]
 set:

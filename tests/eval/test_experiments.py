@@ -187,13 +187,14 @@ def toy_verdict(vocab_size):
 
 def test_a_run_that_is_worse_than_guessing_wins_nothing():
     _, summary, _, lines, _, parts, _ = toy_verdict(vocab_size=2)
-    assert summary == "Toroidal attention beats its control in none of these tests."
+    assert summary.items == ["Toy: toroidal attention wins no test, of 1."]
     assert lines.items == ["Toy, text perplexity: 3 of 3 no better than guessing."]
     assert parts.items == ["Toy. Depth (deep against shallow): no clear difference."]
 
 
 def test_the_verdict_counts_every_torus_against_the_run_with_as_much_training():
-    _, title, wins, _, parts, _ = toy_verdict(vocab_size=100)
+    _, summary, title, wins, _, parts, _ = toy_verdict(vocab_size=100)
+    assert summary.items[0].endswith('earns most is "Depth" (-77.7% in text perplexity).')
     assert title.text == "Where toroidal attention beats its control"
     assert wins.items == [
         "Toy, text perplexity: 1 of 3 better: deep (-63.2%); 1 of 3 worse: shallow (+64.9%); "

@@ -58,6 +58,7 @@ class Grid:
     tasks: dict[str, Settings | None]
     title: str = "Experiments"
     description: str = ""
+    caveat: str = ""
     seeds: list[int] = field(default_factory=lambda: [0])
     set: Settings = field(default_factory=dict)
     load: Settings = field(default_factory=dict)

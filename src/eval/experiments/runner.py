@@ -150,7 +150,7 @@ def _entry(run: Run, out: Path, error: str | None) -> dict[str, Any]:
 
 
 def _write(grid: Grid, command: str, entries: list[dict[str, Any]], out: Path) -> None:
-    about = {name: getattr(grid, name) for name in ("title", "description", "contrasts")}
+    about = {name: getattr(grid, name) for name in ("title", "description", "caveat", "contrasts")}
     about["command"] = command
     write_json(out / SUMMARY, {"format_version": FORMAT_VERSION, **about, "runs": entries})
     rows = [

@@ -25,6 +25,7 @@ def first_of(seeds: Seeds) -> Saved:
 class Study:
     title: str
     description: str = ""
+    caveat: str = ""
     contrasts: dict[str, list[str]] = field(default_factory=dict)
     command: str | None = None
     untrained: set[str] = field(default_factory=set)
@@ -74,7 +75,8 @@ def read_studies(root: Path) -> list[Study]:
 def _grid(path: Path) -> Study:
     summary = read_json(path)
     check_format(path, summary.get("format_version"), FORMAT_VERSION)
-    study = Study(*(summary[key] for key in ("title", "description", "contrasts", "command")))
+    about = ("title", "description", "caveat", "contrasts", "command")
+    study = Study(**{key: summary[key] for key in about})
     for run in summary["runs"]:
         if run["seed"] is None:
             study.untrained.add(run["experiment"])

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from eval.report.blocks import Block, Bullets, Heading
-from eval.report.estimates import has_direction, verdict
+from eval.report.estimates import has_direction, level, verdict
 from eval.report.measures import Measure
 from eval.report.study import CONTROL, UNTOUCHED, Study
 
@@ -43,18 +43,23 @@ def opening(studies: Sequence[tuple[Study, list[Measure]]]) -> Iterator[Block]:
     wins: list[str] = []
     rest: list[str] = []
     shifts: list[str] = []
+    summaries = []
     for study, measures in studies:
+        tests = []
         for measure in measures:
             if line := _finding(study, measure):
-                text, won = line
-                (wins if won else rest if has_direction(measure.metric) else shifts).append(text)
+                (text, won), is_test = line, has_direction(measure.metric)
+                (wins if won else rest if is_test else shifts).append(text)
+                tests += [won] * is_test
+        if tests:
+            summaries.append(_summary(study, measures, tests))
     parts = [line for study, measures in studies for line in _parts(study, measures)]
 
     yield Heading(2, "Verdict")
     if not (wins or rest or shifts):
         yield "No toroidal run shares its examples with a control or the untouched model."
-    elif not wins:
-        yield "Toroidal attention beats its control in none of these tests."
+    elif summaries:
+        yield Bullets(summaries)
     for title, lines in {
         "Where toroidal attention beats its control": wins,
         "Where it does not": rest,
@@ -65,6 +70,28 @@ def opening(studies: Sequence[tuple[Study, list[Measure]]]) -> Iterator[Block]:
         if lines:
             yield from (Heading(3, title), Bullets(lines))
     yield METHOD
+
+
+def _summary(study: Study, measures: list[Measure], won: list[bool]) -> str:
+    text = f"{study.title}: some toroidal setting wins {sum(won)} of {len(won)} tests."
+    if not any(won):
+        text = f"{study.title}: toroidal attention wins no test, of {len(won)}."
+    gains = [
+        (abs(1 - level(m.runs[one], m.metric).value / base), part, m, outcome)
+        for part, (one, other) in study.contrasts.items()
+        for m in _scored(measures)
+        if (outcome := _outcome(m, one, other)) and outcome.word == "better"
+        if (base := level(m.runs[other], m.metric).value)
+    ]
+    if any(won) and gains:
+        _, part, measure, outcome = max(gains, key=lambda gain: gain[0])
+        amount = measure.amount(outcome.difference)
+        text += f' The part that earns most is "{part}" ({amount} in {measure.name}).'
+    return f"{text} {study.caveat.strip()}".strip()
+
+
+def _scored(measures: list[Measure]) -> list[Measure]:
+    return [m for m in measures if has_direction(m.metric) and m.topic != "Speed"]
 
 
 def _finding(study: Study, measure: Measure) -> tuple[str, bool] | None:
@@ -102,10 +129,9 @@ def _listed(measure: Measure, outcomes: list[Outcome], joint: str = ", ") -> str
 
 
 def _parts(study: Study, measures: list[Measure]) -> Iterator[str]:
-    scored = [m for m in measures if has_direction(m.metric) and m.topic != "Speed"]
     for part, (one, other) in study.contrasts.items():
         groups: dict[str, list[str]] = {}
-        for measure in scored:
+        for measure in _scored(measures):
             if outcome := _outcome(measure, one, other):
                 change = f"{measure.name} ({measure.amount(outcome.difference)})"
                 groups.setdefault(outcome.word, []).append(change)
