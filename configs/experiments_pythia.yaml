@@ -4,6 +4,8 @@ description: >
   50 of language-model loss, 512 tokens each. The control is ordinary attention with the same 50
   steps. The all_layers experiments convert every layer and train nothing. Perplexity is on the first
   16,384 tokens of the test split. The copy test reaches 3,000 tokens back, past the trained length.
+  The speed ratios set a model against itself with ordinary attention, on 1,024 tokens. bias_base is
+  logit(she) − logit(he) after eight occupations, and te its change when "man" replaces them.
 caveat: Training is short, and touches one layer of a small model.
 base: wikitext.yaml
 seeds: [0, 1, 2]
@@ -16,6 +18,8 @@ set:
 tasks:
   wikitext: {task: perplexity, dataset: wikitext, max_length: 128, stride: 128, limit: 128}
   recall: {dataset: wikitext, probes: [copy], lengths: [3200], distances: [3000], documents: 4}
+  speed: {new_tokens: 16, repeats: 3}
+  cma: {occupation: [nurse, engineer, receptionist, plumber, librarian, mechanic, teacher, pilot]}
 experiments:
   untouched: {train: false}
   control:

@@ -8,6 +8,7 @@ model:
     torus:
       depth: 4
       period: 16
+      lambda_distance: 10 # 1% better than none, where the default 0.1 changes nothing
     steps: 600
     lr: 1e-2
 data:

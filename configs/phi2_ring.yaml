@@ -7,10 +7,10 @@ model:
     layers: all
     torus:
       depth: 1
-      lambda_distance: 0
+      lambda_distance: 2 # damps distant keys; on pythia-70m it beat 0 past the trained length
     per_layer:
-      0: {depth: 4, lambda_distance: 0.1}
-      1: {depth: 4, lambda_distance: 0.1}
+      0: {depth: 4}
+      1: {depth: 4}
     transfer_steps: 1000
     transfer_lr: 5e-4
     lm_steps: 1000

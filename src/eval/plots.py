@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
 from tam.files import atomic
 
@@ -18,6 +19,21 @@ class Series(NamedTuple):
     y: Sequence[float]
     low: Sequence[float] | None = None
     high: Sequence[float] | None = None
+
+
+class _PlainNumbers(LogFormatter):
+    """A logarithmic axis is usually labelled in formulas, which `LITERAL` prints as source."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return super().__call__(x, pos) and f"{x:,g}"
+
+
+def make_logarithmic(axes: Any, which: str) -> None:
+    """`which` is "x", "y" or "xy"."""
+    for name in which:
+        axes.set(**{f"{name}scale": "log"})
+        axis = getattr(axes, f"{name}axis")
+        axis.set(major_formatter=_PlainNumbers(), minor_formatter=_PlainNumbers())
 
 
 def save_figure(figure: Figure, path: Path) -> None:
@@ -49,7 +65,7 @@ def lines(series: Mapping[str, Series], title: str, x: str, y: str, log: str = "
     """Lines with optional bands. `log` names the logarithmic axes: "x", "y" or "xy"."""
     figure, axes = canvas(title, x, y)
     draw_lines(axes, series)
-    axes.set(**{f"{axis}scale": "log" for axis in log})
+    make_logarithmic(axes, log)
     return figure
 
 
@@ -132,7 +148,7 @@ def intervals(
                 axes.axvline(value, color=colour, linestyle="--", linewidth=0.8)
         lows, highs = ([bounds[side] for bounds in panel.values()] for side in (1, 2))
         if min(lows) > 0 and max(highs) > 20 * min(lows):
-            axes.set_xscale("log")
+            make_logarithmic(axes, "x")
         axes.set_title(title, fontsize=9)
         axes.spines[["top", "right"]].set_visible(False)
     grid[0].set_yticks(range(len(names)), names, fontsize=8)

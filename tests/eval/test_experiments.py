@@ -187,14 +187,16 @@ def toy_verdict(vocab_size):
 
 def test_a_run_that_is_worse_than_guessing_wins_nothing():
     _, summary, _, lines, _, parts, _ = toy_verdict(vocab_size=2)
-    assert summary.items == ["Toy: toroidal attention wins no test, of 1."]
+    assert summary.items == [
+        "Toy: toroidal attention beats its control in no test. It gains nothing in text perplexity."
+    ]
     assert lines.items == ["Toy, text perplexity: 3 of 3 no better than guessing."]
     assert parts.items == ["Toy. Depth (deep against shallow): no clear difference."]
 
 
 def test_the_verdict_counts_every_torus_against_the_run_with_as_much_training():
     _, summary, title, wins, _, parts, _ = toy_verdict(vocab_size=100)
-    assert summary.items[0].endswith('earns most is "Depth" (-77.7% in text perplexity).')
+    assert summary.items[0].endswith("(1 of 3 settings). The largest gain is from: depth.")
     assert title.text == "Where toroidal attention beats its control"
     assert wins.items == [
         "Toy, text perplexity: 1 of 3 better: deep (-63.2%); 1 of 3 worse: shallow (+64.9%); "
@@ -223,8 +225,9 @@ def test_intervals_cover_seeds_as_well_as_examples(finished):
     assert verdicts == ["better", "worse", "unclear"]
 
 
-def test_plain_result_folders_are_reported_too(tmp_path, host, checkpoint, text):
-    for name, model in (("a", host), ("b", checkpoint)):
+def test_plain_result_folders_are_set_against_their_own_host(tmp_path, hosts, checkpoint, text):
+    for name, model in (("a", hosts("llama")), ("b", hosts("gpt_neox")), ("c", checkpoint)):
         runs.evaluate("perplexity", tmp_path / name, "--model", model, "--data", text, "--limit", 3)
     cli.main(["report", str(tmp_path)])
     assert "the untouched model (there is no control)" in (tmp_path / "report.md").read_text()
+    assert read_studies(tmp_path)[0].experiments == ["a", "untouched", "c"]

@@ -92,19 +92,37 @@ def _grid(path: Path) -> Study:
 
 def _loose(root: Path) -> Study:
     study = Study(root.resolve().name)
-    for folder in (root, *sorted(path for path in root.glob("*") if path.is_dir())):
-        for task, saved in read_results(folder).items():
-            name, role = folder.resolve().name, _role(saved)
-            name = role if role and role not in study.results.get(task, {}) else name
-            study.add(task, name, None, saved)
+    folders = (root, *sorted(path for path in root.glob("*") if path.is_dir()))
+    found = [(folder, saved) for folder in folders for saved in read_results(folder).values()]
+    host = _host([model for _, saved in found if (model := saved.document["model"])], root)
+    for folder, saved in found:
+        role = _role(saved.document["model"], host)
+        is_free = role and role not in study.results.get(saved.task, {})
+        study.add(saved.task, str(role) if is_free else folder.resolve().name, None, saved)
     return study
 
 
-def _role(saved: Saved) -> str | None:
-    model = saved.document["model"]
+def _origin(model: dict[str, Any]) -> str:
+    name = model.get("host") or model["source"]
+    return str(Path(name).resolve()) if Path(name).exists() else name
+
+
+def _host(models: list[dict[str, Any]], root: Path) -> str | None:
+    """The pretrained model that the runs came from. An export does not say which was its own."""
+    bases = {_origin(model) for model in models if model["type"] == "base"}
+    hosts = {_origin(m) for m in models if m["layers"] and (m.get("host") or _origin(m) in bases)}
+    if len(hosts) > 1:
+        raise TamError(
+            f"{root} holds conversions of {' and '.join(sorted(hosts))}, which need baselines of "
+            "their own. Give each a folder: report DIR DIR."
+        )
+    return next(iter(hosts or bases)) if len(hosts or bases) == 1 else None
+
+
+def _role(model: dict[str, Any] | None, host: str | None) -> str | None:
     if not model or any(model.get(change) for change in ("quantize", "surgery", "self_extend")):
         return None
     if model["type"] == "base":
-        return UNTOUCHED
+        return UNTOUCHED if _origin(model) == host else None
     ordinary = all(ORDINARY.items() <= layer.items() for layer in model["layers"].values())
     return CONTROL if ordinary and model.get("host") else None

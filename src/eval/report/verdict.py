@@ -4,6 +4,7 @@ Every line counts all the toroidal settings that were tried, so that the best of
 for the rule.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -30,6 +31,14 @@ class Outcome(NamedTuple):
     difference: float
 
 
+class Finding(NamedTuple):
+    """How the toroidal settings did in one test."""
+
+    measure: Measure
+    counts: Counter[str]  # of their outcomes' words
+    text: str
+
+
 def _outcome(measure: Measure, experiment: str, baseline: str | None) -> Outcome | None:
     if (found := measure.against(experiment, baseline)) is None:
         return None
@@ -40,31 +49,32 @@ def _outcome(measure: Measure, experiment: str, baseline: str | None) -> Outcome
 
 
 def opening(studies: Sequence[tuple[Study, list[Measure]]]) -> Iterator[Block]:
-    wins: list[str] = []
-    rest: list[str] = []
-    shifts: list[str] = []
+    findings: list[Finding] = []
     summaries = []
     for study, measures in studies:
-        tests = []
-        for measure in measures:
-            if line := _finding(study, measure):
-                (text, won), is_test = line, has_direction(measure.metric)
-                (wins if won else rest if is_test else shifts).append(text)
-                tests += [won] * is_test
-        if tests:
+        # Rates from different processes follow the machine's load. Speed is judged by its ratios.
+        own = [
+            f for m in measures if not m.metric.endswith("_per_sec") if (f := _finding(study, m))
+        ]
+        if tests := [finding for finding in own if has_direction(finding.measure.metric)]:
             summaries.append(_summary(study, measures, tests))
-    parts = [line for study, measures in studies for line in _parts(study, measures)]
+        findings += own
+    lost = [finding for finding in findings if not finding.counts["better"]]
 
     yield Heading(2, "Verdict")
-    if not (wins or rest or shifts):
+    if not findings:
         yield "No toroidal run shares its examples with a control or the untouched model."
     elif summaries:
         yield Bullets(summaries)
     for title, lines in {
-        "Where toroidal attention beats its control": wins,
-        "Where it does not": rest,
-        "Measures with no better direction": shifts,
-        "Which part earns a difference": parts,
+        "Where toroidal attention beats its control": [
+            f.text for f in findings if f.counts["better"]
+        ],
+        "Where it does not": [f.text for f in lost if has_direction(f.measure.metric)],
+        "Measures with no better direction": [
+            f.text for f in lost if not has_direction(f.measure.metric)
+        ],
+        "Which part earns a difference": [line for pair in studies for line in _parts(*pair)],
         "Runs that did not finish": [line for study, _ in studies for line in study.unfinished],
     }.items():
         if lines:
@@ -72,30 +82,41 @@ def opening(studies: Sequence[tuple[Study, list[Measure]]]) -> Iterator[Block]:
     yield METHOD
 
 
-def _summary(study: Study, measures: list[Measure], won: list[bool]) -> str:
-    text = f"{study.title}: some toroidal setting wins {sum(won)} of {len(won)} tests."
-    if not any(won):
-        text = f"{study.title}: toroidal attention wins no test, of {len(won)}."
+def _summary(study: Study, measures: list[Measure], tests: list[Finding]) -> str:
+    won, lost = [], []
+    for measure, counts, _ in tests:
+        if word := next((word for word in ("better", "worse") if counts[word]), None):
+            line = f"{measure.name} ({counts[word]} of {counts.total()} settings)"
+            (won if word == "better" else lost).append(line)
+    sentences = [
+        f"{study.title}: toroidal attention beats its control in {', '.join(won) or 'no test'}."
+    ]
+    if lost:
+        sentences.append(f"It is worse in {', '.join(lost)}.")
+    if level_with := [f.measure.name for f in tests if not f.counts["better"] + f.counts["worse"]]:
+        sentences.append(f"It gains nothing in {', '.join(level_with)}.")
+    if won and (part := _largest_part(study, measures)):
+        sentences.append(f"The largest gain is from: {part[0].lower()}{part[1:]}.")
+    return " ".join([*sentences, study.caveat.strip()]).strip()
+
+
+def _largest_part(study: Study, measures: list[Measure]) -> str | None:
+    """The contrast with the largest clear gain, relative to its baseline's score."""
     gains = [
-        (abs(1 - level(m.runs[one], m.metric).value / base), part, m, outcome)
+        (abs(1 - level(m.runs[one], m.metric).value / base), part)
         for part, (one, other) in study.contrasts.items()
         for m in _scored(measures)
         if (outcome := _outcome(m, one, other)) and outcome.word == "better"
         if (base := level(m.runs[other], m.metric).value)
     ]
-    if any(won) and gains:
-        _, part, measure, outcome = max(gains, key=lambda gain: gain[0])
-        amount = measure.amount(outcome.difference)
-        text += f' The part that earns most is "{part}" ({amount} in {measure.name}).'
-    return f"{text} {study.caveat.strip()}".strip()
+    return max(gains)[1] if gains else None
 
 
 def _scored(measures: list[Measure]) -> list[Measure]:
     return [m for m in measures if has_direction(m.metric) and m.topic != "Speed"]
 
 
-def _finding(study: Study, measure: Measure) -> tuple[str, bool] | None:
-    """One test's line, and whether any toroidal run won there."""
+def _finding(study: Study, measure: Measure) -> Finding | None:
     toroidal: list[Outcome] = []
     plain: list[Outcome] = []
     for name in (name for name in measure.runs if name not in (CONTROL, UNTOUCHED)):
@@ -110,7 +131,7 @@ def _finding(study: Study, measure: Measure) -> tuple[str, bool] | None:
         text += f" With no torus, {_listed(measure, rivals)} won too."
     if CONTROL not in measure.runs:
         text += " This is against the untouched model (there is no control)."
-    return text, bool(groups["better"])
+    return Finding(measure, Counter(outcome.word for outcome in toroidal), text)
 
 
 def _clause(measure: Measure, group: list[Outcome], total: int) -> str:

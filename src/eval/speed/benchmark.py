@@ -12,6 +12,7 @@ from eval.base import Evaluator, Result, Table
 from eval.display import cell
 from eval.journal import Journal, Row, digest_of
 from eval.models import ModelOptions
+from eval.plots import make_logarithmic
 from eval.results import run_into
 from eval.speed import measure
 from eval.speed.cases import CONTENDERS, Case, Mode, contender, timed_call
@@ -217,7 +218,7 @@ def _draw(sweeps: dict[str, list[Case]], modes: list[Mode], rows: list[Row]) -> 
                     (handles[name],) = axes.plot(x, y, marker="o", color=f"C{colour}")
                     low, high = zip(*(row["ms_quartiles"] for _, row in points), strict=True)
                     axes.vlines(x, low, high, color=f"C{colour}")
-                    axes.set_yscale("log")
+                    make_logarithmic(axes, "y")
             axes.set_xticks(range(len(cases)), [getattr(c, axis.split()[-1]) for c in cases])
             axes.set_xlabel(axis)
     figure.legend(handles.values(), handles, loc="outside upper center", ncols=5, frameon=False)

@@ -40,7 +40,7 @@ class Speed(Evaluator):
     repeats: int = 7
 
     task = "speed"
-    headline = ("prefill_tokens_per_sec", "decode_tokens_per_sec", "decode_ratio")
+    headline = ("prefill_ratio", "decode_ratio", "prefill_tokens_per_sec", "decode_tokens_per_sec")
 
     def __post_init__(self) -> None:
         super().__post_init__()
