@@ -83,7 +83,8 @@ def opening(studies: Sequence[tuple[Study, list[Measure]]]) -> Iterator[Block]:
 
 
 def _summary(study: Study, measures: list[Measure], tests: list[Finding]) -> str:
-    won, lost = [], []
+    won: list[str] = []
+    lost: list[str] = []
     for measure, counts, _ in tests:
         if word := next((word for word in ("better", "worse") if counts[word]), None):
             line = f"{measure.name} ({counts[word]} of {counts.total()} settings)"
