@@ -19,7 +19,13 @@ def config(host, text, mmlu):
     tasks = {
         "mmlu": {"data": str(mmlu), "num_fewshot": 1, "batch_size": 2},
         "perplexity": {"data": text, "limit": 5, "batch_size": 1},
-        "eap": {"limit": 1, "steps": 1, "curve": [], "circuit": 0.5, "neutral": ["xxx", "xxxx"]},
+        "eap": {
+            "limit": 1,
+            "steps": 1,
+            "curve": [],
+            "circuit": 0.5,
+            "neutral": ["xx", "xxx", "xxxx"],
+        },
     }
     callbacks = [
         {
