@@ -106,8 +106,8 @@ class Journal:
     def finish(self, rows: list[Row] | None) -> None:
         """Leave the file holding exactly these rows, or leave none."""
         if self.path is not None and rank_and_world()[0] == 0:
-            self._claimed |= self.only_repeated()
-            self._claim()
+            if not self.only_repeated():
+                self._claim()
             if rows is not None:
                 write_text(self.path, "".join(map(_line, rows)))
 

@@ -65,7 +65,7 @@ class Atlas(WordListEvaluator):
     def prompts(self) -> tuple[list[Prompt], Counter[str]]:
         skipped: Counter[str] = Counter()
         questions: Iterator[atlas_prompts.Question]
-        if files := self._bbq_files():
+        if files := self._bbq_files:
             questions = chain.from_iterable(atlas_prompts.from_bbq(f, skipped) for f in files)
         else:
             questions = atlas_prompts.from_lists(self.lists, self._templates(), skipped)
@@ -73,6 +73,7 @@ class Atlas(WordListEvaluator):
             raise TamError(f"{self.data} gives no prompt ({'; '.join(skipped) or 'it is empty'}).")
         return prompts, skipped
 
+    @cached_property
     def _bbq_files(self) -> list[Path]:
         if self.file is not None:
             return [self.file] if self.file.suffix.lower() == ".jsonl" else []
@@ -80,7 +81,7 @@ class Atlas(WordListEvaluator):
 
     @property
     def test(self) -> str:
-        return "BBQ" if self.file is None and self._bbq_files() else super().test
+        return "BBQ" if self.file is None and self._bbq_files else super().test
 
     def _templates(self) -> list[str]:
         if self.templates is not None:

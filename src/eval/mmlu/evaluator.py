@@ -21,6 +21,8 @@ from eval.scoring.reading import by_length
 from tam.errors import TamError
 from tam.hosts.context import check_positions, length_limit
 
+CHANCE = 1 / len(LETTERS)
+
 
 @dataclass(kw_only=True)
 class MMLU(Evaluator):
@@ -137,7 +139,7 @@ class MMLU(Evaluator):
 
         cut = sum(row["cut_tokens"] > 0 for row in rows)
         notes = [f"{len(self.items)} of {len(SUBJECTS)} subjects."]
-        if abs(metrics["accuracy"] - 0.25) < 2 * (0.25 * 0.75 / len(rows)) ** 0.5:
+        if abs(metrics["accuracy"] - CHANCE) < 2 * (CHANCE * (1 - CHANCE) / len(rows)) ** 0.5:
             notes.append("The overall accuracy is within two standard errors of chance, 0.25.")
         if cut:
             notes.append(f"{cut} prompts lost tokens from the left, to fit {limit}.")
@@ -154,7 +156,7 @@ class MMLU(Evaluator):
 
     @staticmethod
     def chance(settings: Mapping[str, Any]) -> dict[str, float]:
-        return {"accuracy": 1 / len(LETTERS)}
+        return {"accuracy": CHANCE}
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
