@@ -13,6 +13,7 @@ from eval import cli as eval_cli
 from tam.training import cli as train_cli
 
 ROOT = Path(__file__).parents[1]
+ON_THE_RING = ["--layers", "all", "--torus.depth", 1, "--torus.lambda_distance", 0]
 
 
 def config(folder, host, text, model=None, data=None, **trainer):

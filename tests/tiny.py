@@ -22,6 +22,7 @@ HOSTS = {
     "olmo2": {"num_key_value_heads": 2},
 }
 ACTIVE = TorusConfig(depth=2, lambda_distance=2.0, period=12, collar=3)
+RING = TorusConfig(depth=1, lambda_distance=0)
 WORDS = [
     "The",
     "nurse",

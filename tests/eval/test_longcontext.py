@@ -1,25 +1,20 @@
+"""LongBench and SCROLLS."""
+
 import http.server
 import json
 import threading
 import zipfile
-from dataclasses import replace
 from functools import partial
 
 import huggingface_hub
 import pytest
-import torch
 
 import runs
 import tam
 import tiny
 from eval import cli, evaluator
-from eval.longcontext import archives, longbench, metrics, recall, scrolls, suite
-from eval.longcontext.self_extend import self_extended
+from eval.longcontext import archives, longbench, metrics, scrolls, suite
 from eval.scoring import generation
-from tam.hosts.context import usable_length
-
-RING = tam.TorusConfig(depth=1, lambda_distance=0)
-ON_THE_RING = ["--layers", "all", "--torus.depth", 1, "--torus.lambda_distance", 0]
 
 
 def write_jsonl(path, records):
@@ -78,50 +73,6 @@ def prompts(monkeypatch):
 
     monkeypatch.setattr(suite, "generate", spy)
     return seen
-
-
-@pytest.mark.parametrize("host", tiny.HOSTS)
-def test_batched_generation_in_pieces_equals_plain_generation(monkeypatch, host):
-    monkeypatch.setattr(generation, "PIECE", 16)
-    model, batch = tiny.converted(host), [tiny.tokens(1, n, n) for n in (70, 9, 33)]
-    with torch.no_grad():
-        got = generation.generate(
-            model, [ids[0].tolist() for ids in batch], 12, {0}, min_new_tokens=12
-        )
-    options = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False, "pad_token_id": 0}
-    assert got == [model.generate(ids, **options)[0, -12:].tolist() for ids in batch]
-
-
-def test_generation_stops_but_not_before_its_least_length():
-    model, prompt = tiny.model(), [[5, 6, 7]]
-    (free,) = generation.generate(model, prompt, 6, set())
-    assert generation.generate(model, prompt, 6, {free[3]}) == [free[: free.index(free[3])]]
-    assert generation.generate(model, prompt, 6, {free[0]}, min_new_tokens=1)[0]
-
-
-def test_the_ring_is_the_host_within_its_context_and_generates_past_it():
-    host, ring, ids = tiny.model("phi"), tiny.converted("phi", config=RING), tiny.tokens(1, 300)
-    assert torch.equal(ring(ids[:, :128]).logits, host(ids[:, :128]).logits)
-    options = {"max_new_tokens": 5, "do_sample": False, "pad_token_id": 0}
-    assert torch.equal(
-        ring.generate(ids, prefill_chunk_size=64, **options),
-        ring.generate(ids, use_cache=False, **options),
-    )
-
-
-def test_self_extend_regroups_only_the_keys_beyond_its_window():
-    model, ids = tiny.model(num_hidden_layers=1), tiny.tokens(1, 300)
-    before, j = model(ids).logits, torch.arange(300)
-    offsets = torch.where(299 - j < 16, 299 - j, 299 // 4 - j // 4 + 16 - 16 // 4)
-    want = model(ids, torch.ones_like(ids), position_ids=100 - offsets[None]).logits[:, -1]
-    with torch.no_grad(), self_extended(model, group=4, window=16):
-        torch.testing.assert_close(model(ids).logits[:, -1], want, atol=1e-4, rtol=0)
-        assert usable_length(model) == (128 - 16 + 4) * 4
-        batch = [ids[0, :90].tolist(), ids[0, :41].tolist()]
-        assert generation.generate(model, batch, 5, set())[1:] == generation.generate(
-            model, batch[1:], 5, set()
-        )
-    assert torch.equal(model(ids).logits, before)
 
 
 @pytest.mark.parametrize(
@@ -194,7 +145,7 @@ def test_an_overlong_prompt_keeps_its_halves_unless_the_model_is_on_the_ring(
     flags = ["--model", host, "--data", bench, "--tasks", "qasper"]
     with pytest.warns(UserWarning, match="2 prompts were cut to fit 128"):
         cut = runs.evaluate("longbench", tmp_path / "a", *flags)
-    whole = runs.evaluate("longbench", tmp_path / "b", *flags, *ON_THE_RING)
+    whole = runs.evaluate("longbench", tmp_path / "b", *flags, *runs.ON_THE_RING)
     whole_ids = (tiny.tokenizer()(text).input_ids for text, _, _ in prompts[3:5])
     assert {(text, tokens) for text, tokens, _ in prompts[:2]} == {
         (tiny.tokenizer().decode(ids[:61] + ids[-61:]), 128 - 6) for ids in whole_ids
@@ -375,45 +326,3 @@ def test_mistakes_are_named(bench, scroll, host, tmp_path, refusal):
         scroll / "qasper/validation.jsonl", [{"id": "a", "input": "q\n\nt", "output": None}]
     )
     assert "withheld" in message("scrolls", scroll)
-
-
-def test_the_copy_probe_plants_a_span_and_scores_its_last_28_tokens(text):
-    model, tokenizer = tiny.converted(config=replace(RING, period=64)), tiny.tokenizer()
-    task = evaluator(
-        "recall", probes="copy", data=text, lengths=[300], distances=[200], documents=1
-    )
-    filler = tokenizer(task.filler).input_ids
-    ids = torch.tensor(task._example(recall.Cell("copy", 300, 200), 0, filler, tokenizer)["ids"])[
-        None
-    ]
-    assert torch.equal(ids[0, 68:100], ids[0, 268:])
-    assert "\N{REPLACEMENT CHARACTER}" not in tokenizer.decode(ids[0, 268:])
-    want = model(ids, labels=ids.masked_fill(torch.arange(300) < 272, -100)).loss.item()
-    assert task.run(model, tokenizer).metrics["copy_loss"] == pytest.approx(want, 1e-5)
-
-
-def test_recall_covers_its_grid_and_credits_only_the_right_key(tmp_path, host, text, monkeypatch):
-    def reads_the_first_half(model, batch, *_):
-        seen = tiny.tokenizer().decode(batch[0][: len(batch[0]) // 2])
-        return [tiny.tokenizer()(seen.partition("The pass key is")[2][:6] or " 123").input_ids]
-
-    monkeypatch.setattr(recall, "generate", reads_the_first_half)
-    flags = [
-        "--model",
-        host,
-        "--data",
-        text,
-        "--lengths",
-        "300,400",
-        "--depths",
-        "0,1",
-        "--documents",
-        2,
-    ]
-    scores = runs.evaluate("recall", tmp_path, *flags, *ON_THE_RING)["metrics"]
-    assert (scores["passkey_accuracy_400_depth_0.0"], scores["passkey_accuracy_400_depth_1.0"]) == (
-        1,
-        0,
-    )
-    assert len(runs.samples("recall", tmp_path)) == 16
-    assert (tmp_path / "recall_copy.png").exists()

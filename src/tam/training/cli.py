@@ -1,7 +1,6 @@
 """`train.py`: LightningCLI, with this project's defaults and one folder per run."""
 
 import logging
-import re
 import sys
 import tempfile
 import warnings
@@ -17,15 +16,15 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveCon
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from tam.commandline import bracket_lists, parser_error, quiet_libraries, read_yaml, short_errors
+from tam.commandline import parser_error, quiet_libraries, short_errors
 from tam.errors import TamError, check_whole, first_line
 from tam.hosts.checkpoint import read_checkpoint
+from tam.training.arguments import for_parser
 from tam.training.checkpoints import LAST, LastCheckpoint
 from tam.training.monitor import ProgressBar, tensorboards
 from tam.training.sharding import FSDP2Strategy
 from tam.training.summary import closing_lines
 
-QUICKSTART = Path(__file__).with_name("quickstart.yaml")  # a wheel has no configs/
 TRAINER_DEFAULTS = {
     "devices": 1,
     "max_epochs": -1,
@@ -132,15 +131,12 @@ def build(args: Sequence[str], cli_class: type[TrainCLI] = TrainCLI) -> TrainCLI
     ):
         warnings.filterwarnings("ignore", noise)
     with tempfile.TemporaryDirectory() as folder:
-        args = bracket_lists(
-            _or_quickstart(list(args)), ("--model.layers", "--model.init_args.layers")
-        )
         return cli_class(
             LightningModule,
             LightningDataModule,
             subclass_mode_model=True,
             subclass_mode_data=True,
-            args=_with_clean_configs(_with_nested_nulls(args), Path(folder)),
+            args=for_parser(args, TrainCLI.subcommands(), Path(folder)),
             parser_class=Parser,
             trainer_defaults=TRAINER_DEFAULTS,
             seed_everything_default=0,
@@ -149,53 +145,3 @@ def build(args: Sequence[str], cli_class: type[TrainCLI] = TrainCLI) -> TrainCLI
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
-
-
-def _or_quickstart(args: list[str]) -> list[str]:
-    """With no config and no model class, the flags are changes to the quickstart."""
-    flags = {argument.partition("=")[0] for argument in args}
-    chosen = flags & {"--config", "-c", "--model", "--model.class_path"}
-    asks_for_help = any(flag == "-h" or flag.endswith(("--help", ".help")) for flag in flags)
-    if chosen or asks_for_help or not args or args[0] not in TrainCLI.subcommands():
-        return args
-    print("No --config was given, so this is the quickstart.", file=sys.stderr)
-    return [args[0], "--config", str(QUICKSTART), *args[1:]]
-
-
-def _with_nested_nulls(args: list[str]) -> list[str]:
-    """The parser misreads `--model.torus.period null`, but takes the same as a mapping."""
-    result: list[str] = []
-    for argument in args:
-        joins = argument == "null" and result and "=" not in result[-1]
-        typed = f"{result[-1]}=null" if joins else argument
-        if match := re.fullmatch(r"(--model\.(?:init_args\.)?torus)\.(\w+)=null", typed):
-            result[len(result) - bool(joins) :] = [f'{match[1]}={{"{match[2]}": null}}']
-        else:
-            result.append(argument)
-    return result
-
-
-def _with_clean_configs(args: list[str], folder: Path) -> list[str]:
-    """Point each `--config` at a copy in plain UTF-8, which is all that the parser reads."""
-    args = [
-        part
-        for arg in args
-        for part in (arg.split("=", 1) if arg.startswith("--config=") else [arg])
-    ]
-    for index, argument in enumerate(args[:-1]):
-        if argument in ("--config", "-c"):
-            copy = folder / str(index) / Path(args[index + 1]).name
-            copy.parent.mkdir()
-            content = _with_listed_layers(read_yaml(args[index + 1]))
-            copy.write_text(yaml.safe_dump(content, sort_keys=False))
-            args[index + 1] = str(copy)
-    return args
-
-
-def _with_listed_layers(content: dict[str, Any]) -> dict[str, Any]:
-    """`layers: 0` and `layers: 0,1` mean in a file what they mean as flags."""
-    model = content.get("model")
-    settings = model.get("init_args", model) if isinstance(model, dict) else None
-    if isinstance(settings, dict) and re.fullmatch(r"\d+(, *\d+)*", str(settings.get("layers"))):
-        settings["layers"] = [int(index) for index in str(settings["layers"]).split(",")]
-    return content

@@ -1,0 +1,64 @@
+"""From a command line as people type it to one that LightningCLI's parser reads."""
+
+import re
+import sys
+from collections.abc import Container, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tam.commandline import bracket_lists, read_yaml
+
+QUICKSTART = Path(__file__).with_name("quickstart.yaml")  # a wheel has no configs/
+TORUS_FLAG = re.compile(r"(--model\.(?:init_args\.)?torus)\.(\w+)")
+
+
+def for_parser(args: Sequence[str], subcommands: Container[str], folder: Path) -> list[str]:
+    """The rewritten arguments. They point at copies of the configs, which go into `folder`."""
+    args = _or_quickstart(args, subcommands)
+    args = list(_split(bracket_lists(args, ("--model.layers", "--model.init_args.layers"))))
+    for index, flag in enumerate(args[:-1]):
+        value = args[index + 1]
+        if flag in ("--config", "-c"):
+            args[index + 1] = _clean_copy(value, folder / str(index))
+        elif value == "null" and (match := TORUS_FLAG.fullmatch(flag)):
+            # The parser misreads `--model.torus.period null`, but takes the same as a mapping.
+            args[index : index + 2] = [match[1], f'{{"{match[2]}": null}}']
+    return args
+
+
+def _or_quickstart(args: Sequence[str], subcommands: Container[str]) -> Sequence[str]:
+    """With no config and no model class, the flags are changes to the quickstart."""
+    flags = {argument.partition("=")[0] for argument in args}
+    chosen = flags & {"--config", "-c", "--model", "--model.class_path"}
+    asks_for_help = any(flag == "-h" or flag.endswith(("--help", ".help")) for flag in flags)
+    if chosen or asks_for_help or not args or args[0] not in subcommands:
+        return args
+    print("No --config was given, so this is the quickstart.", file=sys.stderr)
+    return [args[0], "--config", str(QUICKSTART), *args[1:]]
+
+
+def _split(args: list[str]) -> Iterator[str]:
+    """`--flag=value` as two arguments, where the value is to be rewritten."""
+    for argument in args:
+        flag, equals, value = argument.partition("=")
+        rewritten = flag == "--config" or (value == "null" and TORUS_FLAG.fullmatch(flag))
+        yield from (flag, value) if equals and rewritten else (argument,)
+
+
+def _clean_copy(config: str, folder: Path) -> str:
+    """A copy in plain UTF-8, which is all that the parser reads."""
+    folder.mkdir()
+    copy = folder / Path(config).name
+    copy.write_text(yaml.safe_dump(_with_listed_layers(read_yaml(config)), sort_keys=False))
+    return str(copy)
+
+
+def _with_listed_layers(content: dict[str, Any]) -> dict[str, Any]:
+    """`layers: 0` and `layers: 0,1` mean in a file what they mean as flags."""
+    model = content.get("model")
+    settings = model.get("init_args", model) if isinstance(model, dict) else None
+    if isinstance(settings, dict) and re.fullmatch(r"\d+(, *\d+)*", str(settings.get("layers"))):
+        settings["layers"] = [int(index) for index in str(settings["layers"]).split(",")]
+    return content
