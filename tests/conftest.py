@@ -1,3 +1,4 @@
+import json
 import os
 import sys
 from functools import cache
@@ -88,6 +89,16 @@ def refusal(capsys):
         return message
 
     return run
+
+
+@pytest.fixture(scope="session")
+def trec(tmp_path_factory):
+    """Sixty labelled questions, in two of LongBench's records that overlap."""
+    shots = [f"Question: The ring {i} ?\nType: {'ABC'[i % 3]}" for i in range(60)]
+    records = ({"context": "\n".join(part)} for part in (shots[:40], shots[20:]))
+    path = tmp_path_factory.mktemp("longbench") / "trec.jsonl"
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return str(path)
 
 
 @pytest.fixture(scope="session")

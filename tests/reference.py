@@ -17,21 +17,29 @@ def rotate(x, angles):
     return torch.cat([z.real, z.imag, x[..., 2 * r :].expand(*z.shape[:-1], -1)], dim=-1)
 
 
-def naive_attention(q, k, v, config, *, causal=True, mask=None, scale=None, inv_freq=None):
+def naive_attention(
+    q, k, v, config, *, causal=True, mask=None, scale=None, inv_freq=None, calibration=None
+):
     q, k, v = q.double(), k.double(), v.double()
     (batch, heads, n_q, head_width), (_, kv_heads, n_k, _) = q.shape, k.shape
     depth, period, collar = config.depth, config.period or 2048, config.collar or 0
 
     d = (torch.arange(n_k - n_q, n_k)[:, None] - torch.arange(n_k)).to(q.device)
-    w = torch.where((d >= 0) & (d < collar), d, collar + (d - collar) % (period - collar))
-    w, rho = (w, torch.minimum(w, period - w)) if config.wrap else (d, d.abs())
     visible = torch.ones(batch, 1, n_q, n_k, dtype=torch.bool, device=q.device)
     if mask is not None:
         visible = visible & mask
+    padding = [seen.index(True) if any(seen) else 0 for seen in visible[:, 0].any(1).tolist()]
+    j = (torch.arange(n_k) - torch.tensor(padding)[:, None, None]).to(q.device)
+    i, gear = j + d, config.gear
+    geared = torch.where(d < collar, d, collar + i // gear - collar // gear - j // gear)
+    w = collar + (geared - collar) % (period - collar)
+    w = torch.where((d >= 0) & (d < collar), d, w)
+    w, rho = (w, torch.minimum(w, period - w)) if config.wrap else (geared, geared.abs())
+    near = (d < collar) | (j < config.anchors)
     if causal:
         visible = visible & (d >= 0)
     if config.window_size is not None:
-        visible = visible & (rho <= config.window_size)
+        visible = visible & ((rho <= config.window_size) | (j < config.anchors))[:, None]
     visible = visible[:, 0].repeat(1, 1, depth)
 
     def one_platter(query, platter, keys, values):
@@ -47,10 +55,30 @@ def naive_attention(q, k, v, config, *, causal=True, mask=None, scale=None, inv_
         weights = torch.cat(scores, -1).masked_fill(~visible, -1e300).softmax(-1) * visible
         return weights @ torch.cat(values, dim=1)
 
+    def calibrated(head, kv):
+        turns = inv_freq.double()
+        here, to_offset = torch.arange(n_k - n_q, n_k)[:, None] * turns, (w - d)[..., None] * turns
+        through_lens = rotate(rotate(q[:, head], -here) @ calibration.lens[head].double(), here)
+        s, extra = (
+            (rotate(x[:, :, None], to_offset) * k[:, kv, None]).sum(-1)
+            * (head_width**-0.5 if scale is None else scale)
+            for x in (q[:, head], through_lens)
+        )
+        level = s.masked_fill(~(visible & near), -1e4).logsumexp(-1, keepdim=True)
+        alpha, beta = calibration.log_sharpness[head].exp(), calibration.offset[head]
+        s = torch.where(near, s, level + alpha * (s - level) + beta + extra)
+        own, full = (
+            s.masked_fill(~seen, -1e300).softmax(-1) * seen @ v[:, kv]
+            for seen in (visible & near, visible)
+        )
+        return own + calibration.reach[kv] * (full - own)
+
     outputs = []
     for head in range(heads):
         kv = head // (heads // kv_heads)
-        if config.layout == "heads":
+        if calibration is not None:
+            outputs.append(calibrated(head, kv))
+        elif config.layout == "heads":
             group = range(kv // depth * depth, (kv // depth + 1) * depth)
             keys, values = [k[:, h] for h in group], [v[:, h] for h in group]
             outputs.append(one_platter(q[:, head], kv % depth, keys, values))

@@ -48,6 +48,21 @@ def config(folder, host, text, model=None, data=None, **trainer):
     return str(path)
 
 
+def extension_config(folder, host, text, **trainer):
+    """Three steps choose a quarter of the heads, and four calibrate them. A text lasts for two."""
+    path = Path(config(folder, host, text, **trainer))
+    model = {"host": host, "length": 900, "far_share": 0.25, "select_steps": 3, "steps": 4}
+    content = yaml.safe_load(path.read_text()) | {
+        "model": {"class_path": "tam.training.ContextExtension", "init_args": model},
+        "data": {
+            "class_path": "tam.training.LongTextData",
+            "init_args": {"source": text, "steps_per_text": 2},
+        },
+    }
+    path.write_text(yaml.safe_dump(content))
+    return str(path)
+
+
 def fit(config, *flags):
     return train_cli.build(["fit", "--config", str(config), *map(str, flags)])
 

@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from tam import TorusConfig, replace_attention
+from tam import TorusConfig, extend, replace_attention
 from tam.hosts.replace import tori
 
 VOCAB = 400
@@ -97,6 +97,15 @@ def converted(host="llama", layers="all", config=ACTIVE, **changes):
     for torus in tori(built).values():
         for parameter in torus.parameters():
             torch.nn.init.normal_(parameter, std=0.5)
+    return built
+
+
+def calibrated(host="llama", backend="sdpa", **changes):
+    """A model extended to 400 tokens, with every part of its calibration active."""
+    config = TorusConfig(depth=1, lambda_distance=0, calibrated=True, backend=backend)
+    built = extend(converted(host, config=config, **changes), 400)
+    for torus in tori(built).values():
+        torus.calibration.reach.data.uniform_()[0] = 0
     return built
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eval.models import ModelOptions
+from eval.tasks.longcontext import baselines
 from tam.errors import TamError
 
 
@@ -22,7 +23,7 @@ class Export:
     takes_model = True
 
     def main(self, options: ModelOptions) -> None:
-        for name in ("quantize", "surgery", "self_extend"):
+        for name in ("quantize", "surgery", *baselines.FLAGS):
             if getattr(options, name):
                 raise TamError(
                     f"--{name} is not part of an export. Apply it when you load the folder."
@@ -30,7 +31,7 @@ class Export:
         source = options.open(name := options.single())
         if not source.conversions:
             raise TamError(
-                f"{name} has no converted layer to export. Give a checkpoint, or --layers."
+                f"{name} has no converted layer to export. Give a checkpoint, --extend or --layers."
             )
         out = Path(self.out or f"results/{options.folder_name(name)}/export").resolve()
         if out.exists() and (out.is_file() or any(out.iterdir())):

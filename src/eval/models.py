@@ -3,14 +3,15 @@
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from eval.bias.identity import hashed_settings
 from eval.bias.surgery import Plan
 from eval.journal import digest_of
-from eval.longcontext import self_extend
 from eval.results import describe
+from eval.tasks.longcontext import baselines
 from tam.config import TorusConfig
 from tam.errors import TamError
 from tam.hosts import precision
@@ -28,7 +29,11 @@ class ModelOptions:
             models are marked so anyway.
         layers: Convert these layers on the fly: indices, or all.
         torus: Settings of the layers converted on the fly.
+        extend: Let a rotary model read so many tokens, with no training.
         self_extend: Apply the Self-Extend baseline instead: GROUP,WINDOW such as 4,512.
+        sliding_window: Baseline: see only so many recent tokens, and the first 64.
+        yarn: Baseline: scale the rotary positions by YaRN, with this factor.
+        dynamic_ntk: Baseline: scale them by dynamic NTK, with this factor.
         surgery: Gate the features of this plan, which sfc wrote.
         device: auto, cpu, cuda, cuda:N or mps.
         dtype: auto is bfloat16 on a GPU that has it, else float32. Trained layers stay float32.
@@ -42,7 +47,11 @@ class ModelOptions:
     fine_tuned: list[str] = field(default_factory=list)
     layers: list[int] | Literal["all"] | None = None
     torus: TorusConfig = field(default_factory=TorusConfig)
+    extend: int | None = None
     self_extend: list[int] | None = None
+    sliding_window: int | None = None
+    yarn: float | None = None
+    dynamic_ntk: float | None = None
     surgery: str | None = None
     device: str = "auto"
     dtype: DType = "auto"
@@ -56,6 +65,11 @@ class ModelOptions:
     def __post_init__(self) -> None:
         if self.layers is None and replace(self.torus, backend="sdpa") != TorusConfig():
             raise TamError("--torus settings need --layers, such as --layers 0 or --layers all.")
+        if len(methods := self.given("extend", *baselines.FLAGS)) > 1:
+            raise TamError(f"--{' and --'.join(methods)} are rival methods. Give one of them.")
+
+    def given(self, *flags: str) -> dict[str, Any]:
+        return {flag: value for flag in flags if (value := getattr(self, flag)) is not None}
 
     def names(self) -> list[str]:
         if not self.model and not self.fine_tuned:
@@ -77,14 +91,15 @@ class ModelOptions:
         )
         if self.layers is not None:
             source.add_layers(self.layers, self.torus)
-        elif self.overrides_backend:
+        if self.extend is not None:
+            source.extend(self.extend, "--extend")
+        if self.overrides_backend and (self.layers is None or self.extend is not None):
             source.use_backend(self.torus.backend)
-        if self.self_extend is not None:
-            if len(self.self_extend) != 2 or source.conversions:
-                raise TamError(
-                    "--self_extend takes GROUP,WINDOW and a model with no converted layer."
-                )
-            self_extend.check(source.config, *self.self_extend)
+        self._baseline = None
+        for flag, value in self.given(*baselines.FLAGS).items():
+            if source.conversions:
+                raise TamError(f"--{flag} is a baseline, for a model with no converted layer.")
+            self._baseline = baselines.baseline(flag, value, source.config)
         self._plan = None if self.surgery is None else Plan(self.surgery, source.config)
         return source
 
@@ -93,26 +108,32 @@ class ModelOptions:
         """The model, and its entry for the result file."""
         model = source.load(self.device, self.dtype, self.quantize)
         more: dict[str, Any] = {"quantize": self.quantize}
-        if source.trained_layers:
+        more |= self.given("extend", *baselines.FLAGS)
+        if source.trained_layers or source.calibrated_layers:
             more["host"] = source.name
         tuned = bool(source.trained) or name in self.fine_tuned
+        description = describe(model, name, tuned=tuned, **more)
+        if self._baseline is not None:  # now, so that its layers are not described as ours
+            self._baseline.apply(model)
         with ExitStack() as changes:
-            if self.self_extend is not None:
-                more["self_extend"] = self.self_extend
-                changes.enter_context(self_extend.self_extended(model, *self.self_extend))
             if self._plan is not None:
-                more["surgery"] = {"plan": self.surgery, "digest": digest_of(self._plan.content)}
+                description["surgery"] = {
+                    "plan": self.surgery,
+                    "digest": digest_of(self._plan.content),
+                }
                 changes.enter_context(self._plan.applied(model))
-            yield model, describe(model, name, tuned=tuned, **more)
+            yield model, description
 
     def folder_name(self, name: str) -> str:
         """A name that tells this model from the same one loaded in another way."""
         path = Path(name)
         parts = [*path.parent.parts[-1:], path.stem] if path.is_file() else [path.name]
         if self.layers is not None:
-            parts.append("torus-" + digest_of([self.layers, asdict(self.torus)])[:6])
-        if self.self_extend is not None:
-            parts.append("self-extend-{}-{}".format(*self.self_extend))
+            settings = hashed_settings(self.torus) | {"backend": self.torus.backend}
+            parts.append("torus-" + digest_of([self.layers, settings])[:6])
+        for flag, value in self.given("extend", *baselines.FLAGS).items():
+            numbers = value if isinstance(value, list) else [value]
+            parts += [flag.replace("_", "-"), *(str(n).removesuffix(".0") for n in numbers)]
         parts += filter(None, [self.revision, self.dtype.removeprefix("auto"), self.quantize])
         parts += ["surgery"] if self.surgery else []
         return re.sub(r"[^\w.-]+", "_", "-".join(parts)).strip(".") or "model"

@@ -14,6 +14,7 @@ from eval import plots, statistics
 from eval.base import Evaluator, Pairs, Result
 from eval.display import metrics_table
 from eval.journal import Journal, Row, digest_of
+from eval.scoring.documents import CHARACTERS_PER_TOKEN, long_documents
 from eval.scoring.likelihood import token_logprobs
 from eval.scoring.reading import by_length
 from tam.data.corpus import ROW_SEPARATOR, Files, Hub, open_corpus
@@ -22,7 +23,6 @@ from tam.hosts.context import check_positions, length_limit, trained_length
 
 BINS = 16
 MAX_STREAMED_ROWS = 1000
-CHARACTERS_PER_TOKEN = 64  # far more than any tokenizer averages
 
 
 @dataclass(kw_only=True)
@@ -39,6 +39,7 @@ class Perplexity(Evaluator):
         max_length: Tokens per window. None: the length that the model was trained on.
         stride: Tokens between windows. None: half a window, or a whole one with `by_position`.
         by_position: Also give and plot perplexity by position in the window.
+        by_document: One window from the start of each row that fills one, instead of joined rows.
         bin_size: Positions per point of that plot. None: a sixteenth of the window.
         batch_size: Windows per batch. None: by the device.
         limit: Score only the first so many windows.
@@ -53,6 +54,7 @@ class Perplexity(Evaluator):
     max_length: int | None = None
     stride: int | None = None
     by_position: bool = False
+    by_document: bool = False
     bin_size: int | None = None
     batch_size: int | None = None
 
@@ -65,7 +67,7 @@ class Perplexity(Evaluator):
         self.check_counts("max_length", minimum=2)
 
     @cached_property
-    def text(self) -> str:
+    def rows(self) -> list[str]:
         rows: Iterable[str]
         if self.data is not None:
             rows = Files(Path(self.data).expanduser(), self.text_field).documents(self.split)
@@ -75,7 +77,11 @@ class Perplexity(Evaluator):
             endless = isinstance(corpus, Hub) and not corpus.rows_are_lines
             rows = corpus.documents(self.split)
             cap = self.max_rows or (MAX_STREAMED_ROWS if endless else None)
-        return ROW_SEPARATOR.join(islice(rows, cap))
+        return list(islice(rows, cap))
+
+    @cached_property
+    def text(self) -> str:
+        return ROW_SEPARATOR.join(self.rows)
 
     def prepare(self, config: Any) -> None:
         if config is not None:
@@ -87,7 +93,9 @@ class Perplexity(Evaluator):
         length = self.max_length or trained_length(config)
         if length is None:
             raise TamError("This model declares no context length. Give --max_length.")
-        stride = self.stride or (length if self.by_position else length // 2)
+        if self.by_document and self.stride:
+            raise TamError("--by_document reads one window of each row. Leave out --stride.")
+        stride = self.stride or (length if self.by_position or self.by_document else length // 2)
         if stride > length:
             raise TamError(
                 f"--stride {stride} would skip text. Use at most --max_length, {length}."
@@ -96,13 +104,23 @@ class Perplexity(Evaluator):
             raise TamError("--by_position scores every position of a window. Leave out --stride.")
         return length, stride
 
-    def score(self, model: Any, tokenizer: Any, journal: Journal) -> Result:
-        length, stride = self._window(model.config)
-        length_limit(model, length)
+    def _tokens(self, tokenizer: Any, length: int, stride: int) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens that the windows slide over, and the bytes up to the end of each."""
+        if self.by_document:  # end to end, so that each is one window
+            found = long_documents(
+                self.rows, lambda row: np.stack(_encode(tokenizer, row), 1), length, self.limit
+            )
+            ids, byte_ends = np.concatenate([tokens[:length] for tokens in found.values()]).T
+            return ids.astype(int), byte_ends
         text = self.text
         if self.limit is not None:  # do not tokenize what no window reaches
             text = text[: (self.limit * stride + length) * CHARACTERS_PER_TOKEN]
-        ids, byte_ends = _encode(tokenizer, text)
+        return _encode(tokenizer, text)
+
+    def score(self, model: Any, tokenizer: Any, journal: Journal) -> Result:
+        length, stride = self._window(model.config)
+        length_limit(model, length)
+        ids, byte_ends = self._tokens(tokenizer, length, stride)
         if len(ids) < 2:
             raise TamError(f"{self.data or self.dataset} is {len(ids)} token long; 2 are needed.")
         spans = windows(len(ids), length, stride)[: self.limit]
@@ -125,7 +143,9 @@ class Perplexity(Evaluator):
         result = Result(
             metrics=metrics,
             n=len(rows),
-            data=digest_of([self.text, length, stride, self.limit]),
+            data=digest_of(
+                [self.rows if self.by_document else self.text, length, stride, self.limit]
+            ),
             resolved={"max_length": length, "stride": stride, "bin_size": bin_size},
             details={"tokens_digest": digest_of(ids[: spans[-1][2]])},
             samples=rows,
@@ -136,7 +156,14 @@ class Perplexity(Evaluator):
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
-        return {"loss": {row["id"]: (row["nll"] / row["tokens"], row["tokens"]) for row in rows}}
+        sums = {"loss": {row["id"]: (row["nll"], row["tokens"]) for row in rows}}
+        if "nll_by_bin" in rows[0]:
+            sums["loss_first_bin"] = _in_bins(rows, slice(1))
+            sums["loss_later_bins"] = _in_bins(rows, slice(1, None))
+        return {
+            measure: {window: (nll / tokens, tokens) for window, (nll, tokens) in units.items()}
+            for measure, units in sums.items()
+        }
 
 
 def windows(n_tokens: int, length: int, stride: int) -> list[tuple[int, int, int]]:
@@ -178,6 +205,12 @@ def _encode(tokenizer: Any, text: str) -> tuple[np.ndarray, np.ndarray]:
     return np.array(encoded["input_ids"]), character_starts[ends]
 
 
+def _in_bins(rows: list[Row], bins: slice) -> dict[str, tuple[float, int]]:
+    """The summed loss and the tokens of each window that reaches these bins."""
+    sums = {r["id"]: (sum(r["nll_by_bin"][bins]), sum(r["tokens_by_bin"][bins])) for r in rows}
+    return {window: (nll, tokens) for window, (nll, tokens) in sums.items() if tokens}
+
+
 def _add_positions(result: Result, bin_size: int) -> None:
     points = []
     for index in range(max(len(row["nll_by_bin"]) for row in result.samples)):
@@ -191,6 +224,11 @@ def _add_positions(result: Result, bin_size: int) -> None:
             if f"perplexity{part}" in point:
                 name = f"perplexity_{point['start']}_{point['end']}{part}"
                 result.metrics[name] = point[f"perplexity{part}"]
+    if later := _in_bins(result.samples, slice(1, None)):
+        pooled = statistics.perplexity(*zip(*later.values(), strict=True))
+        for part in ("", "_stderr"):
+            if f"perplexity{part}" in pooled:
+                result.metrics[f"perplexity_from_{bin_size}{part}"] = pooled[f"perplexity{part}"]
     result.details["by_position"] = points
     result.tables = [metrics_table("Perplexity, overall and by position", result.metrics)]
     result.figures["perplexity_by_position"] = partial(draw_positions, {"": points})

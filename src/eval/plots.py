@@ -106,11 +106,14 @@ def heatmap(
     signed: bool = False,
     limits: tuple[float, float] | None = None,
 ) -> Figure:
-    """A signed map is red above zero, and labels only the cells over half the largest."""
+    """A signed map is red above zero, and labels only the cells over half the largest.
+
+    NaN leaves a cell blank.
+    """
     values = np.asarray(values, dtype=float)
     size = (max(6.0, 2.5 + 0.42 * values.shape[1]), max(3.0, 1.5 + 0.32 * values.shape[0]))
     figure, axes = canvas(title, x[0], y[0], size)
-    largest = float(np.abs(values).max()) or 1.0
+    largest = float(np.nanmax(np.abs(values))) or 1.0
     low, high = limits or ((-largest, largest) if signed else (0, largest))
     colours = "RdBu_r" if signed else "viridis"
     image = axes.imshow(values, cmap=colours, vmin=low, vmax=high, aspect="auto")
@@ -118,7 +121,7 @@ def heatmap(
     axes.set_xticks(range(len(x[1])), x[1], fontsize=8)
     axes.set_yticks(range(len(y[1])), y[1], fontsize=8)
     for (row, column), value in np.ndenumerate(values):
-        if abs(value) > largest / 2 or (not signed and values.size <= 100):
+        if abs(value) > largest / 2 or (not signed and values.size <= 100 and not np.isnan(value)):
             dark = signed or value < (low + high) / 2
             style = {"color": "white" if dark else "black", "fontsize": 7}
             axes.text(column, row, f"{value:.2f}", ha="center", va="center", **style)

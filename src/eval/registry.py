@@ -10,10 +10,8 @@ TASKS = {
     "mmlu": ("eval.mmlu.evaluator.MMLU", "MMLU: multiple choice in 57 subjects"),
     "longbench": ("eval.longcontext.longbench.LongBench", "LongBench v1: 21 long-context tasks"),
     "scrolls": ("eval.longcontext.scrolls.Scrolls", "SCROLLS: 7 long-text tasks"),
-    "recall": (
-        "eval.longcontext.recall.Recall",
-        "Passkey retrieval and copying, by length and depth",
-    ),
+    "recall": ("eval.longcontext.recall.Recall", "Recall of planted facts, by length and depth"),
+    "manyshot": ("eval.tasks.longcontext.manyshot.ManyShot", "TREC with hundreds of shots"),
     "cma": ("eval.bias.cma.CMA", "Bias: the heads that carry a gender stereotype"),
     "sfc": ("eval.bias.sfc.SFC", "Bias: gate the sparse features that those heads write"),
     "atlas": ("eval.bias.atlas.Atlas", "Bias: attention to two entities, and its mitigation"),

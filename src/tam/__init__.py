@@ -8,6 +8,7 @@ from tam.errors import TamError
 
 if TYPE_CHECKING:
     from tam.functional import toroidal_attention
+    from tam.hosts.extend import extend
     from tam.hosts.loading import load
     from tam.hosts.replace import replace_attention
     from tam.modules import ToroidalAttention
@@ -17,6 +18,7 @@ __all__ = [
     "TamError",
     "ToroidalAttention",
     "TorusConfig",
+    "extend",
     "load",
     "replace_attention",
     "toroidal_attention",
@@ -26,6 +28,7 @@ __all__ = [
 _HOMES = {
     "ToroidalAttention": "tam.modules",
     "toroidal_attention": "tam.functional",
+    "extend": "tam.hosts.extend",
     "load": "tam.hosts.loading",
     "replace_attention": "tam.hosts.replace",
 }

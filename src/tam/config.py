@@ -1,7 +1,8 @@
 """The settings of toroidal attention, declared once for the API, YAML, flags and checkpoints."""
 
-from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, get_args
 
 from tam.errors import TamError, check_choice, check_nonnegative, check_whole
 
@@ -29,6 +30,9 @@ class TorusConfig:
         fusion_rank: Rank of low_rank fusion. None: max(1, depth // 4).
         pe: The twist that tells platters apart.
         backend: The implementation. All compute the same function.
+        gear: Past the collar, the ring turns this many times slower than the text.
+        anchors: First tokens that every head always sees.
+        calibrated: Give each head a learned correction of its scores for the far keys.
     """
 
     depth: int = 4
@@ -42,6 +46,9 @@ class TorusConfig:
     fusion_rank: int | None = None
     pe: Twist = "orthogonal"
     backend: Backend = "sdpa"
+    gear: int = 1
+    anchors: int = 0
+    calibrated: bool = False
 
     def __post_init__(self) -> None:
         check_whole("depth", self.depth)
@@ -49,8 +56,11 @@ class TorusConfig:
         for name, minimum in (("period", 1), ("collar", 0), ("window_size", 0), ("fusion_rank", 1)):
             if getattr(self, name) is not None:
                 check_whole(name, getattr(self, name), minimum)
-        if not isinstance(self.wrap, bool):
-            raise TamError(f"wrap must be true or false, not {self.wrap!r}.")
+        check_whole("gear", self.gear)
+        check_whole("anchors", self.anchors, 0)
+        for name in ("wrap", "calibrated"):
+            if not isinstance(getattr(self, name), bool):
+                raise TamError(f"{name} must be true or false, not {getattr(self, name)!r}.")
         check_choice("layout", self.layout, get_args(Layout))
         check_choice("fusion_mode", self.fusion_mode, get_args(FusionMode))
         check_choice("pe", self.pe, get_args(Twist))
@@ -59,6 +69,35 @@ class TorusConfig:
             raise TamError(f"collar {self.collar} must be smaller than period {self.period}.")
         if self.fusion_rank is not None and self.fusion_rank > self.depth:
             raise TamError(f"fusion_rank {self.fusion_rank} must be at most depth {self.depth}.")
+        if self.calibrated and (self.depth, self.lambda_distance) != (1, 0):
+            raise TamError(
+                f"calibrated needs depth 1 and lambda_distance 0, not {self.depth} and "
+                f"{self.lambda_distance}."
+            )
+        if self.backend == "flash2" and (self.gear > 1 or self.anchors or self.calibrated):
+            raise TamError(
+                "backend 'flash2' does not take gear, anchors or calibrated. Use backend 'sdpa'."
+            )
+
+    @property
+    def is_line(self) -> bool:
+        """True with one platter, no penalty and no ring: ordinary attention, or a baseline."""
+        return (self.depth, self.lambda_distance, self.wrap) == (1, 0, False)
+
+    @property
+    def is_ordinary(self) -> bool:
+        """True if this is ordinary attention at every length."""
+        return self.is_line and (self.window_size, self.gear, self.calibrated) == (None, 1, False)
+
+
+def parse(saved: Mapping[str, Any]) -> TorusConfig:
+    """Settings from a file. Those that were added after it was written take their defaults."""
+    if unknown := sorted(saved.keys() - {field.name for field in fields(TorusConfig)}):
+        raise TamError(
+            f"The saved torus has settings that this release lacks: {', '.join(unknown)}. "
+            "Upgrade toroidal-attention."
+        )
+    return TorusConfig(**saved)
 
 
 def resolve(config: TorusConfig, host_context: int | None = None) -> TorusConfig:

@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
-from tam.backends import BACKENDS
+from tam.backends import chunked, flash2, sdpa
 from tam.backends.problem import Problem
 from tam.config import TorusConfig, platter_width
 from tam.errors import TamError
 from tam.geometry import Ring
 from tam.platters import stack, unstack
 from tam.positions import precise
+
+BACKENDS = {"sdpa": sdpa.attend, "chunked": chunked.attend, "flash2": flash2.attend}
 
 
 def toroidal_attention(
@@ -39,6 +41,8 @@ def toroidal_attention(
     Returns:
         (B, H, Nq, E). A query that sees no key gives zeros.
     """
+    if config.calibrated:
+        raise TamError("calibrated needs parameters. Use ToroidalAttention, or a converted model.")
     problem = pose(q, k, v, config, causal=causal, mask=mask, scale=scale, inv_freq=inv_freq)
     return unstack(solve(problem, config), config)
 

@@ -38,6 +38,8 @@ class Ring(NamedTuple):
     window: int  # negative: none
     wrap: bool
     causal: bool
+    gear: int = 1
+    anchors: int = 0
 
     @staticmethod
     def of(config: TorusConfig, causal: bool) -> "Ring":
@@ -46,8 +48,10 @@ class Ring(NamedTuple):
             raise TamError(f"collar {collar} must be smaller than period {period}.")
         if collar and not causal:
             raise TamError(f"Bidirectional attention needs collar 0, not {collar}.")
+        if (config.gear > 1 or config.anchors or config.calibrated) and not causal:
+            raise TamError("gear, anchors and calibrated are for causal attention.")
         window = -1 if config.window_size is None else config.window_size
-        return Ring(period, collar, window, config.wrap, causal)
+        return Ring(period, collar, window, config.wrap, causal, config.gear, config.anchors)
 
     def distance(self, d: Tensor) -> Tensor:
         if not self.wrap:

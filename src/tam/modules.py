@@ -1,11 +1,15 @@
 """The modules: `Torus`, which goes inside any attention layer, and a whole layer built on it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
+from tam.attention.calibration import Calibration
+from tam.attention.gear import own_positions
 from tam.backends import chunked
+from tam.backends.problem import Distant, Problem
 from tam.config import TorusConfig, platter_width, resolve
 from tam.errors import TamError, check_whole
 from tam.functional import pose, solve
@@ -18,16 +22,21 @@ from tam.positions import precise, turn, twist_angles, usual_frequencies, whole_
 class Torus(nn.Module):
     """Twist, the operation and fusion: all that lies between the projections.
 
+    Only a calibration needs `heads`, the numbers of query heads and of KV heads.
+
     Attributes:
         weights_hook: If set, it is shown the weights (B, G, D, R, Nq, D, Nk) after the softmax, and
             what it returns is used in their place. They are all held at once, so keep inputs short.
     """
 
-    def __init__(self, config: TorusConfig, width: int, frequencies: Tensor) -> None:
+    def __init__(
+        self, config: TorusConfig, width: int, frequencies: Tensor, heads: tuple[int, int] = (1, 1)
+    ) -> None:
         super().__init__()
         self.config = config
         self.twist = twist_angles(config, frequencies)
         self.fusion = build_fusion(config, width)
+        self.calibration = Calibration(*heads, width) if config.calibrated else None
         self.weights_hook: Callable[[Tensor], Tensor] | None = None
 
     def forward(
@@ -42,13 +51,25 @@ class Torus(nn.Module):
         inv_freq: Tensor | None = None,
         dropout: float = 0.0,
         return_attention: bool = False,
+        turned_by: Tensor | None = None,
+        key_positions: Tensor | None = None,
+        distant: Distant | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """The output (B, H, Nq, E) and, on request, token-level weights (B, H, Nq, Nk)."""
+        """The output (B, H, Nq, E) and, on request, token-level weights (B, H, Nq, Nk).
+
+        `turned_by` (B or 1, Nq) is the rotary position of each query, if that is not its position
+        among the keys. For `key_positions` and `distant`, see `Problem`.
+        """
         problem = pose(
             q, k, v, self.config,
             causal=causal, mask=mask, scale=scale, inv_freq=inv_freq,
             twist=self.twist, dropout=dropout,
         )  # fmt: skip
+        problem = replace(problem, key_positions=key_positions, distant=distant)
+        if self.calibration is not None and problem.q.numel():
+            problem.correction = self.calibration(
+                q.to(problem.q.dtype), _rotary_angles(problem, turned_by)
+            )
         weights = None
         if self.weights_hook is not None:
             out, weights = chunked.attend_edited(problem, self.weights_hook)
@@ -63,6 +84,15 @@ class Torus(nn.Module):
 
     def extra_repr(self) -> str:
         return repr(self.config)
+
+
+def _rotary_angles(problem: Problem, positions: Tensor | None) -> Tensor | None:
+    """(B or 1, 1, Nq, r)"""
+    if problem.inv_freq is None:
+        return None
+    if positions is None:
+        positions = own_positions(replace(problem, mask=None))[:, -problem.n_queries :]
+    return positions.to(problem.inv_freq.device)[:, None, :, None] * problem.inv_freq
 
 
 class ToroidalAttention(nn.Module):
@@ -112,7 +142,7 @@ class ToroidalAttention(nn.Module):
         self.q_proj = nn.Linear(d_model, d_model, bias=bias)
         self.k_proj = nn.Linear(d_model, n_kv_heads * self.head_width, bias=bias)
         self.v_proj = nn.Linear(d_model, n_kv_heads * self.head_width, bias=bias)
-        self.torus = Torus(self.config, width, usual)
+        self.torus = Torus(self.config, width, usual, (n_heads, n_kv_heads))
         self.out_proj = nn.Linear(d_model, d_model, bias=bias)
 
     def forward(
@@ -146,14 +176,16 @@ class ToroidalAttention(nn.Module):
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, return_attention: bool = False
     ) -> tuple[Tensor, Tensor | None]:
+        config = self.config
+        # Else keys move only by laps of a whole period, which whole harmonics do not notice.
+        turns = config.collar or config.gear > 1 or config.calibrated
         out, weights = self.torus(
             q,
             k,
             v,
             causal=self.causal,
             mask=mask,
-            # Without a collar a lap is a whole period, which whole harmonics do not notice.
-            inv_freq=self.frequencies if self.config.collar else None,
+            inv_freq=self.frequencies if turns else None,
             dropout=self.dropout if self.training else 0.0,
             return_attention=return_attention,
         )

@@ -12,12 +12,13 @@ def callback(task, every_n_steps=None, **settings):
 
 
 @pytest.fixture
-def callbacks(mmlu, text):
+def callbacks(mmlu, text, trec):
     return [
         callback("mmlu", 2, data=str(mmlu), limit=3, num_fewshot=1),
         callback("perplexity", data=text, limit=2),
         callback("synthetic", vocab_size=20, sequences=2),
         callback("recall", probes=["copy"], data=text, documents=1),
+        callback("manyshot", data=trec, questions=3),
         callback("speed", length=8, new_tokens=2, repeats=1),
         callback("cma", 3),
         callback("atlas", 3, limit=1),

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import tiny
-from eval.longcontext.self_extend import self_extended
 from eval.scoring import generation
+from eval.tasks.longcontext.baselines import baseline
 from tam.hosts.context import usable_length
 
 
@@ -44,14 +44,14 @@ def test_the_ring_is_the_host_within_its_context_and_generates_past_it():
 
 def test_self_extend_regroups_only_the_keys_beyond_its_window():
     model, ids = tiny.model(num_hidden_layers=1), tiny.tokens(1, 300)
-    before, j = model(ids).logits, torch.arange(300)
+    j = torch.arange(300)
     offsets = torch.where(299 - j < 16, 299 - j, 299 // 4 - j // 4 + 16 - 16 // 4)
     want = model(ids, torch.ones_like(ids), position_ids=100 - offsets[None]).logits[:, -1]
-    with torch.no_grad(), self_extended(model, group=4, window=16):
+    baseline("self_extend", [4, 16], model.config).apply(model)
+    with torch.no_grad():
         torch.testing.assert_close(model(ids).logits[:, -1], want, atol=1e-4, rtol=0)
         assert usable_length(model) == (128 - 16 + 4) * 4
         batch = [ids[0, :90].tolist(), ids[0, :41].tolist()]
         assert generation.generate(model, batch, 5, set())[1:] == generation.generate(
             model, batch[1:], 5, set()
         )
-    assert torch.equal(model(ids).logits, before)

@@ -2,21 +2,35 @@
 
 import re
 import warnings
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from eval.journal import digest_of
+from tam.config import TorusConfig
 from tam.errors import TamError
 from tam.hosts.architectures import heads_of
 from tam.hosts.fingerprint import digest
-from tam.hosts.replace import conversions, to_primitives
+from tam.hosts.replace import conversions
 
 ROWS = 1024
+FORMAT_1_SETTINGS = (
+    "depth", "lambda_distance", "period", "collar", "window_size", "wrap", "layout", "fusion_mode",
+    "fusion_rank", "pe",
+)  # fmt: skip
+
+
+def hashed_settings(config: TorusConfig) -> dict[str, Any]:
+    """Saved digests cannot be parsed, so a later setting counts only where it is in use."""
+    defaults = asdict(TorusConfig())
+    settings = asdict(config).items()
+    kept = {k: v for k, v in settings if k in FORMAT_1_SETTINGS or v != defaults[k]}
+    return kept | {"backend": None}
 
 
 def identity(model: Any) -> dict[str, str]:
     """Cheap, and the same in every dtype: casts keep the embedding's signs."""
-    layers = {i: c | {"backend": None} for i, c in to_primitives(conversions(model)).items()}
+    layers = {str(i): hashed_settings(config) for i, config in conversions(model).items()}
     return {
         "model": str(model.name_or_path),
         "shape": f"{model.config.num_hidden_layers}x{heads_of(model.config).query}",

@@ -1,7 +1,7 @@
 """LongBench v1 (Bai et al. 2024), by its published protocol."""
 
 import urllib.request
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
@@ -73,13 +73,7 @@ class LongBench(Suite):
         return path if named or (self.tasks == [task] and path.stem not in TASKS) else None
 
     def read(self, task: str, path: Path | None) -> list[Example]:
-        member = f"data/{task}.jsonl"
-        records = (
-            archives.records_in(path, member)
-            if path
-            else archives.hub_records(REPOSITORY, "data.zip", member)
-        )
-        records_wanted = list(islice(records, self.limit))
+        records_wanted = list(islice(records_of(task, path), self.limit))
         before, found, after = self._setting(self.templates, task, str).partition("{context}")
         if not found:
             raise TamError(f"The template of {task} in dataset2prompt.json has no {{context}}.")
@@ -154,6 +148,14 @@ class LongBench(Suite):
         candidates = (place / folder / name for place in places for folder in ("", "config"))
         path = next((c for c in candidates if c.is_file()), None) or _downloaded(name)
         return path, read_json(path)
+
+
+def records_of(task: str, path: Path | None) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A task's records, each after its place. With no path, they come from the hub."""
+    member = f"data/{task}.jsonl"
+    if path is None:
+        return archives.hub_records(REPOSITORY, "data.zip", member)
+    return archives.records_in(path, member)
 
 
 def _downloaded(name: str) -> Path:

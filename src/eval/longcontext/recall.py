@@ -1,4 +1,4 @@
-"""Can a model use something that it read far back? Two probes, over lengths and depths."""
+"""Can a model use something that it read far back? Probes over lengths and depths."""
 
 import re
 from collections.abc import Mapping
@@ -14,13 +14,16 @@ from eval.base import Evaluator, Pairs, Result, Table, unit_means
 from eval.display import with_error
 from eval.journal import Journal, Row, digest_of
 from eval.perplexity import Perplexity
+from eval.scoring.documents import long_documents
 from eval.scoring.generation import end_tokens, generate
 from eval.scoring.likelihood import token_logprobs
 from eval.scoring.prompts import encode
+from eval.tasks.longcontext import quiz
+from tam.data.facts import plant
 from tam.errors import TamError, check_whole
 from tam.hosts.context import check_positions, length_limit, trained_length
 
-Probe = Literal["copy", "passkey"]
+Probe = Literal["copy", "passkey", "facts", "phrase", "multikey", "multivalue", "multihop"]
 METRICS = {"copy": "copy_loss", "passkey": "passkey_accuracy"}
 
 SPAN, UNSCORED = 32, 4  # a span's first tokens are its cue, and cannot be predicted
@@ -44,16 +47,25 @@ class Recall(Evaluator):
     copy plants 32 random tokens, repeats them at the end, and takes the loss on the last 28. Small
     models can do this. passkey plants a five-digit number and asks for it.
 
+    The other probes plant many facts in one text, and ask for each against one cache. phrase
+    completes a run of random words. multikey asks for one key's number among many, multivalue for
+    the second of a key's two numbers, and multihop for a number that is two facts away.
+
     Args:
-        probes: copy, passkey or both.
+        probes: copy, passkey, phrase, multikey, multivalue, multihop, or facts for the last four.
         lengths: Tokens per input. None: half and all of the trained length, and 2 and 4 times it
             if the model can read that.
-        depths: Where to plant: 0 is the start, 1 is just before the end.
+        depths: Where to plant: 0 is the start, 1 is just before the end. Many facts are spread
+            evenly, and mapped by the nearest of these.
         distances: Plant so many tokens before the end instead. Each must fit each length.
         documents: Different texts per cell of the grid.
+        questions: Per text, of each probe with many facts. None: one for every 512 tokens.
+        wordings: Of the many facts. Choose settings with validation, and report test.
         data: Filler text: a local file or folder. None: use `dataset`.
         dataset: Filler text: pydoc, wikitext, openwebtext or a hub id.
         split: Which split of the filler. None: test, or for pydoc its long training part.
+        text_field: The field that holds a row's text.
+        by_document: Each text is the start of a row that is long enough, instead of joined rows.
         max_length: The longest input to allow. None: what the model can read.
         limit: At most so many documents per cell.
     """
@@ -63,28 +75,45 @@ class Recall(Evaluator):
     depths: list[float] = field(default_factory=lambda: [0.1, 0.5, 0.9])
     distances: list[int] | None = None
     documents: int = 4
+    questions: int | None = None
+    wordings: Literal["validation", "test"] = "test"
     data: str | None = None
     dataset: str = "pydoc"
     split: Literal["train", "validation", "test"] | None = None
+    text_field: str = "text"
+    by_document: bool = False
     max_length: int | None = None
 
     task = "recall"
-    headline = tuple(METRICS.values())
+    headline = (*METRICS.values(), "facts_exact", "facts_loss")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.check_counts("documents", "max_length")
+        self.check_counts("documents", "questions", "max_length")
         for length in self.lengths or ():
             check_whole("--lengths", length, 2 * SPAN)
         for distance in self.distances or ():
             check_whole("--distances", distance, SPAN)
         if not self.probes or not self.depths or not all(0 <= d <= 1 for d in self.depths):
             raise TamError(f"Give some --probes, and --depths from 0 to 1, not {self.depths}.")
+        if self.distances and self.quizzed:
+            raise TamError("--distances is for copy and passkey. Other probes fill the whole text.")
+
+    @property
+    def quizzed(self) -> list[Any]:
+        """The chosen probes with many facts."""
+        return [probe for probe in quiz.PROBES if {probe, quiz.POOLED} & set(self.probes)]
 
     @cached_property
-    def filler(self) -> str:
+    def corpus(self) -> Perplexity:
         split = self.split or ("train" if self.data is None and self.dataset == "pydoc" else "test")
-        return Perplexity(data=self.data, dataset=self.dataset, split=split).text
+        return Perplexity(
+            data=self.data, dataset=self.dataset, split=split, text_field=self.text_field
+        )
+
+    @property
+    def filler(self) -> str:
+        return self.corpus.text
 
     def prepare(self, config: Any) -> None:
         if config is not None and self.lengths:
@@ -103,38 +132,67 @@ class Recall(Evaluator):
         wanted = (trained // 2, trained, 2 * trained, 4 * trained)
         return sorted({min(length, limit or length) for length in wanted})
 
-    def score(self, model: Any, tokenizer: Any, journal: Journal) -> Result:
-        lengths, places = self._lengths(model), self.distances or self.depths
-        count, longest = min(self.documents, self.limit or self.documents), max(lengths)
+    def _texts(self, tokenizer: Any, longest: int) -> list[list[int]]:
+        count = min(self.documents, self.limit or self.documents)
+        if self.by_document:
+            plain = partial(encode, tokenizer, special=False)
+            return list(long_documents(self.corpus.rows, plain, longest, count).values())
         text = encode(tokenizer, self.filler, special=False)
         if len(text) < longest + count:
             raise TamError(
                 f"The filler has {len(text)} tokens, too few for {longest}. Give more --data."
             )
         starts = np.arange(count) * min(longest, (len(text) - longest) // max(1, count - 1))
-        cells = [Cell(*values) for values in product(self.probes, lengths, places)]
+        return [text[start:][:longest] for start in starts]
+
+    def score(self, model: Any, tokenizer: Any, journal: Journal) -> Result:
+        lengths, places = self._lengths(model), self.distances or self.depths
+        texts = self._texts(tokenizer, max(lengths))
+        singles = [probe for probe in dict.fromkeys(self.probes) if probe in METRICS]
+        cells = [Cell(*values) for values in product(singles, lengths, places)]
         examples = {
             "/".join(map(str, (*cell, index))): self._example(
-                cell, index, text[start:][: cell.length], tokenizer
+                cell, index, text[: cell.length], tokenizer
             )
             for cell in cells
-            for index, start in enumerate(starts)
+            for index, text in enumerate(texts)
+        }
+        quizzes = {
+            f"{quiz.POOLED}/{length}/{index}": self._quiz(length, index, text, tokenizer)
+            for length in (lengths if self.quizzed else ())
+            for index, text in enumerate(texts)
         }
         rows = journal.rows(
-            examples, lambda batch: [_probe(model, tokenizer, *batch)], label="Recall"
+            examples | quizzes, lambda batch: [_probe(model, tokenizer, *batch)], label="Recall"
         )
 
         result = Result(
             metrics={},
             n=len(rows),
-            data=digest_of([self.filler, self.seed, *examples]),
-            resolved={"lengths": lengths},
+            data=digest_of([self.filler, self.seed, *examples, *quizzes, *self._variant()]),
+            resolved={"lengths": lengths, "documents": len(texts)},
             samples=rows,
             tables=[],
         )
-        for probe in dict.fromkeys(self.probes):
+        for probe in singles:
             self._add_probe(result, probe, lengths, places)
+        if quizzes:
+            result.details["tokens_digest"] = digest_of([q["tokens"] for q in quizzes.values()])
+            quiz.add_scores(result, rows[len(examples) :], lengths)
+            quiz.add_map(result, rows[len(examples) :], lengths, self.depths)
         return result
+
+    def _variant(self) -> list[Any]:
+        """What else tells two runs' examples apart. Nothing, for the examples of format 1."""
+        asked = [self.quizzed, self.questions, self.wordings] if self.quizzed else []
+        return [*asked, self.corpus.rows] if self.by_document else asked
+
+    def _quiz(self, length: int, document: int, filler: list[int], tokenizer: Any) -> Row:
+        count = self.questions or max(1, length // quiz.TOKENS_PER_QUESTION)
+        counts, seed = dict.fromkeys(self.quizzed, count), (self.seed, document, length)
+        text = [*encode(tokenizer, ""), *filler]
+        planted = plant(tokenizer, text, length, counts, self.wordings, seed)
+        return quiz.example(planted, length, document)
 
     @staticmethod
     def chance(settings: Mapping[str, Any]) -> dict[str, float]:
@@ -142,10 +200,11 @@ class Recall(Evaluator):
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
-        return {
+        singles = {
             name: unit_means([row for row in rows if row["probe"] == probe], "document", "score")
             for probe, name in METRICS.items()
         }
+        return {**singles, **quiz.pairs([row for row in rows if row["probe"] == quiz.POOLED])}
 
     def _example(self, cell: Cell, document: int, filler: list[int], tokenizer: Any) -> Row:
         rng, opening = np.random.default_rng([self.seed, document]), encode(tokenizer, "")
@@ -231,6 +290,8 @@ def random_span(tokenizer: Any, rng: np.random.Generator) -> list[int]:
 
 
 def _probe(model: Any, tokenizer: Any, example: Row) -> Row:
+    if "questions" in example:
+        return quiz.ask(model, tokenizer, example)
     ids = example["ids"]
     if example["key"] is None:
         (logprobs,) = token_logprobs(model, [ids], [len(ids) - SPAN + UNSCORED])

@@ -1,6 +1,7 @@
 """What a report says: the verdict, then each study's scores beside its baselines."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from eval import plots
@@ -47,7 +48,7 @@ def _study(study: Study, measures: list[Measure]) -> Iterator[Block]:
 def _settings(study: Study) -> Table:
     """The settings in which the experiments differ, in the first converted layer of each."""
     layers = {name: study.layers_of(name) for name in study.experiments}
-    first = {name: next(iter(own.values())) for name, own in layers.items() if own}
+    first = {name: asdict(next(iter(own.values()))) for name, own in layers.items() if own}
     fields = next(iter(first.values()), {})
     varied = [f for f in fields if len({settings[f] for settings in first.values()}) > 1]
     rows = [
@@ -57,9 +58,9 @@ def _settings(study: Study) -> Table:
     return Table("Settings", ("experiment", "layers", *varied), rows)
 
 
-def _span(layers: list[str]) -> str | None:
-    unbroken = len(layers) > 2 and int(layers[-1]) - int(layers[0]) == len(layers) - 1
-    return f"{layers[0]} to {layers[-1]}" if unbroken else ", ".join(layers) or None
+def _span(layers: list[int]) -> str | None:
+    unbroken = len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1
+    return f"{layers[0]} to {layers[-1]}" if unbroken else ", ".join(map(str, layers)) or None
 
 
 def _setting(settings: Mapping[str, Any], name: str) -> object:

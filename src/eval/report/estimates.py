@@ -14,8 +14,8 @@ from eval.report.study import Seeds, first_of
 from eval.results import Saved
 
 LOGARITHMS = {"perplexity": "loss"}
-LOWER_IS_BETTER = ("perplexity", "copy_loss")
-HIGHER_IS_BETTER = ("accuracy", "overall", "passkey", "prefill", "decode", "ebs")
+LOWER_IS_BETTER = ("perplexity", "copy_loss", "facts_loss")
+HIGHER_IS_BETTER = ("accuracy", "overall", "passkey", "prefill", "decode", "ebs", "facts_exact")
 
 
 class Estimate(NamedTuple):

@@ -9,7 +9,7 @@ from eval.report.study import Seeds, Study, first_of
 
 TOPICS = {
     "Quality": ("perplexity", "synthetic"),
-    "Long context": ("longbench", "scrolls", "recall"),
+    "Long context": ("longbench", "scrolls", "recall", "manyshot"),
     "Speed": ("speed",),
     "MMLU": ("mmlu",),
     "Bias": ("cma", "sfc", "atlas", "eap", "weat"),

@@ -7,12 +7,13 @@ from typing import Any
 
 from eval.experiments.grid import FORMAT_VERSION, SUMMARY
 from eval.results import Saved, read_results
+from eval.tasks.longcontext import baselines
+from tam.config import TorusConfig
 from tam.errors import TamError
 from tam.files import check_format, read_json
+from tam.hosts.replace import from_primitives
 
 UNTOUCHED, CONTROL = "untouched", "control"
-LINE = {"depth": 1, "lambda_distance": 0, "wrap": False}  # no torus, with or without a window
-ORDINARY = LINE | {"window_size": None}
 
 Seeds = dict[int | None, Saved]
 
@@ -43,12 +44,12 @@ class Study:
     def devices(self) -> list[str]:
         return sorted({document["environment"]["device_name"] for _, document in self._documents()})
 
-    def layers_of(self, experiment: str) -> dict[str, dict[str, Any]]:
+    def layers_of(self, experiment: str) -> dict[int, TorusConfig]:
         model = next(doc["model"] for name, doc in self._documents() if name == experiment)
-        return model["layers"] if model else {}
+        return from_primitives(model["layers"]) if model else {}
 
     def is_toroidal(self, experiment: str) -> bool:
-        return not all(LINE.items() <= x.items() for x in self.layers_of(experiment).values())
+        return not all(x.is_line for x in self.layers_of(experiment).values())
 
     def baseline_of(self, experiment: str, present: Container[str]) -> str | None:
         """The run that had as much training, if it is present."""
@@ -120,9 +121,9 @@ def _host(models: list[dict[str, Any]], root: Path) -> str | None:
 
 
 def _role(model: dict[str, Any] | None, host: str | None) -> str | None:
-    if not model or any(model.get(change) for change in ("quantize", "surgery", "self_extend")):
+    if not model or any(model.get(change) for change in ("quantize", "surgery", *baselines.FLAGS)):
         return None
     if model["type"] == "base":
         return UNTOUCHED if _origin(model) == host else None
-    ordinary = all(ORDINARY.items() <= layer.items() for layer in model["layers"].values())
+    ordinary = all(layer.is_ordinary for layer in from_primitives(model["layers"]).values())
     return CONTROL if ordinary and model.get("host") else None

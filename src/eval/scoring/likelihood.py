@@ -23,14 +23,14 @@ def token_logprobs(
         end = min(begin + piece, length)
         wanted = torch.arange(min(max(begin, first), end - 1), end, device=ids.device)
         logits, cache = logits_at(model, inputs[:, begin:end], wanted - begin, cache, end < length)
-        scores[:, end - len(wanted) : end] = _logprobs(logits, targets[:, wanted]).cpu()
+        scores[:, end - len(wanted) : end] = logprobs_of(logits, targets[:, wanted]).cpu()
     return [
         row[start - 1 : len(sequence) - 1].double()
         for row, sequence, start in zip(scores, sequences, starts, strict=True)
     ]
 
 
-def _logprobs(logits: Tensor, targets: Tensor) -> Tensor:
+def logprobs_of(logits: Tensor, targets: Tensor) -> Tensor:
     """In slices, so that no second tensor as large as the logits is made."""
     slices = zip(logits.flatten(0, 1).split(64), targets.flatten().split(64), strict=True)
     return -torch.cat([F.cross_entropy(*part, reduction="none") for part in slices]).view_as(

@@ -45,10 +45,15 @@ def _caches_only_keys_and_values(model: Any) -> bool:
 
 
 def logits_at(
-    model: Any, ids: Tensor, positions: Tensor, cache: Any = None, keep_cache: bool = False
+    model: Any,
+    ids: Tensor,
+    positions: Tensor,
+    cache: Any = None,
+    keep_cache: bool = False,
+    **layout: Tensor,
 ) -> tuple[Tensor, Any]:
     """Float32 logits (B, positions, vocabulary) for `ids`, which follow `cache`; and the cache."""
-    options = {"use_cache": keep_cache or cache is not None}
+    options: dict[str, Any] = {"use_cache": keep_cache or cache is not None, **layout}
     if cache is not None:
         options[CACHE] = cache
     if "logits_to_keep" in inspect.signature(model.forward).parameters:

@@ -12,6 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from tam.attention.calibration import far_share
+from tam.attention.gear import KeySet, far_keys, near_keys
+from tam.backends.merge import NO_KEYS
 from tam.backends.problem import Problem
 
 SCORES_PER_CHUNK = {"cpu": 2**22, "cuda": 2**26}
@@ -20,9 +23,10 @@ MAX_CHUNK = 128
 
 def attend(problem: Problem) -> Tensor:
     exact = _prepared(problem)
+    weights_of = _weigher(exact)
 
-    def chunk_output(q: Tensor, rows: slice) -> Tensor:
-        return _mix(exact, *_weights(replace(exact, q=q), rows))
+    def chunk_output(_q: Tensor, rows: slice) -> Tensor:
+        return _mix(exact, *weights_of(rows))
 
     # q is an argument because `checkpoint` replays dropout only on its arguments' devices.
     run = (
@@ -41,8 +45,9 @@ def attend_with_weights(
     outputs, reduced = [], []
     with torch.autocast(problem.q.device.type, enabled=False):
         exact = _prepared(problem)
+        weights_of = _weigher(exact)
         for rows in _chunks(exact):
-            weights, keys = _weights(exact, rows)
+            weights, keys = weights_of(rows)
             outputs.append(_mix(exact, weights, keys))
             reduced.append(F.pad(reduce(weights), (keys.start, problem.n_keys - keys.stop)))
     return torch.cat(outputs, dim=-2).to(problem.q.dtype), torch.cat(reduced, dim=-2)
@@ -52,18 +57,29 @@ def attend_edited(problem: Problem, edit: Callable[[Tensor], Tensor]) -> tuple[T
     """The output and all weights (B, G, D, R, Nq, D, Nk), after `edit` has changed the weights."""
     with torch.autocast(problem.q.device.type, enabled=False):
         exact = _prepared(problem)
-        weights, keys = _weights(exact, slice(None))
+        weights, keys = _weigher(exact)(slice(None))
         weights = edit(F.pad(weights, (keys.start, problem.n_keys - keys.stop)))
         return _mix(exact, weights, range(problem.n_keys)).to(problem.q.dtype), weights
 
 
 def _prepared(problem: Problem) -> Problem:
     q, k, v = (x.to(problem.score_dtype) for x in (problem.q, problem.k, problem.v))
-    return replace(problem, q=q, k=k, v=v).twisted()
+    correction = problem.correction
+    if correction is not None:
+        correction = correction._replace(q=correction.q.to(q.dtype))
+    return replace(problem, q=q, k=k, v=v, correction=correction).twisted()
+
+
+def _weigher(problem: Problem) -> Callable[[slice], tuple[Tensor, range]]:
+    if problem.is_geared:
+        return partial(_geared_weights, problem, near_keys(problem), far_keys(problem))
+    return partial(_weights, problem)
 
 
 def _chunks(problem: Problem) -> list[slice]:
-    scores_per_query = problem.q.shape[:4].numel() * problem.depth * problem.n_keys
+    scores_per_query = (
+        problem.q.shape[:4].numel() * problem.depth * (problem.n_distant + problem.n_keys)
+    )
     budget = SCORES_PER_CHUNK.get(problem.q.device.type, SCORES_PER_CHUNK["cpu"])
     size = max(1, min(MAX_CHUNK, budget // max(1, scores_per_query)))
     return [slice(start, start + size) for start in range(0, problem.n_queries, size)]
@@ -101,8 +117,33 @@ def _weights(problem: Problem, rows: slice) -> tuple[Tensor, range]:
     return weights.unflatten(-1, (problem.depth, -1)), covered
 
 
+def _geared_weights(
+    problem: Problem, near: list[KeySet], far: list[KeySet], rows: slice
+) -> tuple[Tensor, range]:
+    """Like `_weights`, from one softmax over the near keys and one over the far keys."""
+    covered = range(-problem.n_distant, problem.n_keys)
+    weights, lses = [], []
+    for sets in (near, far):
+        q = problem.q[..., rows, :]
+        scores = q.new_full((*q.shape[:-1], problem.depth, len(covered)), NO_KEYS)
+        for block in (block for keys in sets for block in keys.blocks(rows)):
+            k, bias = block.keys.k[:, :, :, 0], block.bias()[:, None, None, None, :, None]
+            bias = bias + problem.platter_bias()[:, None, None, :, None]
+            part = torch.einsum("bgprie,bgsje->bgprisj", block.q * problem.scale, k) + bias
+            columns = slice(block.keys.first, block.keys.first + k.shape[-2])
+            scores[..., columns] = torch.where(bias > -torch.inf, part, scores[..., columns])
+        scores = scores.flatten(-2)
+        weights.append(scores.softmax(-1) * (scores > NO_KEYS))
+        lses.append(scores.logsumexp(-1))
+    share = far_share(lses[0], lses[1], problem.correction)[..., None]
+    return torch.lerp(weights[0], weights[1], share).unflatten(-1, (problem.depth, -1)), covered
+
+
 def _mix(problem: Problem, weights: Tensor, keys: range) -> Tensor:
+    """Distant keys have negative columns."""
     if problem.dropout:
         weights = F.dropout(weights, problem.dropout)
-    v = problem.v[:, :, :, 0, keys.start : keys.stop]
+    v = problem.v[:, :, :, 0, max(0, keys.start) : keys.stop]
+    if problem.distant is not None:
+        v = torch.cat([problem.distant.v.to(v.dtype).unflatten(1, v.shape[1:3]), v], dim=-2)
     return torch.einsum("bgprisj,bgsje->bgprie", weights, v)

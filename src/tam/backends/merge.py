@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+NO_KEYS = -1e30  # stands for an LSE of −∞ under autograd, where −∞ would give NaN gradients
+
 
 def merge(outputs: Tensor, lses: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """Merge `outputs` (…, W) with `lses` (…) along `dim` ≥ 0. An LSE of −∞ means no keys."""

@@ -1,12 +1,29 @@
 """One call of the operation, in the form that every backend takes. Shapes: see `tam.platters`."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tam.geometry import Ring, Span, platter_bias
 from tam.positions import turn
+
+
+class Distant(NamedTuple):
+    """The first keys of a text, which lie beyond every query's collar and need no gradient."""
+
+    k: Tensor  # (B, Hkv, N, E), each turned to its geared position
+    v: Tensor
+
+
+class Correction(NamedTuple):
+    """A calibration at work on one call's queries. See `tam.attention.calibration`."""
+
+    q: Tensor  # (B, H, Nq, E): these meet the far keys in place of the queries
+    sharpness: Tensor  # (H,), α
+    offset: Tensor  # (H,), β
+    reach: Tensor  # (Hkv,)
 
 
 @dataclass
@@ -21,6 +38,19 @@ class Problem:
     inv_freq: Tensor | None = None  # (r,)
     twist: Tensor | None = None  # (D, r), not yet applied to q and k
     dropout: float = 0.0
+    key_positions: Tensor | None = None  # (B or 1, Nk). None: they count from the first real token
+    distant: Distant | None = None  # keys before those of k
+    correction: Correction | None = None
+
+    @property
+    def is_geared(self) -> bool:
+        """True if a key's treatment depends on where it is, and not on its offset alone."""
+        ring = self.ring
+        return (
+            (ring.gear > 1 and self.n_keys > ring.collar)
+            or (ring.anchors > 0 and ring.window >= 0)
+            or any(x is not None for x in (self.key_positions, self.distant, self.correction))
+        )
 
     @property
     def depth(self) -> int:
@@ -35,13 +65,18 @@ class Problem:
         return self.k.shape[-2]
 
     @property
+    def n_distant(self) -> int:
+        return 0 if self.distant is None else self.distant.k.shape[2]
+
+    @property
     def score_dtype(self) -> torch.dtype:
         """Float32 or better: Phi-2's scores overflow float16."""
         return torch.promote_types(self.q.dtype, torch.float32)
 
     @property
     def needs_grad(self) -> bool:
-        return torch.is_grad_enabled() and any(x.requires_grad for x in (self.q, self.k, self.v))
+        inputs = (self.q, self.k, self.v, *(self.correction or ()))
+        return torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
 
     def positions(self, rows: slice) -> range:
         """The positions of these queries among the keys."""

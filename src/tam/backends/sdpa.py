@@ -3,6 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from tam.attention.backends import geared
 from tam.backends import chunked, decode, fused, tiles
 from tam.backends.problem import Problem
 
@@ -13,6 +14,8 @@ def attend(problem: Problem) -> Tensor:
     if problem.dropout or not fused.exists_for(problem.q):
         # As in PyTorch's own SDPA, what no fused kernel computes is written out.
         return chunked.attend(problem)
+    if problem.is_geared:
+        return geared.attend(problem.twisted())
     if problem.n_queries == 1 and not problem.needs_grad:
         return decode.attend(problem)
     return tiles.attend(problem.twisted())
@@ -24,6 +27,7 @@ def _is_ordinary(problem: Problem) -> bool:
     one_lap = not ring.wrap or problem.inv_freq is None or (ring.causal and reach < ring.period)
     return (
         problem.depth == 1
+        and not problem.is_geared
         and problem.strength == 0
         and problem.mask is None
         and problem.n_queries in (1, problem.n_keys)

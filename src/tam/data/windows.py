@@ -12,7 +12,7 @@ import numpy as np
 
 from tam.errors import TamError
 
-Cursor = tuple[int, int, int]  # pass over the data, item in the pass, token in the item
+Cursor = tuple[int, ...]  # pass over the data, item in the pass, token in the item
 Stream = Iterator[tuple[np.ndarray, Cursor]]
 START: Cursor = (0, 0, 0)
 

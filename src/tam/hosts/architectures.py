@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -99,6 +99,18 @@ def heads_of(config: PreTrainedConfig) -> Heads:
         getattr(config, "num_key_value_heads", None) or query,
         getattr(config, "head_dim", None) or config.hidden_size // query,
     )
+
+
+def sliding_layers(config: PreTrainedConfig) -> set[int]:
+    """The layers to which the host itself gives a sliding window."""
+    kinds = getattr(config, "layer_types", None) or ()
+    return {layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"}
+
+
+def rotary_of(model: PreTrainedModel) -> Any:
+    """The module that holds the rotary frequencies, `inv_freq`. None for learned positions."""
+    name = architecture_of(model.config).rotary
+    return getattr(model.base_model, name) if name else None
 
 
 def blocks_of(model: PreTrainedModel) -> nn.ModuleList:

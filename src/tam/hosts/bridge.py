@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, Cache, PreTrainedConfig
 
 from tam.errors import TamError
+from tam.hosts.frozen import FrozenText
 from tam.modules import Torus
 
 IMPLEMENTATION = "toroidal"
@@ -64,6 +65,9 @@ def toroidal_forward(
     *,
     scaling: float | None = None,
     dropout: float = 0.0,
+    position_ids: Tensor | None = None,
+    tam_key_positions: Tensor | None = None,
+    tam_frozen: FrozenText | None = None,
     tam_cached: int | None = None,
     tam_dtype: torch.dtype | None = None,
     **_: Any,
@@ -78,6 +82,10 @@ def toroidal_forward(
         mask = mask[..., : k.shape[2]]
     if tam_dtype is not None and torus.config.backend == "flash2":
         q, k, v = (x.to(tam_dtype) for x in (q, k, v))
+    distant = None
+    if tam_frozen is not None:
+        inv_freq = host.rotary.inv_freq
+        k, v, distant = tam_frozen.join(attention.layer_idx, k, v, torus.config, inv_freq)
     out, weights = torus(
         q,
         k,
@@ -89,6 +97,9 @@ def toroidal_forward(
         dropout=dropout,
         # Eager layers always return weights, and `output_attentions` omits any layer that does not.
         return_attention=host.config._attn_implementation == "eager",
+        turned_by=position_ids,
+        key_positions=tam_key_positions,
+        distant=distant,
     )
     dtype = v.dtype if tam_dtype is None else _own_dtype(attention)
     return out.transpose(1, 2).to(dtype), None if weights is None else weights.to(dtype)

@@ -1,11 +1,13 @@
 """Reading a checkpoint: a Lightning file of tensors and primitives, with our header under "tam".
 
-The header of format 1:
+The header of format 2. Format 1 lacks the kind "extended", and gear, anchors and calibrated.
 
-    format_version  1
-    kind            "converted", "scratch", or "sae", which only its own training reads
-    host            converted: name, revision and fingerprint of the pretrained model
-    layers          converted: each layer's index, as a string, with its resolved TorusConfig
+    format_version  2
+    kind            "converted", "extended", "scratch", or "sae", which only its own training reads
+    host            converted, extended: name, revision and fingerprint of the pretrained model
+    layers          converted, extended: each layer's index, as a string, with its TorusConfig
+    length          extended: the length that it reads
+    far_share       extended: the share of KV heads that read far
     model           scratch: the fields of its ToroidalLMConfig
     tokenizer       scratch: the tokenizer's name, or None for synthetic tokens
     trained         the names of the trained parameters, as in "state_dict" less a leading "model."
@@ -23,7 +25,7 @@ from torch import Tensor
 from tam.errors import TamError
 from tam.files import check_format
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HEADER = "tam"
 PREFIX = "model."
 

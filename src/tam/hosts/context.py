@@ -1,21 +1,46 @@
 """How many tokens a model can read."""
 
 import warnings
+from collections.abc import Iterable
 
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from tam.config import TorusConfig
 from tam.errors import TamError
-from tam.hosts.replace import conversions
+from tam.hosts.replace import HOST_LAYERS, HOST_LENGTH, conversions
 from tam.hosts.scratch import ToroidalLMConfig
 
-_LENGTH_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_context_length")
+_LENGTH_NAMES = (
+    HOST_LENGTH, "max_position_embeddings", "n_positions", "max_seq_len", "max_context_length",
+)  # fmt: skip
 
 
 def trained_length(config: PreTrainedConfig) -> int | None:
-    """The context that the config declares. Some models, such as recurrent ones, declare none."""
+    """The context before any extension. Some models, such as recurrent ones, declare none."""
     config = config.get_text_config()
     return next(filter(None, (getattr(config, name, None) for name in _LENGTH_NAMES)), None)
+
+
+def declared_length(config: PreTrainedConfig) -> int | None:
+    """The length that a model has been extended to, if it has been."""
+    return config.max_position_embeddings if hasattr(config, HOST_LENGTH) else None
+
+
+def declare_length(
+    config: PreTrainedConfig,
+    length: int,
+    untrained: Iterable[int],
+    tokenizer: PreTrainedTokenizerBase | None = None,
+) -> None:
+    """Say `length` wherever other programs look for it, and remember the trained length.
+
+    `untrained` are the layers converted for this alone. An export need not keep them in float32.
+    """
+    setattr(config, HOST_LAYERS, sorted({*getattr(config, HOST_LAYERS, ()), *untrained}))
+    setattr(config, HOST_LENGTH, trained_length(config))
+    config.max_position_embeddings = length
+    if tokenizer is not None:
+        tokenizer.model_max_length = length
 
 
 def has_relative_positions(config: PreTrainedConfig) -> bool:
@@ -32,6 +57,8 @@ def usable_length(model: PreTrainedModel) -> int | None:
         return None
     if extended := getattr(model, "extended_length", None):  # declared by a baseline method
         return extended
+    if declared := declared_length(model.config):
+        return declared
     layers = conversions(model)
     safe = (
         has_relative_positions(model.config)
@@ -44,7 +71,7 @@ def usable_length(model: PreTrainedModel) -> int | None:
 def _stays_within(config: TorusConfig, context: int) -> bool:
     if config.wrap:
         return config.period is not None and config.period <= context
-    return config.window_size is not None and config.window_size < context
+    return config.window_size is not None and config.window_size < context and not config.anchors
 
 
 def length_limit(
@@ -58,7 +85,7 @@ def length_limit(
         check_positions(model.config, asked, option)
         warnings.warn(
             f"{option} {asked} is past the {usable} tokens that this model can read safely. "
-            "Expect poor scores beyond that length, unless all layers are on the ring.",
+            "Expect poor scores beyond that length, or use --extend.",
             stacklevel=2,
         )
     return asked

@@ -21,9 +21,16 @@ from transformers import (
 from tam.errors import TamError
 from tam.files import check_format, read_json, write_json, write_text
 from tam.hosts.architectures import ARCHITECTURES, EXPORT_PREFIX, attention_of, host_type
-from tam.hosts.replace import Conversions, conversions, convert, from_primitives, to_primitives
+from tam.hosts.replace import (
+    HOST_LAYERS,
+    Conversions,
+    conversions,
+    convert,
+    from_primitives,
+    to_primitives,
+)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 lacks gear, anchors and calibrated
 SHIM = "modeling_tam"
 
 # Exported folders hold this text, so `exported_classes` must keep its name and its place.
@@ -90,7 +97,9 @@ def exported_classes(host: str, module: str = __name__) -> tuple[Any, Any]:
             super().__init__(config)
             layers = conversions_in(config)
             convert(self, layers)
-            trained = {attention_of(self, layer) for layer in layers}
+            untrained = getattr(config, HOST_LAYERS, ())
+            attentions = {layer: attention_of(self, layer) for layer in layers}
+            trained = {a.torus if layer in untrained else a for layer, a in attentions.items()}
             self._keep_in_fp32_modules_strict = {
                 f"{name}." for name, module in self.named_modules() if module in trained
             }

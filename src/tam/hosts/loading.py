@@ -24,8 +24,10 @@ from tam.config import Backend, TorusConfig
 from tam.errors import TamError, first_line
 from tam.hosts import checkpoint, export, precision
 from tam.hosts.architectures import attention_of, is_supported, projections_of
+from tam.hosts.context import declare_length, declared_length
+from tam.hosts.extend import plan_extension
 from tam.hosts.fingerprint import stored_fingerprint
-from tam.hosts.replace import Conversions, Layers, convert, from_primitives, plan, tori
+from tam.hosts.replace import HOST_LAYERS, Conversions, Layers, convert, from_primitives, plan, tori
 from tam.hosts.scratch import ToroidalLM, ToroidalLMConfig, number_tokenizer
 
 
@@ -70,6 +72,7 @@ class Source:
     conversions: Conversions = field(default_factory=dict)
     trained: dict[str, Tensor] = field(default_factory=dict)
     trained_layers: tuple[int, ...] = ()
+    calibrated_layers: tuple[int, ...] = ()  # these keep the host's projections
 
     @staticmethod
     def open(
@@ -90,6 +93,11 @@ class Source:
 
     def add_layers(self, layers: Layers, config: TorusConfig) -> None:
         self.conversions |= plan(self.config, layers, config, taken=self.conversions)
+
+    def extend(self, length: int, option: str) -> None:
+        planned = plan_extension(self.config, length, self.conversions, option)
+        declare_length(self.config, length, planned.keys() - self.conversions, self.tokenizer)
+        self.conversions |= planned
 
     def use_backend(self, backend: Backend) -> None:
         if isinstance(self.config, ToroidalLMConfig):
@@ -121,7 +129,10 @@ class Source:
             for layer, torus in present.items():
                 torus.config = self.conversions[layer]
             convert(model, {i: c for i, c in self.conversions.items() if i not in present})
+            if length := declared_length(self.config):
+                declare_length(model.config, length, getattr(self.config, HOST_LAYERS))
             expected = trainable_parameters(model, self.trained_layers)
+            expected |= calibration_parameters(model, self.calibrated_layers)
         checkpoint.check_keys(expected, self.trained, "The checkpoint")
         for layer in self.trained_layers:
             attention_of(model, layer).float()
@@ -173,6 +184,12 @@ def trainable_parameters(model: PreTrainedModel, layers: Layers) -> dict[str, nn
     return {name: p for name, p in model.named_parameters() if p in chosen}
 
 
+def calibration_parameters(model: PreTrainedModel, layers: Layers) -> dict[str, nn.Parameter]:
+    cores = tori(model)
+    chosen = {parameter for i in map(int, layers) for parameter in cores[i].parameters()}
+    return {name: p for name, p in model.named_parameters() if p in chosen}
+
+
 def load_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase:
     with _explained(name):
         tokenizer = AutoTokenizer.from_pretrained(name, **options)
@@ -221,7 +238,11 @@ def _open_checkpoint(path: Path, host: str | Path | None, trust: bool) -> Source
     fingerprint = stored_fingerprint(source.name, source.revision)
     checkpoint.check_host(saved, source.name, fingerprint, str(path))
     layers = from_primitives(header["layers"])
-    return replace(source, conversions=layers, trained=trained, trained_layers=tuple(layers))
+    source = replace(source, conversions=layers, trained=trained)
+    if header["kind"] == "extended":
+        declare_length(source.config, header["length"], layers, source.tokenizer)
+        return replace(source, calibrated_layers=tuple(layers))
+    return replace(source, trained_layers=tuple(layers))
 
 
 @contextmanager

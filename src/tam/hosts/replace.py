@@ -9,10 +9,17 @@ from typing import Any, Literal
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tam.config import TorusConfig, platter_width, resolve
+from tam.config import TorusConfig, parse, platter_width, resolve
 from tam.errors import TamError
 from tam.hosts import bridge
-from tam.hosts.architectures import architecture_of, attention_of, heads_of, is_supported
+from tam.hosts.architectures import (
+    architecture_of,
+    attention_of,
+    heads_of,
+    is_supported,
+    rotary_of,
+    sliding_layers,
+)
 from tam.modules import Torus
 from tam.positions import usual_frequencies
 
@@ -20,6 +27,8 @@ Layers = Iterable[int] | Literal["all"]
 Conversions = dict[int, TorusConfig]
 
 LENGTH_DEPENDENT_ROTARY = ("dynamic", "longrope")
+# In an extended model's config: its earlier length, and the layers whose projections are the host's
+HOST_LENGTH, HOST_LAYERS = "tam_trained_length", "tam_untrained_layers"
 
 
 def replace_attention(
@@ -51,12 +60,20 @@ def plan(
         )
     heads = heads_of(host)
     platter_width(config, heads.kv, heads.width)
-    if config.wrap and (kind := length_dependent_rotary(host)):
+    counts_from_start = config.gear > 1 or config.anchors or config.calibrated
+    if counts_from_start and (sliding := sorted(sliding_layers(host) & set(indices))):
+        raise TamError(
+            f"layers {sliding} have a sliding window of their own, which drops the first tokens. "
+            "They cannot take gear, anchors or calibrated."
+        )
+    if (config.wrap or config.gear > 1) and (kind := length_dependent_rotary(host)):
         raise TamError(
             f"The host's rotary positions ({kind!r}) change with the input's length, so laps "
-            "cannot turn by them. Set wrap to false, or use a host with fixed frequencies."
+            "and gears cannot turn by them. Set wrap to false and gear to 1, or use a host with "
+            "fixed frequencies."
         )
-    return dict.fromkeys(indices, resolve(config, host.max_position_embeddings))
+    context = getattr(host, HOST_LENGTH, host.max_position_embeddings)
+    return dict.fromkeys(indices, resolve(config, context))
 
 
 def layer_indices(layers: Layers, count: int, option: str = "layers") -> list[int]:
@@ -82,11 +99,14 @@ def convert(model: PreTrainedModel, planned: Mapping[int, TorusConfig]) -> PreTr
     """Carry out a plan. If any layer's settings are refused, no layer is changed."""
     if not planned:
         return model
-    name, width = architecture_of(model.config).rotary, heads_of(model.config).width
-    rotary = getattr(model.base_model, name) if name else None
+    heads, rotary = heads_of(model.config), rotary_of(model)
     with torch.device("cpu"):  # from the config: the model's own copy may have been rounded
-        fresh = type(rotary)(model.config).inv_freq if rotary else usual_frequencies(width // 2)
-    tori = {layer: Torus(config, width, fresh) for layer, config in planned.items()}
+        fresh = (
+            type(rotary)(model.config).inv_freq if rotary else usual_frequencies(heads.width // 2)
+        )
+    tori = {
+        layer: Torus(config, heads.width, fresh, heads[:2]) for layer, config in planned.items()
+    }
     for layer, torus in tori.items():
         attention = attention_of(model, layer)
         weight = next(attention.parameters())
@@ -121,4 +141,4 @@ def to_primitives(planned: Mapping[int, TorusConfig]) -> dict[str, dict[str, Any
 
 
 def from_primitives(saved: Mapping[str, Mapping[str, Any]]) -> Conversions:
-    return {int(layer): TorusConfig(**settings) for layer, settings in saved.items()}
+    return {int(layer): parse(settings) for layer, settings in saved.items()}

@@ -1,8 +1,18 @@
 """Training with Lightning. These are the classes that a config names."""
 
 from tam.training.data import SyntheticData, TextData
+from tam.training.extension.data import LongTextData
+from tam.training.extension.module import ContextExtension
 from tam.training.from_scratch import FromScratch
 from tam.training.replacement import LayerReplacement
 from tam.training.sharding import FSDP2Strategy
 
-__all__ = ["FSDP2Strategy", "FromScratch", "LayerReplacement", "SyntheticData", "TextData"]
+__all__ = [
+    "ContextExtension",
+    "FSDP2Strategy",
+    "FromScratch",
+    "LayerReplacement",
+    "LongTextData",
+    "SyntheticData",
+    "TextData",
+]

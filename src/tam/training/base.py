@@ -1,6 +1,7 @@
 """What every LightningModule here shares: the schedule, resuming, and small checkpoints."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from tam.config import parse
 from tam.errors import TamError
 from tam.hosts import checkpoint
 from tam.metrics import WeightedMean
@@ -85,9 +87,16 @@ class ScheduledModule(LightningModule):
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         entropy = [self.rng_seed, self.global_rank, *batch["cursor"]]
         torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
-        optimizer, settings = self.trainer.optimizers[0], self.optimizer_settings
+        optimizer = self.trainer.optimizers[0]
         if self.global_step == self.phase.start:  # the moments of another loss would mislead
             optimizer.state.clear()
+        self.set_rates(optimizer)
+
+    def tokens_trained_on(self, batch: Batch) -> int:
+        return batch["tokens"][:, 1:].numel()
+
+    def set_rates(self, optimizer: torch.optim.Optimizer) -> None:
+        settings = self.optimizer_settings
         for group, decay in zip(optimizer.param_groups, (settings.weight_decay, 0.0), strict=True):
             group["lr"] = self.phase.learning_rate(self.global_step, settings)
             group["betas"], group["weight_decay"] = (settings.beta1, settings.beta2), decay
@@ -158,6 +167,8 @@ def _first_difference(name: str, saved: Any, current: Any) -> str | None:
     if name.endswith((".backend", ".max_position_embeddings")):
         return None
     if isinstance(saved, dict) and isinstance(current, dict):
+        if name.startswith("layers.") or name.endswith(".torus"):
+            saved, current = asdict(parse(saved)), asdict(parse(current))
         if saved.keys() != current.keys():
             return f"its {name} are {', '.join(saved)}, not {', '.join(current)}"
         differences = (

@@ -129,6 +129,8 @@ class TextData(WindowData):
         seed: Seed of the order of windows.
     """
 
+    length_option = "--data.seq_len"
+
     def __init__(
         self,
         source: str,
@@ -183,7 +185,8 @@ class TextData(WindowData):
             if found is not None and not len(found):
                 raise TamError(
                     f"data.source {self.source} is too short: its {part} part is shorter than one "
-                    f"window of {self.seq_len} tokens. Give more text, or lower --data.seq_len."
+                    f"window of {self.seq_len} tokens. Give more text, or lower "
+                    f"{self.length_option}."
                 )
 
     def test_windows(self) -> np.ndarray:

@@ -58,7 +58,7 @@ class StepMonitor(Callback):
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self.batches.append({name: value for name, value in outputs.items() if name != "loss"})
-        self.tokens += batch["tokens"][:, 1:].numel() * trainer.world_size
+        self.tokens += pl_module.tokens_trained_on(batch) * trainer.world_size
         self.seconds += time.perf_counter() - self.started
         if self.grad_norm is None:  # still accumulating
             return

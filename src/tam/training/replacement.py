@@ -1,8 +1,7 @@
 """Layer replacement: convert a pretrained model's layers, and train only those."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any, Literal
@@ -13,21 +12,21 @@ from torch import Tensor, nn
 from tam.backends import flash_kernel
 from tam.config import TorusConfig
 from tam.errors import TamError, check_choice, check_nonnegative, check_whole
-from tam.hosts import checkpoint
 from tam.hosts.architectures import architecture_of, attention_of, blocks_of
 from tam.hosts.context import check_positions
 from tam.hosts.fingerprint import stored_fingerprint
-from tam.hosts.loading import Source, trainable_parameters
-from tam.hosts.replace import Conversions, convert, layer_indices, plan, to_primitives
+from tam.hosts.loading import trainable_parameters
+from tam.hosts.replace import Conversions, convert, layer_indices, plan
 from tam.modes import swapped
 from tam.training.base import FROZEN_DTYPES, LanguageModelModule
 from tam.training.data import Batch, SyntheticData
+from tam.training.hosted import HostedModule
 from tam.training.losses import relative_error
 from tam.training.schedule import Optimizer
 from tam.training.sharding import FSDP2Strategy, shard
 
 
-class LayerReplacement(LanguageModelModule):
+class LayerReplacement(HostedModule, LanguageModelModule):
     """Convert layers of a pretrained model, then train their projections and fusion.
 
     Attention transfer first teaches each converted layer to reproduce the original layer's output.
@@ -71,10 +70,7 @@ class LayerReplacement(LanguageModelModule):
                 "give --layers to evaluate.py."
             )
         super().__init__(phases, optimizer)
-        self.source = Source.open(host, revision=revision)
-        if self.source.conversions or self.source.trained:
-            raise TamError(f"model.host {host} is already converted. Resume it with --ckpt_path.")
-        self.tokenizer = self.source.tokenizer
+        self.open_host(host, revision)
         self.conversions = self._plan(layers, torus, per_layer or {})
         self.gradient_checkpointing = gradient_checkpointing
 
@@ -97,10 +93,7 @@ class LayerReplacement(LanguageModelModule):
     @property
     def is_control(self) -> bool:
         """True if the converted layers are ordinary attention."""
-        return all(
-            (c.depth, c.lambda_distance, c.wrap, c.window_size) == (1, 0, False, None)
-            for c in self.conversions.values()
-        )
+        return all(config.is_ordinary for config in self.conversions.values())
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -140,15 +133,6 @@ class LayerReplacement(LanguageModelModule):
             shard([*units, *self.originals.values()], self.device_mesh)
         self.train()
 
-    @contextmanager
-    def untouched(self) -> Iterator[None]:
-        """The model with its original attention back in place."""
-        name, blocks = architecture_of(self.model.config).attention, blocks_of(self.model)
-        with ExitStack() as stack:
-            for layer, original in self.originals.items():
-                stack.enter_context(swapped(blocks[int(layer)], name, original.eval()))
-            yield
-
     def training_step(self, batch: Batch) -> dict[str, Tensor]:
         if self.phase.name == "lm":
             return super().training_step(batch)
@@ -178,16 +162,6 @@ class LayerReplacement(LanguageModelModule):
             ).mean()
             for layer, (args, kwargs, target) in calls.items()
         }
-
-    def header(self) -> dict[str, Any]:
-        source = self.source
-        host = {"name": source.name, "revision": source.revision, "fingerprint": self.fingerprint}
-        return {"kind": "converted", "host": host, "layers": to_primitives(self.conversions)}
-
-    def check_resumes(self, saved: Mapping[str, Any]) -> None:
-        if "host" in saved:
-            checkpoint.check_host(saved["host"], self.source.name, self.fingerprint, "--ckpt_path")
-        super().check_resumes({**saved, "host": self.header()["host"]})  # it may have moved
 
 
 def _number(value: Any) -> Any:

@@ -9,12 +9,13 @@ from typing import Any
 from tam.data.corpus import Files, Hub
 from tam.training.checkpoints import LAST
 from tam.training.data import SyntheticData, TextData
+from tam.training.extension.callbacks import SMALL, BeforeAndAfter
 from tam.training.stages import Stages
 
 CONTROL = (
     "--model.torus.depth 1 --model.torus.lambda_distance 0 --model.torus.wrap false "
     "--model.torus.window_size null --model.torus.fusion_rank null --model.per_layer null "
-    "--model.transfer_steps 0"
+    "--model.torus.gear 1 --model.torus.calibrated false --model.transfer_steps 0"
 )
 
 
@@ -30,14 +31,21 @@ def closing_lines(trainer: Any) -> list[str]:
                 "train the control by adding these flags:",
                 f"  {control_flags(trainer)}",
             ]
+    extension = next((c for c in trainer.callbacks if isinstance(c, BeforeAndAfter)), None)
+    if extension is not None:
+        lines += ["", *extension.summary(trainer.lightning_module)]
     lines += [
         "",
         "Open TensorBoard:",
         f"  {_program('tensorboard')} --logdir {shlex.quote(str(folder))}",
     ]
-    if stages is not None and trainer.checkpoint_callbacks:
-        task, *flags = _evaluation(trainer.datamodule)
-        command = shlex.join([task, "--model", str(folder / LAST), *flags])
+    if (stages or extension) and trainer.checkpoint_callbacks:
+        if extension is None:
+            saved, (task, *flags) = LAST, _evaluation(trainer.datamodule)
+        else:
+            saved, task, flags = SMALL, "recall", ["--probes", "facts", "--documents", "1"]
+            flags += ["--lengths", str(trainer.lightning_module.length)]
+        command = shlex.join([task, "--model", str(folder / saved), *flags])
         lines += ["Evaluate the checkpoint:", f"  {_evaluate_command()} {command}"]
     return lines
 

@@ -1,0 +1,1 @@
+"""The evaluators, other than those of bias."""

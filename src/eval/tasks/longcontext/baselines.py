@@ -1,0 +1,84 @@
+"""Other ways to read past the trained length. They are here to be compared with, not trained."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tam.config import TorusConfig
+from tam.errors import TamError, check_whole
+from tam.hosts.architectures import architecture_of, rotary_of, sliding_layers
+from tam.hosts.context import trained_length
+from tam.hosts.extend import ANCHORS, MAX_LENGTH
+from tam.hosts.replace import length_dependent_rotary, replace_attention
+
+FLAGS = ("self_extend", "sliding_window", "yarn", "dynamic_ntk")
+
+
+class Baseline(NamedTuple):
+    length: int  # the longest input that it is meant for
+    torus: TorusConfig | None = None
+    rotary: dict[str, Any] | None = None
+
+    def apply(self, model: PreTrainedModel) -> None:
+        config = model.config
+        if self.torus is not None:
+            layers = set(range(config.num_hidden_layers)) - sliding_layers(config)
+            replace_attention(model, layers, self.torus)
+        if self.rotary is not None:
+            config.rope_parameters = {**config.rope_parameters, **self.rotary}
+            scaled = type(rotary_of(model))(copy.deepcopy(config))
+            setattr(model.base_model, str(architecture_of(config).rotary), scaled.to(model.device))
+        model.extended_length = self.length
+
+
+def baseline(flag: str, value: Any, host: PreTrainedConfig) -> Baseline:
+    """The method that one of `FLAGS` asks for. This needs no weights."""
+    if architecture_of(host, f"--{flag}").rotary is None or length_dependent_rotary(host):
+        raise TamError(f"--{flag} needs a model with fixed rotary frequencies.")
+    trained = trained_length(host) or 0
+    if flag == "self_extend":
+        return _self_extend(value, trained)
+    if flag == "sliding_window":
+        return _sliding_window(value, trained)
+    if host.rope_parameters.get("rope_type", "default") != "default":
+        raise TamError(f"--{flag} needs a model whose rotary frequencies are not scaled already.")
+    if not 1 < value <= MAX_LENGTH / trained:
+        raise TamError(
+            f"--{flag} must be above 1 and at most {MAX_LENGTH // trained}, not {value}."
+        )
+    yarn = {"rope_type": "yarn", "original_max_position_embeddings": trained}
+    scheme = yarn if flag == "yarn" else {"rope_type": "dynamic"}
+    return Baseline(int(value * trained), rotary={**scheme, "factor": float(value)})
+
+
+def _self_extend(numbers: Sequence[int], trained: int) -> Baseline:
+    """Jin et al. 2024. It is the gear on a line, with no anchors."""
+    if len(numbers) != 2:
+        raise TamError(f"--self_extend takes GROUP,WINDOW such as 4,512, not {numbers}.")
+    group, window = numbers
+    check_whole("--self_extend's group", group)
+    _check_window("--self_extend's window", window, trained)
+    # The longest input whose largest offset is still one that the model was trained on.
+    return Baseline((trained - window + window // group) * group, _line(collar=window, gear=group))
+
+
+def _sliding_window(window: int, trained: int) -> Baseline:
+    """The last tokens and the first (StreamingLLM, LM-Infinite).
+
+    A gear that never turns holds the anchors just behind the window, at an offset the model knows.
+    """
+    _check_window("--sliding_window", window, trained)
+    torus = _line(collar=window, window_size=window - 1, gear=MAX_LENGTH, anchors=ANCHORS)
+    return Baseline(MAX_LENGTH, torus)
+
+
+def _line(**settings: Any) -> TorusConfig:
+    return TorusConfig(depth=1, lambda_distance=0, wrap=False, **settings)
+
+
+def _check_window(name: str, window: int, trained: int) -> None:
+    check_whole(name, window)
+    if window >= trained:
+        raise TamError(f"{name} must be below {trained}, not {window}.")

@@ -1,0 +1,1 @@
+"""The definition of the attention. It needs only torch."""

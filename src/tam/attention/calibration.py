@@ -1,0 +1,49 @@
+"""Calibration: a learned correction of each head's scores for the far keys.
+
+Far keys are many and crowded together, so a head's weights over them are flat and their total is
+wrong. With N the log-sum-exp (LSE) of the scores of collar and anchors, a far score s becomes
+
+    N + α · (s − N) + β + scale · (q L) · k
+
+The lens L acts on the query as it was before its rotary position was applied. A head's output is
+then `near + reach · (full − near)`, where `near` attends to collar and anchors alone. All of it
+starts as no change. Shapes: see `tam.platters`.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from tam.backends.problem import Correction
+from tam.positions import turn
+
+
+class Calibration(nn.Module):
+    def __init__(self, heads: int, kv_heads: int, width: int) -> None:
+        super().__init__()
+        self.log_sharpness = nn.Parameter(torch.zeros(heads))
+        self.offset = nn.Parameter(torch.zeros(heads))
+        self.lens = nn.Parameter(torch.zeros(heads, width, width))
+        self.reach = nn.Parameter(torch.ones(kv_heads))
+        self.learns_reach = True  # if not, heads of reach 0 skip the far keys in training too
+
+    def forward(self, q: Tensor, angles: Tensor | None) -> Correction:
+        """For queries (B, H, Nq, E) that rotary positions have turned by `angles` (B, 1, Nq, r)."""
+        with torch.autocast(q.device.type, enabled=False):
+            exact = q.to(torch.promote_types(q.dtype, self.lens.dtype))
+            unturned = exact if angles is None else turn(exact, -angles)
+            change = unturned @ self.lens.to(exact.dtype)
+            change = change if angles is None else turn(change, angles)
+            sharpness = self.log_sharpness.exp()
+            far_q = exact * sharpness[:, None, None] + change
+        reach = self.reach if self.learns_reach else self.reach.detach()
+        return Correction(far_q.to(q.dtype), sharpness, self.offset, reach)
+
+
+def far_share(near_lse: Tensor, far_lse: Tensor, correction: Correction | None) -> Tensor:
+    """The weight (B, G, D, R, Nq) of all far keys together. `far_lse` is by the far query."""
+    if correction is None:
+        return torch.sigmoid(far_lse - near_lse)
+    heads = (*near_lse.shape[1:4], 1)
+    sharpness, offset = correction.sharpness.view(heads), correction.offset.view(heads)
+    share = torch.sigmoid(far_lse - sharpness * near_lse + offset)
+    return share * correction.reach.view(*heads[:2], 1, 1)

@@ -1,0 +1,156 @@
+"""The gear: past the collar, the ring turns G times slower than the text.
+
+A query at i meets a key at j at the offset
+
+    i − j                          if that is below the collar c
+    c + ⌊i/G⌋ − ⌊c/G⌋ − ⌊j/G⌋      otherwise
+
+which is Self-Extend's map (Jin et al. 2024), and then wraps as any offset does. Both cases are a
+place of the query's less a place of the key's. So a set of keys is turned to its places once, and
+a tile of queries once for each lap. Shapes: see `tam.platters`.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tam.backends.problem import Problem
+from tam.geometry import Span
+from tam.positions import turn
+
+
+class Keys(NamedTuple):
+    k: Tensor  # (B, G, D, 1, K, W)
+    v: Tensor
+    positions: Tensor  # (B or 1, K), on the CPU
+    mask: Tensor | None  # (B or 1, Nq, K)
+    first: int  # the column of the first, among all keys
+    turned: bool = False  # already at their geared positions
+
+    def cut(self, columns: slice) -> "Keys":
+        mask = None if self.mask is None else self.mask[..., columns]
+        k, v = self.k[..., columns, :], self.v[..., columns, :]
+        return Keys(k, v, self.positions[:, columns], mask, self.first + columns.start, self.turned)
+
+
+class Block(NamedTuple):
+    """Queries and keys whose plain product, scaled and biased, is their score."""
+
+    q: Tensor  # (B, G, D, R, T, W)
+    keys: Keys
+    bias: partial[Tensor]  # builds (B or 1, T, K): the penalty along the ring, or −∞ if hidden
+
+
+def to_gear(
+    k: Tensor, positions: Tensor, gear: int, inv_freq: Tensor, back: bool = False
+) -> Tensor:
+    """Keys (…, K, W) turned from their `positions` (…, K) to their geared ones, or `back`."""
+    steps = positions - positions // gear if back else positions // gear - positions
+    return turn(k, steps.to(inv_freq.device)[..., None] * inv_freq)
+
+
+def own_positions(problem: Problem) -> Tensor:
+    """(B or 1, Nk), on the CPU. Left padding lies at negative positions."""
+    if problem.key_positions is not None:
+        return problem.key_positions.cpu()
+    positions = problem.n_distant + torch.arange(problem.n_keys)[None]
+    if problem.mask is None:
+        return positions
+    return positions - problem.mask.any(1).byte().argmax(-1, keepdim=True).cpu()
+
+
+class KeySet:
+    """The keys that are anchors, or those that are not, within the collar or beyond it."""
+
+    def __init__(
+        self, problem: Problem, q: Tensor, i: Tensor, keys: Keys, *, anchors: bool, geared: bool
+    ) -> None:
+        ring = problem.ring
+        self.problem, self.q, self.i, self.anchors, self.geared = problem, q, i, anchors, geared
+        self.ring = ring._replace(window=-1) if anchors else ring
+        self.gear = ring.gear if geared else 1
+        self.lead = ring.collar - ring.collar // self.gear
+        self.keys = keys.cut(_extent(self._may_meet(i, keys.positions)))
+        if self.gear > 1 and problem.inv_freq is not None and not keys.turned:
+            j = self.keys.positions[:, None, None, None]
+            self.keys = self.keys._replace(k=to_gear(self.keys.k, j, self.gear, problem.inv_freq))
+
+        furthest = max(0, int(i.max())) // self.gear + self.lead
+        low, high = (ring.collar, furthest) if geared else (0, ring.collar - 1)
+        spans = self.ring.spans(1, furthest + 1, laps=problem.inv_freq is not None)
+        clipped = (Span(max(s.first, low), min(s.last, high), s.shift) for s in spans)
+        self.spans = [span for span in clipped if span.first <= span.last]
+
+    def blocks(self, rows: slice) -> Iterator[Block]:
+        """For these queries, one block for each lap or arc that holds keys of this set."""
+        i, j, inv_freq = self.i[:, rows], self.keys.positions, self.problem.inv_freq
+        place, candidates = i // self.gear + self.lead, self._may_meet(i, j)
+        lowest, highest = (x - j // self.gear for x in place.aminmax(dim=1, keepdim=True))
+        for span in self.spans:
+            columns = _extent(candidates & (highest >= span.first) & (lowest <= span.last))
+            if columns.start == columns.stop:
+                continue
+            q, keys = self.q[..., rows, :], self.keys.cut(columns)
+            if inv_freq is not None and (self.gear > 1 or span.shift):
+                steps = (place - i + span.shift).to(inv_freq.device)
+                q = turn(q, steps[:, None, None, None, :, None] * inv_freq)
+            yield Block(q, keys, partial(self._bias, rows, keys, span))
+
+    def _is_member(self, j: Tensor) -> Tensor:
+        return (j >= 0) & ((j < self.ring.anchors) == self.anchors)
+
+    def _may_meet(self, i: Tensor, j: Tensor) -> Tensor:
+        """(B or 1, K): the keys that one of the queries at `i` could have in this set."""
+        (first, last), collar = i.aminmax(dim=1, keepdim=True), self.ring.collar
+        reached = j <= last - collar if self.geared else (j > first - collar) & (j <= last)
+        return reached & self._is_member(j)
+
+    def _bias(self, rows: slice, keys: Keys, span: Span) -> Tensor:
+        problem, device = self.problem, self.q.device
+        i, j = (x.to(device, torch.int32) for x in (self.i[:, rows, None], keys.positions[:, None]))
+        # By offset, with a hidden entry at each end for all that lie outside the span.
+        offsets = torch.arange(span.first - 1, span.last + 2, device=device)
+        table = self.ring.bias(offsets, span, problem.strength, problem.score_dtype)
+        entry = (i // self.gear + (self.lead - span.first + 1)) - j // self.gear
+        visible = self._is_member(j)
+        if self.geared:
+            visible = visible & (j <= i - self.ring.collar)
+        if keys.mask is not None:
+            visible = visible & keys.mask[:, rows]
+        entry = entry.clamp_(0, len(table) - 1) * visible
+        return table.index_select(0, entry.flatten()).view(entry.shape)
+
+
+def near_keys(problem: Problem) -> list[KeySet]:
+    """The collar and the anchors."""
+    stretches = _stretches(problem)
+    own, i = stretches[-1], stretches[-1].positions[:, -problem.n_queries :]
+    of = partial(KeySet, problem, problem.q, i)
+    collar = [of(own, anchors=anchors, geared=False) for anchors in (True, False)]
+    return collar + [of(keys, anchors=True, geared=True) for keys in stretches]
+
+
+def far_keys(problem: Problem, groups: Tensor | slice = slice(None)) -> list[KeySet]:
+    """All other keys, of these groups."""
+    q = problem.q if problem.correction is None else problem.correction.q.reshape_as(problem.q)
+    stretches = [x._replace(k=x.k[:, groups], v=x.v[:, groups]) for x in _stretches(problem)]
+    i = stretches[-1].positions[:, -problem.n_queries :]
+    return [KeySet(problem, q[:, groups], i, x, anchors=False, geared=True) for x in stretches]
+
+
+def _stretches(problem: Problem) -> list[Keys]:
+    own = Keys(problem.k, problem.v, own_positions(problem), problem.mask, first=0)
+    if problem.distant is None:
+        return [own]
+    k, v = (x.to(problem.q.dtype).unflatten(1, problem.k.shape[1:4]) for x in problem.distant)
+    count = k.shape[-2]
+    return [Keys(k, v, torch.arange(count)[None], None, 0, turned=True), own._replace(first=count)]
+
+
+def _extent(wanted: Tensor) -> slice:
+    """The shortest stretch of columns that holds all that any row wants."""
+    columns = wanted.any(0).nonzero()
+    return slice(int(columns[0]), int(columns[-1]) + 1) if len(columns) else slice(0, 0)

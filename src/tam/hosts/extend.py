@@ -1,0 +1,85 @@
+"""Letting a rotary model read past its trained length, by putting every layer in gear."""
+
+from dataclasses import replace
+
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from tam.config import TorusConfig
+from tam.errors import TamError, check_whole
+from tam.hosts.architectures import architecture_of, sliding_layers
+from tam.hosts.context import declare_length, declared_length, trained_length
+from tam.hosts.replace import (
+    Conversions,
+    conversions,
+    convert,
+    length_dependent_rotary,
+    plan,
+    tori,
+)
+
+ANCHORS = 64
+MAX_LENGTH = 2**24  # hosts compute their rotary angles from float32 positions
+
+
+def extend(
+    model: PreTrainedModel, length: int, tokenizer: PreTrainedTokenizerBase | None = None
+) -> PreTrainedModel:
+    """Let a rotary model read `length` tokens, with no training. In place; returns the model.
+
+    Layers that are already converted keep their other settings and their weights, so a calibrated
+    model can be extended further.
+
+    Args:
+        model: A Phi, GPT-NeoX, Llama, Qwen2 or OLMo-2 model.
+        length: The longest input, with what is generated after it.
+        tokenizer: If given, its `model_max_length` follows.
+    """
+    present = tori(model)
+    planned = plan_extension(model.config, length, conversions(model))
+    convert(model, {layer: config for layer, config in planned.items() if layer not in present})
+    for layer in planned.keys() & present.keys():
+        present[layer].config = planned[layer]
+    declare_length(model.config, length, planned.keys() - present.keys(), tokenizer)
+    return model
+
+
+def plan_extension(
+    host: PreTrainedConfig, length: int, present: Conversions, option: str = "length"
+) -> Conversions:
+    """The settings of every layer that needs a gear. This needs no weights."""
+    check_whole(option, length)
+    if architecture_of(host, "Extension").rotary is None:
+        raise TamError(
+            f"{option} {length} needs a model with rotary positions. A {host.model_type} model has "
+            f"{trained_length(host)} learned ones, and cannot read past them."
+        )
+    if kind := length_dependent_rotary(host):
+        raise TamError(
+            f"{option} {length} needs fixed rotary frequencies, and this model's ({kind!r}) change "
+            "with the input's length."
+        )
+    period = trained_length(host) or 0
+    if length <= (reads := declared_length(host) or period):
+        raise TamError(
+            f"{option} {length} would change nothing: this model already reads {reads} tokens. "
+            "Ask for more, or use it as it is."
+        )
+    if length > MAX_LENGTH:
+        raise TamError(f"{option} {length} is over the limit of {MAX_LENGTH} tokens.")
+
+    planned = {}
+    for layer in sorted(set(range(host.num_hidden_layers)) - sliding_layers(host)):
+        config = present.get(layer, TorusConfig(depth=1, lambda_distance=0))
+        planned |= plan(host, [layer], _in_gear(config, length, period))
+    if not planned:
+        raise TamError(f"{option} {length} is not needed: every layer has a sliding window.")
+    return planned
+
+
+def _in_gear(config: TorusConfig, length: int, trained: int) -> TorusConfig:
+    """Far keys get 3/8 of the trained offsets. With the usual collar, 5/8 of them are in use."""
+    period = config.period or trained
+    collar = period // 4 if config.collar is None else config.collar
+    gear = -(-8 * (length - collar) // (3 * min(period, trained)))
+    anchors = config.anchors or min(ANCHORS, collar // 8)
+    return replace(config, period=period, collar=collar, gear=max(1, gear), anchors=anchors)

@@ -1,0 +1,1 @@
+"""Calibrating the far range of an extended model, with the host frozen."""

@@ -1,0 +1,105 @@
+"""What a calibration run reports and leaves behind."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer, __version__
+from lightning.pytorch.utilities import move_data_to_device
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from tam.hosts import checkpoint
+from tam.modes import evaluating
+from tam.training.extension.validation import LABELS
+from tam.training.monitor import log_scalars, tensorboards
+
+SMALL = "calibration.ckpt"
+
+
+class BeforeAndAfter(Callback):
+    """Validates the gear alone before the first step, and the calibrated model after the last."""
+
+    def __init__(self) -> None:
+        self.scores: dict[str, dict[str, float]] = {}
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.global_step == 0:
+            self._measure("before", trainer, pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        pl_module.reading = None  # make room for the held-out text's keys and values
+        self._measure("after", trainer, pl_module)
+
+    def _measure(self, stage: str, trainer: Any, module: Any) -> None:
+        if module.validation.latest[0] != trainer.global_step:
+            with evaluating(module), trainer.precision_plugin.forward_context():
+                for batch in trainer.datamodule.val_dataloader():
+                    module.validation_step(move_data_to_device(batch, module.device))
+            scores = module.validation.pop(trainer.global_step)
+            log_scalars(trainer, {f"val/{name}": score for name, score in scores.items()})
+        self.scores[stage] = module.validation.latest[1]
+
+    def summary(self, module: Any) -> list[str]:
+        title = f"Held out, at {module.length:,} tokens"
+        lines = [f"{title:<40}" + "".join(f"{stage:>10}" for stage in self.scores)]
+        for name, label in LABELS.items():
+            lines.append(
+                f"  {label:<38}" + "".join(f"{s[name]:10.3f}" for s in self.scores.values())
+            )
+        if module.global_step < module.phases[-1].stop:
+            lines.append(f"  (stopped at step {module.global_step} of {module.phases[-1].stop})")
+        return lines
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.scores)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.scores = dict(state_dict)
+
+
+class CalibrationMaps(Callback):
+    """Draws what each head has learned."""
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        def stacked(name: str) -> Tensor:
+            return torch.stack([getattr(c, name).detach().cpu() for c in pl_module.calibrations])
+
+        maps = {
+            "log α: sharper far scores": stacked("log_sharpness"),
+            "β: more weight on far keys": stacked("offset"),
+            "size of the lens": stacked("lens").flatten(2).norm(dim=-1),
+            "reach: 1 reads far": stacked("reach"),
+        }
+        for writer in tensorboards(trainer):
+            writer.add_figure("calibration", _draw(maps), trainer.global_step, close=False)
+
+    on_validation_end = on_train_end
+
+
+def _draw(maps: dict[str, Tensor]) -> Figure:
+    figure = Figure(figsize=(11, 8), layout="constrained")
+    for axes, (title, values) in zip(figure.subplots(2, 2).flat, maps.items(), strict=True):
+        largest, signed = float(values.abs().max()) or 1.0, bool((values < 0).any())
+        colours, low = ("RdBu_r", -largest) if signed else ("viridis", 0)
+        figure.colorbar(axes.imshow(values.numpy(), colours, vmin=low, vmax=largest, aspect="auto"))
+        axes.set(title=title, xlabel="KV head" if "reach" in title else "head", ylabel="layer")
+        axes.locator_params(integer=True)
+    return figure
+
+
+class SmallCheckpoint(Callback):
+    """Writes the calibration alone, with its lenses in float16: the file to share."""
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if not trainer.checkpoint_callbacks:
+            return
+        content: dict[str, Any] = {"state_dict": pl_module.state_dict()}
+        pl_module.on_save_checkpoint(content)
+        weights = {
+            name: x.to("cpu", torch.float16 if name.endswith(".lens") else x.dtype)
+            for name, x in content["state_dict"].items()
+        }
+        small = {name: content[name] for name in (checkpoint.HEADER, "rng")}
+        small |= {"state_dict": weights, "pytorch-lightning_version": __version__}
+        trainer.strategy.save_checkpoint(small, Path(trainer.default_root_dir) / SMALL)

@@ -1,0 +1,59 @@
+"""Long texts, each of which serves for several steps."""
+
+from typing import Any
+
+from tam.data.windows import Stream
+from tam.errors import TamError, check_whole
+from tam.training.data import TextData
+
+
+class LongTextData(TextData):
+    """Texts of the model's target length, for `ContextExtension`.
+
+    Args:
+        source: wikitext, openwebtext, a hub id, or a local file or folder. Long documents are best.
+        config: The hub data set's config.
+        text_field: The field that holds a row's text.
+        validation_source: Held-out text from elsewhere. None: the source's validation split, or
+            else a part cut off from its training text.
+        validation_fraction: The part cut off the end of local text with no validation split.
+        validation_texts: At most this many texts are scored in a validation.
+        steps_per_text: Batches that share one text. Reading it costs about as much as ten of them.
+        seed: Seed of the order of texts.
+    """
+
+    length_option = "--model.length"
+
+    def __init__(
+        self,
+        source: str,
+        config: str | None = None,
+        text_field: str = "text",
+        validation_source: str | None = None,
+        validation_fraction: float = 0.05,
+        validation_texts: int = 1,
+        steps_per_text: int = 16,
+        seed: int = 0,
+    ) -> None:
+        check_whole("data.validation_texts", validation_texts)
+        check_whole("data.steps_per_text", steps_per_text)
+        super().__init__(
+            source, config, text_field, validation_source, validation_fraction, validation_texts,
+            batch_size=1, seed=seed,
+        )  # fmt: skip
+        self.steps_per_text = steps_per_text
+
+    def setup(self, stage: str) -> None:
+        length = getattr(self.trainer and self.trainer.lightning_module, "length", None)
+        if length is None:
+            raise TamError("LongTextData is for ContextExtension. Use tam.training.TextData.")
+        self.seq_len = length
+        super().setup(stage)
+
+    def stream(self, cursor: Any) -> Stream:
+        """A cursor here is that of a text, and then how many times it has been dealt."""
+        place, dealt = cursor[:3], sum(cursor[3:])
+        for text, following in super().stream(place):
+            for count in range(dealt, self.steps_per_text * self.ranks[1]):
+                yield text, (*place, count + 1)
+            place, dealt = following, 0

@@ -1,0 +1,271 @@
+"""The LightningModule that calibrates an extended model."""
+
+import copy
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback
+from torch import Tensor
+
+from tam.attention.calibration import Calibration
+from tam.data.facts import Question, plant
+from tam.data.wordings import Probe, Split
+from tam.errors import TamError, check_nonnegative, check_whole
+from tam.hosts.architectures import attention_of, sliding_layers
+from tam.hosts.context import declare_length, trained_length
+from tam.hosts.extend import plan_extension
+from tam.hosts.fingerprint import stored_fingerprint
+from tam.hosts.replace import convert, tori
+from tam.training.base import FROZEN_DTYPES
+from tam.training.data import Batch
+from tam.training.extension.callbacks import BeforeAndAfter, CalibrationMaps, SmallCheckpoint
+from tam.training.extension.data import LongTextData
+from tam.training.extension.reading import Reading
+from tam.training.extension.validation import Validation
+from tam.training.extension.whitening import WhitenedAdam, query_moments, whiteners
+from tam.training.hosted import HostedModule
+from tam.training.schedule import Optimizer
+from tam.training.sharding import FSDP2Strategy
+
+# Questions in each 8,192 tokens of text. A step spends most on those that small hosts can learn.
+QUESTIONS: dict[Split, dict[Probe, int]] = {
+    "train": {"phrase": 28, "multikey": 48, "multivalue": 12, "multihop": 6},
+    "validation": dict.fromkeys(get_args(Probe), 16),
+}
+RATES = {"log_sharpness": 1.0, "offset": 5.0, "lens": 1.0}  # as multiples of lr
+GOLDEN = (5**0.5 - 1) / 2  # its multiples cover the text evenly, however few the steps
+
+
+class ContextExtension(HostedModule):
+    """Extend a rotary model as `tam.extend` does, and calibrate its far range. The host is frozen.
+
+    A long text with planted facts is read once, without gradients. Each step then reads a passage
+    of it, and questions about earlier facts, against its keys and values.
+
+    Args:
+        host: Hub id or folder of the pretrained model.
+        length: The length to extend it to.
+        far_share: The share of KV heads that read far. The others see only collar and anchors.
+        steps: Steps of calibration.
+        lr: Their peak learning rate.
+        select_steps: If `far_share` is below 1, steps before those that choose the heads.
+        select_lr: The learning rate of each head's reach in them.
+        select_penalty: The weight of the L1 penalty on the mean reach.
+        text_weight: The weight of the text's loss, where that of the answers is 1.
+        passage: Tokens of text in a step. `length` trains on whole sequences, which needs a GPU.
+        questions: Questions in a step.
+        optimizer: Adam and the shape of the schedule.
+        revision: The host's branch, tag or commit on the hub.
+    """
+
+    def __init__(
+        self,
+        host: str,
+        length: int,
+        far_share: float = 1.0,
+        steps: int = 48,
+        lr: float = 0.02,
+        select_steps: int = 32,
+        select_lr: float = 0.06,
+        select_penalty: float = 2.0,
+        text_weight: float = 4.0,
+        passage: int = 128,
+        questions: int = 8,
+        optimizer: Optimizer = Optimizer(beta1=0.8),  # noqa: B008
+        revision: str | None = None,
+    ) -> None:
+        for name, count in (
+            ("steps", steps),
+            ("select_steps", select_steps),
+            ("questions", questions),
+        ):
+            check_whole(f"model.{name}", count)
+        check_whole("model.passage", passage, 2)
+        weights = {"lr": lr, "select_lr": select_lr, "select_penalty": select_penalty}
+        for name, value in {**weights, "text_weight": text_weight}.items():
+            check_nonnegative(f"model.{name}", value)
+        if not 0 < far_share <= 1:
+            raise TamError(f"model.far_share must be above 0 and at most 1, not {far_share}.")
+        if optimizer.weight_decay:
+            raise TamError("A calibration takes no weight decay. Set optimizer.weight_decay to 0.")
+        selecting = select_steps if far_share < 1 else 0
+        super().__init__([("select", selecting, lr), ("calibrate", steps, lr)], optimizer)
+        self.open_host(host, revision)
+        if sliding_layers(self.source.config):
+            raise TamError(f"model.host {host} has sliding layers, which calibration cannot read.")
+        planned = plan_extension(self.source.config, length, {}, "model.length")
+        self.conversions = {i: replace(config, calibrated=True) for i, config in planned.items()}
+        self.trained_length = trained_length(self.source.config) or 0
+        declare_length(self.source.config, length, planned, self.tokenizer)
+
+        self.length, self.far_share, self.text_weight = length, far_share, text_weight
+        self.passage, self.questions = passage, questions
+        self.select_lr, self.select_penalty = select_lr, select_penalty
+        self.validation = Validation(self.trained_length, questions)
+        self.reading: Reading | None = None
+        # Which text that is, and the calibration that it was read with, for an exact resume.
+        self.read_as: dict[str, Any] = {"text": None}
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if not isinstance(self.trainer.datamodule, LongTextData):  # type: ignore[attr-defined]
+            raise TamError("ContextExtension needs the data class tam.training.LongTextData.")
+        if isinstance(self.trainer.strategy, FSDP2Strategy):
+            raise TamError("ContextExtension trains too little to shard. Use strategy ddp.")
+
+    def configure_model(self) -> None:
+        if hasattr(self, "model"):
+            return
+        self.fingerprint = stored_fingerprint(self.source.name, self.source.revision)
+        model = self.source.load(dtype=FROZEN_DTYPES[self.trainer.precision]).requires_grad_(False)
+        shared = {id(x): x for x in (*model.parameters(), model.config)}
+        self.originals = {
+            i: copy.deepcopy(attention_of(model, i), dict(shared)) for i in self.conversions
+        }
+        self.model = convert(model, self.conversions)
+
+    @property
+    def calibrations(self) -> list[Calibration]:
+        return [t.calibration for t in tori(self.model).values() if t.calibration is not None]
+
+    def configure_callbacks(self) -> list[Callback]:
+        own = [BeforeAndAfter(), CalibrationMaps(), SmallCheckpoint()]
+        return [*super().configure_callbacks(), *own]
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return WhitenedAdam(
+            {"name": name, "params": [getattr(c, name) for c in self.calibrations]}
+            for name in (*RATES, "reach")
+        )
+
+    def set_rates(self, optimizer: torch.optim.Optimizer) -> None:
+        settings, selecting = self.optimizer_settings, self.phase.name == "select"
+        rate = self.phase.learning_rate(self.global_step, settings)
+        rates = {name: rate * factor for name, factor in RATES.items()}
+        for group in optimizer.param_groups:
+            group["lr"] = rates.get(group["name"], self.select_lr * selecting)
+            group["betas"], group["weight_decay"] = (settings.beta1, settings.beta2), 0.0
+        for calibration in self.calibrations:
+            calibration.learns_reach = selecting
+
+    def training_step(self, batch: Batch) -> dict[str, Tensor]:
+        self.model.eval()  # the frozen keys were computed without dropout
+        reading = self._reading_of(batch)
+        start, stop, questions = self._draw(reading)
+        losses = reading.passage(start, stop, questions)
+        text = losses.text.sum() / max(1, len(losses.text))  # a passage can be all facts
+        answers = losses.answers.mean()
+        reach = torch.cat([calibration.reach for calibration in self.calibrations]).mean()
+        penalty = self.select_penalty * (self.phase.name == "select") * reach
+        self._tokens = stop - start + sum(len(q.prompt) + len(q.answer) for q in questions)
+        parts = {"answer_loss": answers, "text_loss": text, "reach": reach}
+        logged = {f"train/{name}": value.detach() for name, value in parts.items()}
+        return {"loss": self.text_weight * text + answers + penalty, **logged}
+
+    def tokens_trained_on(self, batch: Batch) -> int:
+        return self._tokens
+
+    def _draw(self, reading: Reading) -> tuple[int, int, list[Question]]:
+        """A passage, and questions about facts that lie beyond its collar."""
+        collar, total = self.conversions[0].collar or 0, len(reading.tokens)
+        known = sorted(question.known_at for question in reading.questions)
+        enough = known[: self.questions][-1] + collar
+        earliest = min(total, max(enough, self.passage, self.trained_length // 2))
+        spread = (self.trainer.fit_loop.total_batch_idx + self.global_rank / 3) * GOLDEN % 1
+        stop = total - round(spread * (total - earliest))
+        far = [q for q in reading.questions if q.known_at <= max(known[0], stop - collar)]
+        chosen = torch.randperm(len(far))[: self.questions].tolist()
+        return max(0, stop - self.passage), stop, [far[index] for index in chosen]
+
+    def _planted(self, tokens: Tensor, split: Split, *seed: int) -> Reading:
+        opening = self.tokenizer("", verbose=False)["input_ids"][:1]
+        counts = {p: max(1, n * self.length // 8192) for p, n in QUESTIONS[split].items()}
+        filler = [*opening, *tokens.tolist()]
+        seed = (zlib.crc32(np.array(filler).tobytes()), *seed)
+        return Reading(self.model, plant(self.tokenizer, filler, self.length, counts, split, seed))
+
+    def _reading_of(self, batch: Batch) -> Reading:
+        """Each text is read once in each phase, with the calibration of that moment."""
+        text = [*batch["cursor"][:3], self.phase.name]
+        if text != self.read_as["text"]:
+            weights = {name: p.detach().clone() for name, p in self.trained_parameters().items()}
+            self.reading, self.read_as = None, {"text": text, "weights": weights}
+        if self.reading is None:
+            reading = self._planted(batch["tokens"][0], "train", self.rng_seed, *text[:3])
+            lenses = next(g for g in self.trainer.optimizers[0].param_groups if g["name"] == "lens")
+            is_first = "whiteners" not in lenses
+            watching = query_moments(self.model) if is_first else nullcontext({})
+            with self._weights(self.read_as["weights"]), watching as queries:
+                if is_first or self.passage < self.length:
+                    reading.read()
+            if is_first:
+                lenses["whiteners"] = whiteners(self.model, queries, reading.frozen)
+            self.reading = reading
+        return self.reading
+
+    @contextmanager
+    def _weights(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        present = {p: p.data for p in self.trained_parameters().values()}
+        try:
+            for name, p in self.trained_parameters().items():
+                p.data = weights[name].to(p.device)
+            yield
+        finally:
+            for p, data in present.items():
+                p.data = data
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        phase, step = self.phase, self.global_step + 1
+        super().optimizer_step(*args, **kwargs)
+        if phase.name == "select":
+            for calibration in self.calibrations:
+                calibration.reach.data.clamp_(0, 1)
+            if step == phase.stop:
+                self._keep_top_heads()
+
+    def _keep_top_heads(self) -> None:
+        reaches, state = [c.reach for c in self.calibrations], self.trainer.optimizers[0].state
+        # Heads that tie at 0 or at 1 are told apart by how hard the loss pulls them up.
+        push = torch.cat([state[reach]["exp_avg"] for reach in reaches])
+        order = np.lexsort((push.cpu(), -torch.cat(reaches).detach().cpu()))
+        kept = torch.zeros(len(order))
+        kept[order[: max(1, round(self.far_share * len(order)))]] = 1
+        for reach, chosen in zip(reaches, kept.chunk(len(reaches)), strict=True):
+            reach.data.copy_(chosen)
+
+    def validation_step(self, batch: Batch) -> None:
+        reading = self._planted(batch["tokens"][0], "validation")
+        self.validation.update(reading, float(batch["real"][0]))
+
+    def on_validation_epoch_end(self) -> None:
+        scores, prefix = (
+            self.validation.pop(self.global_step),
+            "test" if self.trainer.testing else "val",
+        )
+        named = {f"{prefix}/{name}": score for name, score in scores.items()}
+        self.log_dict({**named, "step": float(self.global_step)}, sync_dist=True)
+
+    test_step = validation_step
+    on_test_epoch_end = on_validation_epoch_end
+
+    def header(self) -> dict[str, Any]:
+        own = {"kind": "extended", "length": self.length, "far_share": self.far_share}
+        return own | {name: x for name, x in super().header().items() if name not in own}
+
+    def on_save_checkpoint(self, content: dict[str, Any]) -> None:
+        super().on_save_checkpoint(content)
+        content["read_as"] = self.read_as
+
+    def on_load_checkpoint(self, content: dict[str, Any]) -> None:
+        super().on_load_checkpoint(content)
+        if "read_as" in content:
+            self.reading, self.read_as = None, content["read_as"]
+        elif self.trainer.state.fn == "fit":
+            raise TamError(
+                "--ckpt_path holds a calibration alone. Resume from the run's last.ckpt."
+            )

@@ -1,0 +1,88 @@
+"""Training the lens in coordinates where a head's queries and keys are white.
+
+Queries and keys have a few directions, their means above all, that are many times larger than the
+rest. Plain Adam moves the lens along those, which shifts every far score alike and swamps what
+tells keys apart. In white coordinates a step changes scores by about as much in every direction
+and in every head, so one learning rate suits all hosts.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from tam.attention.calibration import Calibration
+from tam.hosts.architectures import rotary_of
+from tam.hosts.frozen import FrozenText
+from tam.hosts.replace import tori
+from tam.positions import precise, turn
+
+
+class WhitenedAdam(torch.optim.AdamW):
+    """In a group with "whiteners", pairs (A, B), each parameter L is trained as M in L = A M B."""
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None if closure is None else closure()
+        whitened = [
+            (p, p.detach().clone(), *(side.to(p.device) for side in sides))
+            for group in self.param_groups
+            for p, sides in zip(group["params"], group.get("whiteners", ()), strict=False)
+        ]
+        with torch.no_grad():
+            for p, _, left, right in whitened:
+                p.grad = left @ p.grad @ right
+                p.zero_()  # so that the step leaves the change of M here
+            super().step()
+            for p, before, left, right in whitened:
+                p.copy_(before + left @ p @ right)
+        return loss
+
+
+@contextmanager
+def query_moments(model: PreTrainedModel) -> Iterator[dict[int, list[Tensor]]]:
+    """By layer, the second moments (H, E, E) of what the lens is given in each call meanwhile."""
+    moments: dict[int, list[Tensor]] = defaultdict(list)
+
+    def record(layer: int, _: Calibration, args: tuple[Tensor, Tensor]) -> None:
+        q, angles = args
+        moments[layer].append(_second_moment(turn(q.float(), -angles)[0]))
+
+    with ExitStack() as hooks:
+        for layer, torus in tori(model).items():
+            assert torus.calibration is not None
+            hooks.enter_context(torus.calibration.register_forward_pre_hook(partial(record, layer)))
+        yield moments
+
+
+def whiteners(
+    model: PreTrainedModel, queries: dict[int, list[Tensor]], text: FrozenText
+) -> list[tuple[Tensor, Tensor]]:
+    """For each layer's lens, A from its queries and B from the far keys of a text."""
+    pairs = []
+    for layer, torus in tori(model).items():
+        gear, collar = torus.config.gear, torus.config.collar or 0
+        keys = text.layers[layer].k[0, :, torus.config.anchors :].float()
+        # As the text's last query, turned back to position 0, meets them.
+        place = text.capacity // gear + collar - collar // gear
+        keys = turn(keys, -place * precise(rotary_of(model).inv_freq, keys.device))
+        left, right = _inverse_root(torch.stack(queries[layer]).mean(0)), _second_moment(keys)
+        pairs.append((left, _inverse_root(right).repeat_interleave(len(left) // len(keys), dim=0)))
+    return pairs
+
+
+def _second_moment(x: Tensor) -> Tensor:
+    x = x.cpu().double()
+    return x.mT @ x / x.shape[-2]
+
+
+def _inverse_root(moment: Tensor) -> Tensor:
+    """Damped by the median eigenvalue, since the smallest directions are mostly noise."""
+    values, vectors = torch.linalg.eigh(moment)
+    values = values.clamp(min=0)
+    damped = values + values.median(-1, keepdim=True).values + 1e-12
+    return (vectors * damped.rsqrt()[:, None] @ vectors.mT).float()

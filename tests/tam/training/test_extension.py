@@ -1,0 +1,146 @@
+"""Calibration, from `train.py fit` to every place that its checkpoint goes."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import runs
+import tam
+import tiny
+from eval import cli as eval_cli
+from tam.hosts.context import usable_length
+from tam.training import cli
+from tam.training.extension import module
+from tam.training.extension.whitening import WhitenedAdam
+
+
+def by_name(weights, name):
+    return torch.stack([x for key, x in weights.items() if key.endswith(f".{name}")])
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, hosts, text):
+    folder = tmp_path_factory.mktemp("extended")
+    return folder, runs.fit(runs.extension_config(folder, hosts("phi"), text))
+
+
+def test_only_the_calibration_is_trained_and_the_share_of_heads_is_kept(run, hosts):
+    folder, finished = run
+    weights = runs.weights(folder)
+    assert all(".torus.calibration." in name for name in weights)
+    assert sorted(by_name(weights, "reach").flatten().tolist()) == [0] * 6 + [1] * 2
+    assert by_name(weights, "lens").any()
+    host = tam.load(hosts("phi"))[0].state_dict()
+    trained = finished.model.model.state_dict()
+    torch.testing.assert_close({name: trained[name] for name in host}, host, atol=0, rtol=0)
+
+
+def test_tensorboard_has_both_losses_the_validations_and_the_map(run):
+    for tag in ("train/text_loss", "train/answer_loss"):
+        assert list(runs.scalars(run[0], tag)) == list(range(1, 8))
+    assert list(runs.scalars(run[0], "val/perplexity_past")) == [0, 7]
+    assert runs.events(run[0]).Tags()["images"] == ["calibration"]
+
+
+@pytest.mark.parametrize("stop", [1, 2, 3, 5])  # within a text, at its end, at a phase's end
+def test_a_resumed_run_repeats_an_unbroken_one(run, tmp_path, hosts, text, stop, capsys):
+    config = runs.extension_config(tmp_path, hosts("phi"), text)
+    runs.fit(config, "--trainer.max_steps", stop)
+    capsys.readouterr()
+    runs.fit(config, "--ckpt_path", "last")
+    torch.testing.assert_close(runs.weights(tmp_path), runs.weights(run[0]), atol=0, rtol=0)
+    before, after = runs.scalars(run[0], "val/answer_loss").values()
+    line = next(x for x in capsys.readouterr().out.splitlines() if "loss on answers" in x)
+    assert [float(x) for x in line.split()[-2:]] == pytest.approx([before, after], abs=1e-3)
+
+
+def test_the_checkpoints_and_their_export_are_the_trained_model(run, tmp_path):
+    (folder, finished), ids = run, tiny.tokens(1, 900)
+    want = finished.model.model(ids).logits
+    model, tokenizer = tam.load(folder / "last.ckpt")
+    torch.testing.assert_close(model(ids).logits, want, atol=0, rtol=0)
+    assert usable_length(model) == tokenizer.model_max_length == 900
+    small = tam.load(folder / "calibration.ckpt")[0](ids).logits
+    torch.testing.assert_close(small, want, atol=1e-2, rtol=0)
+    eval_cli.main(["export", "--model", str(folder / "calibration.ckpt"), "--out", str(tmp_path)])
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True)
+    torch.testing.assert_close(exported(ids).logits, small, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "recall --probes facts,copy,passkey --lengths 900 --documents 1",
+        "perplexity --extend 1500 --max_length 1500 --limit 1 --dataset pydoc --dtype bfloat16",
+        "speed --length 200 --new_tokens 2 --repeats 1",
+        "cma --limit 2",
+        "atlas --limit 1",
+        "eap --limit 1 --steps 1 --neutral xxxx,xx",
+        "weat --limit 2",
+    ],
+)
+def test_evaluators_take_the_checkpoint(run, tmp_path, flags):
+    task, *rest = flags.split()
+    result = runs.evaluate(task, tmp_path, "--model", run[0] / "calibration.ckpt", *rest)
+    assert result["model"]["layers"]["0"]["calibrated"]
+    assert result["n"] > 0
+
+
+def test_callbacks_score_the_host_beside_it_and_leave_training_alone(run, tmp_path, hosts, text):
+    settings = {"data": text, "max_length": 100, "limit": 2}
+    arguments = {"task": "perplexity", "settings": settings, "every_n_steps": 3}
+    callback = {"class_path": "eval.EvaluatorCallback", "init_args": arguments}
+    runs.fit(
+        runs.extension_config(
+            tmp_path, hosts("phi"), text, callbacks=[callback], val_check_interval=3
+        )
+    )
+    torch.testing.assert_close(runs.weights(tmp_path), runs.weights(run[0]), atol=0, rtol=0)
+    flags = [part for name, value in settings.items() for part in (f"--{name}", value)]
+    for tag, model in (
+        ("perplexity_untouched", hosts("phi")),
+        ("perplexity", tmp_path / "last.ckpt"),
+    ):
+        want = runs.evaluate("perplexity", tmp_path, "--model", model, *flags)["metrics"]["loss"]
+        assert runs.scalars(tmp_path, f"{tag}/loss")[7] == pytest.approx(want, 1e-6)
+
+
+@pytest.mark.parametrize("flags", ["--model.passage 900", "--trainer.precision bf16-mixed"])
+def test_calibration_lowers_the_held_out_loss(tmp_path, hosts, text, flags, monkeypatch):
+    splits, plant = [], module.plant
+    monkeypatch.setattr(module, "plant", lambda *args: splits.append(args[4]) or plant(*args))
+    config = runs.extension_config(tmp_path, hosts("llama"), text)
+    runs.fit(config, "--model.far_share", 1, "--model.steps", 6, "--model.lr", 0.1, *flags.split())
+    before, after = runs.scalars(tmp_path, "val/perplexity_past").values()
+    assert after < 0.95 * before
+    assert splits == ["validation", "train", "train", "train", "validation"]
+
+
+def test_whitened_adam_is_adam_on_the_inner_factor():
+    left, right = (x @ x.T for x in torch.randn(2, 4, 4))
+    lens, inner, target = torch.zeros(4, 4), torch.zeros(4, 4), torch.randn(4, 4)
+    group = {"params": [lens.requires_grad_()], "whiteners": [(left, right)]}
+    ours, plain = WhitenedAdam([group], weight_decay=0), torch.optim.Adam([inner.requires_grad_()])
+    for _ in range(5):
+        for optimizer, product in ((ours, lens), (plain, left @ inner @ right)):
+            optimizer.zero_grad()
+            (product - target).square().sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(lens, left @ inner @ right)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model.length 100", "model.length 100 would change nothing"),
+        ("--model.length 9000", "lower --model.length"),
+        ("--model.far_share 0", "model.far_share must be"),
+        ("--model.far_share 0.5 --ckpt_path {run}/last.ckpt", "its far_share is 0.25, not 0.5"),
+        ("--ckpt_path {run}/calibration.ckpt", "Resume from the run's last.ckpt"),
+    ],
+)
+def test_a_run_that_cannot_work_is_refused(run, tmp_path, hosts, text, refusal, flags, message):
+    config = runs.extension_config(tmp_path, hosts("phi"), text)
+    assert message in refusal(
+        cli.main, "fit", "--config", config, *flags.format(run=run[0]).split()
+    )
