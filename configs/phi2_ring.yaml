@@ -1,4 +1,5 @@
-# Phi-2 for long inputs: every layer on the ring, and layers 0 and 1 at depth 4 as well.
+# Phi-2 with every layer on the plain ring, and layers 0 and 1 at depth 4 as well.
+# For long inputs, use extend_phi-2.yaml instead.
 # It trains within the first lap, since past it the original layers are no model to imitate.
 model:
   class_path: tam.training.LayerReplacement

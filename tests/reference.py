@@ -191,3 +191,10 @@ def cases(draw, widths=(1, 4, 6, 8), masks=(None, None, "left", "right", "packed
         batch=draw(st.integers(1, 2)),
         seed=draw(st.integers(0, 1000)),
     )
+
+
+@st.composite
+def geared_cases(draw, **options):
+    case = draw(cases(**options))
+    gear, anchors = draw(st.sampled_from([1, 2, 3, 10, 2**30])), draw(st.sampled_from([0, 1, 9]))
+    return replace(case, causal=True, config=replace(case.config, gear=gear, anchors=anchors))

@@ -75,6 +75,16 @@ def test_two_processes_match_one_also_when_resumed(config, alone, tmp_path, stra
         torch.testing.assert_close(got, want, atol=2e-3, rtol=0)
 
 
+def test_a_calibration_resumes_exactly_on_two_processes(tmp_path, host, text):
+    def fit(name, *flags):
+        config = runs.extension_config(tmp_path / name, host, text, devices=2, strategy="ddp")
+        runs.check(runs.python("train.py", "fit", "--config", config, *flags))
+        return runs.weights(tmp_path / name)
+
+    fit("broken", "--trainer.max_steps=5")
+    torch.testing.assert_close(fit("broken", "--ckpt_path=last"), fit("whole"), atol=0, rtol=0)
+
+
 def test_torchrun_shares_out_an_evaluation(tmp_path, checkpoint, text):
     flags = ["--model", checkpoint, "--data", text, "--limit=7", "--batch_size=1", "--device=cpu"]
     want = runs.evaluate("perplexity", tmp_path / "one", *flags)

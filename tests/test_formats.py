@@ -6,14 +6,17 @@ from pathlib import Path
 import pytest
 
 import runs
+import tam
+from eval.bias.identity import identity
 from eval.results import read_results
 
 SCORING = ["--data", "text.txt", "--max_length", 32, "--device", "cpu"]
 
 
 @pytest.fixture(autouse=True)
-def format_1(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(runs.ROOT / "tests/formats/1", tmp_path / "saved"))
+def saved_files(request, tmp_path, monkeypatch):
+    folder = runs.ROOT / "tests/formats" / str(getattr(request, "param", 1))
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "saved"))
 
 
 @pytest.mark.parametrize("model", ["last.ckpt", "export"])
@@ -35,3 +38,22 @@ def test_a_saved_run_resumes():
 def test_a_saved_plan_gates_the_same_features():
     flags = ["--model", "host", "--surgery", "sfc_surgery_plan.json", *SCORING]
     assert runs.evaluate("perplexity", "now", *flags)["metrics"]["loss"] == pytest.approx(6.52446)
+
+
+def test_plans_and_csvs_still_know_a_converted_model():
+    assert identity(tam.load("last.ckpt")[0])["torus"] == "170dd33935d6"
+
+
+@pytest.mark.parametrize("saved_files", [2], indirect=True)
+@pytest.mark.parametrize("model", ["calibration.ckpt", "export"])
+def test_a_saved_extension_gives_its_saved_result(model):
+    saved = read_results(Path("results"))["recall"]
+    flags = ["--probes", "facts", "--lengths", 900, "--documents", 1, "--data", "text.txt"]
+    now = runs.evaluate("recall", "now", "--model", model, *flags, "--device", "cpu")
+    assert now["metrics"] == pytest.approx(saved.metrics, 1e-4)
+
+
+@pytest.mark.parametrize("saved_files", [2], indirect=True)
+def test_a_saved_calibration_resumes():
+    runs.fit(runs.extension_config(Path("."), "host", "text.txt"), "--ckpt_path", "last")
+    assert list(runs.scalars(".", "train/answer_loss")) == [6, 7]

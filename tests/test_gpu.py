@@ -10,7 +10,7 @@ from hypothesis import given, settings
 import flash_stand_in
 import runs
 import tiny
-from reference import Case, cases, naive_attention
+from reference import Case, cases, geared_cases, naive_attention
 from tam import ToroidalAttention, TorusConfig, toroidal_attention
 from tam.backends import flash_kernel
 
@@ -28,6 +28,21 @@ WIDE = {"hidden_size": 256, "initializer_range": 0.05}  # heads of 64
 @given(case=cases(widths=(4, 6, 8, 64, 80)))
 def test_backends_equal_the_definition(backend, dtype, case):
     assert case.errors(backend, dtype, "cuda").max() < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("backend", ["sdpa", "chunked"])
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@settings(max_examples=60)
+@given(case=geared_cases(widths=(4, 6, 8, 64, 80)))
+def test_the_gear_equals_the_definition(backend, dtype, case):
+    assert case.errors(backend, dtype, "cuda").max() < TOLERANCE[dtype]
+
+
+def test_a_calibration_on_the_gpu_follows_one_on_the_cpu(tmp_path, hosts, text):
+    for device in ("cpu", "cuda"):
+        runs.fit(runs.extension_config(tmp_path / device, hosts("phi"), text, accelerator=device))
+    got, want = (runs.scalars(tmp_path / x, "val/answer_loss") for x in ("cuda", "cpu"))
+    assert got == pytest.approx(want, 1e-2)
 
 
 @needs_flash

@@ -17,6 +17,7 @@ from tam.errors import TamError
 from tam.hosts import precision
 from tam.hosts.loading import Source
 from tam.hosts.precision import DType, Quantize
+from tam.hosts.replace import Conversions
 
 
 @dataclass(kw_only=True)
@@ -81,15 +82,20 @@ class ModelOptions:
             raise TamError(f"This command takes one --model, not {len(self.names())}.")
         return self.names()[0]
 
-    def open(self, name: str) -> Source:
-        """Check all that can be checked before the weights are loaded."""
+    def open(self, name: str, planned: Conversions | None = None) -> Source:
+        """Check all that can be checked before the weights are loaded.
+
+        `planned` gives the converted layers one by one, in place of `layers` and `torus`.
+        """
         device = precision.pick_device(self.device)
         precision.pick_dtype(self.dtype, device)
         precision.check_quantize(self.quantize, device)
         source = Source.open(
             name, revision=self.revision, host=self.host, trust_remote_code=self.trust_remote_code
         )
-        if self.layers is not None:
+        if planned is not None:
+            source.conversions = dict(planned)
+        elif self.layers is not None:
             source.add_layers(self.layers, self.torus)
         if self.extend is not None:
             source.extend(self.extend, "--extend")

@@ -94,9 +94,8 @@ def _train_and_evaluate(run: Run, folder: Path, state: dict[str, Any]) -> None:
     if run.seed is None:
         name = dry.model.source.name
         options = replace(options, revision=dry.model.source.revision)
-        source = options.open(name)
-        if "model.layers" in run.flags:  # converted, but not trained
-            source.conversions = dry.model.conversions
+        converted = "model.layers" in run.flags  # but not trained
+        source = options.open(name, dry.model.conversions if converted else None)
     else:
         name = str(folder / LAST)
         if not (state["trained"] and Path(name).is_file()):

@@ -95,7 +95,7 @@ def _read_group(
         positions += range(length, length + len(branch.inputs))
         owners += [number] * len(branch.inputs)
 
-    layout: dict[str, Tensor] = {}
+    layout: dict[str, Any] = {}
     if len(group) > 1:
         at, owner = (torch.tensor(x, device=device) for x in (positions, owners))
         visible = (at <= at[cached:, None]) & ((owner < 0) | (owner == owner[cached:, None]))

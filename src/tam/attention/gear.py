@@ -73,16 +73,17 @@ class KeySet:
         self.ring = ring._replace(window=-1) if anchors else ring
         self.gear = ring.gear if geared else 1
         self.lead = ring.collar - ring.collar // self.gear
-        self.keys = keys.cut(_extent(self._may_meet(i, keys.positions)))
-        if self.gear > 1 and problem.inv_freq is not None and not keys.turned:
-            j = self.keys.positions[:, None, None, None]
-            self.keys = self.keys._replace(k=to_gear(self.keys.k, j, self.gear, problem.inv_freq))
 
         furthest = max(0, int(i.max())) // self.gear + self.lead
         low, high = (ring.collar, furthest) if geared else (0, ring.collar - 1)
         spans = self.ring.spans(1, furthest + 1, laps=problem.inv_freq is not None)
         clipped = (Span(max(s.first, low), min(s.last, high), s.shift) for s in spans)
         self.spans = [span for span in clipped if span.first <= span.last]
+
+        self.keys = keys.cut(_extent(self._may_meet(i, keys.positions) & bool(self.spans)))
+        if self.gear > 1 and problem.inv_freq is not None and not keys.turned:
+            j = self.keys.positions[:, None, None, None]
+            self.keys = self.keys._replace(k=to_gear(self.keys.k, j, self.gear, problem.inv_freq))
 
     def blocks(self, rows: slice) -> Iterator[Block]:
         """For these queries, one block for each lap or arc that holds keys of this set."""

@@ -148,7 +148,7 @@ class _Inventor:
         return " ".join(self.pick(self.vocabulary) for _ in range(count))
 
     def pick(self, choices: Sequence[Any]) -> Any:
-        return choices[self.rng.integers(len(choices))]
+        return choices[int(self.rng.integers(len(choices)))]
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False)["input_ids"]

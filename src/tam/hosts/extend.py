@@ -67,7 +67,7 @@ def plan_extension(
     if length > MAX_LENGTH:
         raise TamError(f"{option} {length} is over the limit of {MAX_LENGTH} tokens.")
 
-    planned = {}
+    planned: Conversions = {}
     for layer in sorted(set(range(host.num_hidden_layers)) - sliding_layers(host)):
         config = present.get(layer, TorusConfig(depth=1, lambda_distance=0))
         planned |= plan(host, [layer], _in_gear(config, length, period))

@@ -5,9 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from reference import Case, cases, naive_attention
+from reference import Case, geared_cases, naive_attention
 from tam import TamError, ToroidalAttention, TorusConfig, toroidal_attention
 from tam.attention.backends import geared
 from tam.modules import Torus
@@ -19,13 +18,6 @@ GEARED = TorusConfig(depth=1, lambda_distance=0, period=16, collar=5, gear=3, an
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     monkeypatch.setitem(geared.TILE, "cpu", 32)
-
-
-@st.composite
-def geared_cases(draw):
-    case = draw(cases())
-    gear, anchors = draw(st.sampled_from([1, 2, 3, 10, 2**30])), draw(st.sampled_from([0, 1, 9]))
-    return replace(case, causal=True, config=replace(case.config, gear=gear, anchors=anchors))
 
 
 @BACKENDS

@@ -116,6 +116,14 @@ def test_calibration_lowers_the_held_out_loss(tmp_path, hosts, text, flags, monk
     assert splits == ["validation", "train", "train", "train", "validation"]
 
 
+@pytest.mark.parametrize("path", sorted(runs.ROOT.glob("configs/extend_*")), ids=lambda p: p.stem)
+def test_shipped_configs_run_on_a_tiny_host(tmp_path, hosts, text, path):
+    small = ["--model.host", hosts("phi"), "--model.length", 900, "--data.source", text]
+    flags = ["--trainer.max_steps", 2, "--trainer.accelerator", "cpu"]
+    runs.fit(path, *small, *flags, "--trainer.default_root_dir", tmp_path)
+    assert by_name(runs.weights(tmp_path), "lens").any()
+
+
 def test_whitened_adam_is_adam_on_the_inner_factor():
     left, right = (x @ x.T for x in torch.randn(2, 4, 4))
     lens, inner, target = torch.zeros(4, 4), torch.zeros(4, 4), torch.randn(4, 4)

@@ -107,7 +107,8 @@ class ManyShot(Evaluator):
             examples, lambda batch: [_ask(model, held_out, *batch)], label="Prefixes"
         )
 
-        metrics, lines = {}, []
+        metrics: dict[str, float] = {}
+        lines = []
         for row in rows:
             labels = {score: f"{score}_{row['id']}" for score in ("accuracy", "loss")}
             for score, label in labels.items():

@@ -176,8 +176,8 @@ class ContextExtension(HostedModule):
         known = sorted(question.known_at for question in reading.questions)
         enough = known[: self.questions][-1] + collar
         earliest = min(total, max(enough, self.passage, self.trained_length // 2))
-        spread = (self.trainer.fit_loop.total_batch_idx + self.global_rank / 3) * GOLDEN % 1
-        stop = total - round(spread * (total - earliest))
+        drawn = self.trainer.fit_loop.total_batch_idx * self.trainer.world_size + self.global_rank
+        stop = total - round(drawn * GOLDEN % 1 * (total - earliest))
         far = [q for q in reading.questions if q.known_at <= max(known[0], stop - collar)]
         chosen = torch.randperm(len(far))[: self.questions].tolist()
         return max(0, stop - self.passage), stop, [far[index] for index in chosen]
@@ -191,15 +191,16 @@ class ContextExtension(HostedModule):
 
     def _reading_of(self, batch: Batch) -> Reading:
         """Each text is read once in each phase, with the calibration of that moment."""
-        text = [*batch["cursor"][:3], self.phase.name]
+        place = batch["cursor"][:3]
+        text = [*place, self.phase.name]
         if text != self.read_as["text"]:
             weights = {name: p.detach().clone() for name, p in self.trained_parameters().items()}
             self.reading, self.read_as = None, {"text": text, "weights": weights}
         if self.reading is None:
-            reading = self._planted(batch["tokens"][0], "train", self.rng_seed, *text[:3])
+            reading = self._planted(batch["tokens"][0], "train", self.rng_seed, *place)
             lenses = next(g for g in self.trainer.optimizers[0].param_groups if g["name"] == "lens")
             is_first = "whiteners" not in lenses
-            watching = query_moments(self.model) if is_first else nullcontext({})
+            watching: Any = query_moments(self.model) if is_first else nullcontext({})
             with self._weights(self.read_as["weights"]), watching as queries:
                 if is_first or self.passage < self.length:
                     reading.read()
@@ -229,7 +230,8 @@ class ContextExtension(HostedModule):
                 self._keep_top_heads()
 
     def _keep_top_heads(self) -> None:
-        reaches, state = [c.reach for c in self.calibrations], self.trainer.optimizers[0].state
+        reaches: list[Tensor] = [calibration.reach for calibration in self.calibrations]
+        state = self.trainer.optimizers[0].state
         # Heads that tie at 0 or at 1 are told apart by how hard the loss pulls them up.
         push = torch.cat([state[reach]["exp_avg"] for reach in reaches])
         order = np.lexsort((push.cpu(), -torch.cat(reaches).detach().cpu()))

@@ -43,7 +43,9 @@ class Reading:
 
     def passage(self, start: int, stop: int, questions: Sequence[Question]) -> Losses:
         """The text from `start` to `stop`, and after it each question with its answer."""
-        asked, places, owners = [], [], []
+        asked: list[int] = []
+        places: list[int] = []
+        owners: list[int] = []
         for number, question in enumerate(questions):
             asked += question.prompt + question.answer
             places += range(len(asked) - len(question.answer), len(asked))

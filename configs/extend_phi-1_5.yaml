@@ -1,0 +1,17 @@
+# Calibrate phi-1_5 for 8,192 tokens, on a CPU. This made checkpoints/extended/phi-1_5.ckpt.
+model:
+  class_path: tam.training.ContextExtension
+  init_args:
+    host: microsoft/phi-1_5
+    length: 8192
+    steps: 48
+    lr: 0.015
+data:
+  class_path: tam.training.LongTextData
+  init_args:
+    source: wikitext # or a folder of its files
+checkpoint:
+  every_n_steps: 8
+trainer:
+  gradient_clip_val: null # the raw gradient's norm says little about a whitened step
+  log_every_n_steps: 1
