@@ -1,4 +1,4 @@
-# Calibrate pythia-70m for 8,192 tokens: a few minutes on a CPU.
+# Calibrate pythia-70m for 8,192 tokens, on a CPU.
 model:
   class_path: tam.training.ContextExtension
   init_args:
