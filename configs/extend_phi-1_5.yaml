@@ -4,14 +4,13 @@ model:
   init_args:
     host: microsoft/phi-1_5
     length: 8192
-    steps: 48
-    lr: 0.015
 data:
   class_path: tam.training.LongTextData
   init_args:
-    source: wikitext # or a folder of its files
+    source: openwebtext # or a file of text
+    validation_source: wikitext # another kind of text, so that mere adaptation does not count
 checkpoint:
-  every_n_steps: 8
+  every_n_steps: 10
 trainer:
   gradient_clip_val: null # the raw gradient's norm says little about a whitened step
   log_every_n_steps: 1

@@ -10,6 +10,7 @@ place of the query's less a place of the key's. So a set of keys is turned to it
 a tile of queries once for each lap. Shapes: see `tam.platters`.
 """
 
+import copy
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -100,6 +101,19 @@ class KeySet:
                 q = turn(q, steps[:, None, None, None, :, None] * inv_freq)
             yield Block(q, keys, partial(self._bias, rows, keys, span))
 
+    def split(self, rows: slice) -> tuple["KeySet", "KeySet"]:
+        """The first keys, which all these queries see with a bias of zero; and the others."""
+        count = 0
+        if self.geared and len(self.spans) == 1 and not self.problem.strength:
+            j, mask = self.keys.positions, self.keys.mask
+            seen = self._is_member(j) & (j <= self.i[:, rows].amin(1, True) - self.ring.collar)
+            if mask is not None:
+                seen = seen & mask[:, rows].all(1).cpu()
+            count = int(seen.all(0).cumprod(0).sum()) if self.ring.window < 0 else 0
+        plain, others = copy.copy(self), copy.copy(self)
+        plain.keys, others.keys = self.keys.cut(slice(0, count)), self.keys.cut(slice(count, None))
+        return plain, others
+
     def _is_member(self, j: Tensor) -> Tensor:
         return (j >= 0) & ((j < self.ring.anchors) == self.anchors)
 
@@ -125,21 +139,20 @@ class KeySet:
         return table.index_select(0, entry.flatten()).view(entry.shape)
 
 
-def near_keys(problem: Problem) -> list[KeySet]:
-    """The collar and the anchors."""
+def key_sets(
+    problem: Problem, groups: Tensor | slice = slice(None)
+) -> tuple[list[KeySet], list[KeySet]]:
+    """The near keys, which are the collar and the anchors; and all others, of these groups."""
     stretches = _stretches(problem)
     own, i = stretches[-1], stretches[-1].positions[:, -problem.n_queries :]
     of = partial(KeySet, problem, problem.q, i)
     collar = [of(own, anchors=anchors, geared=False) for anchors in (True, False)]
-    return collar + [of(keys, anchors=True, geared=True) for keys in stretches]
+    near = collar + [of(keys, anchors=True, geared=True) for keys in stretches]
 
-
-def far_keys(problem: Problem, groups: Tensor | slice = slice(None)) -> list[KeySet]:
-    """All other keys, of these groups."""
     q = problem.q if problem.correction is None else problem.correction.q.reshape_as(problem.q)
-    stretches = [x._replace(k=x.k[:, groups], v=x.v[:, groups]) for x in _stretches(problem)]
-    i = stretches[-1].positions[:, -problem.n_queries :]
-    return [KeySet(problem, q[:, groups], i, x, anchors=False, geared=True) for x in stretches]
+    stretches = [x._replace(k=x.k[:, groups], v=x.v[:, groups]) for x in stretches]
+    far = [KeySet(problem, q[:, groups], i, x, anchors=False, geared=True) for x in stretches]
+    return near, far
 
 
 def _stretches(problem: Problem) -> list[Keys]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from tam.attention.calibration import far_share
-from tam.attention.gear import KeySet, far_keys, near_keys
+from tam.attention.gear import KeySet, key_sets
 from tam.backends.merge import NO_KEYS
 from tam.backends.problem import Problem
 
@@ -72,7 +72,7 @@ def _prepared(problem: Problem) -> Problem:
 
 def _weigher(problem: Problem) -> Callable[[slice], tuple[Tensor, range]]:
     if problem.is_geared:
-        return partial(_geared_weights, problem, near_keys(problem), far_keys(problem))
+        return partial(_geared_weights, problem, *key_sets(problem))
     return partial(_weights, problem)
 
 

@@ -4,8 +4,8 @@
 would have to keep every tile's bias or compute the forward pass again.
 
 Here q is (B, G, S, T, W): S sets of T queries that share the keys k and values v, (B, G, K, W).
-The bias is (B or 1, S, T, K), with any strides. The LSE is (B, G, S, T); it is meaningless in a
-row whose bias is all −∞.
+The bias is (B or 1, S, T, K), with any strides, or None. The LSE is (B, G, S, T); it is meaningless
+in a row whose bias is all −∞.
 """
 
 import torch
@@ -21,7 +21,9 @@ def exists_for(q: Tensor) -> bool:
     return q.is_cpu or (q.is_cuda and q.dtype != torch.float64)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
     shape = q.shape
     (q,), k, v, bias = _four_dimensional([q], k, v, bias)
     if q.is_cpu:
@@ -37,7 +39,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tupl
 
 
 def backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bias: Tensor,
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bias: Tensor | None,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """These keys' share of the gradients, given the output and LSE over all keys."""
@@ -62,9 +64,11 @@ def backward(
 
 
 def _four_dimensional(
-    like_q: list[Tensor], k: Tensor, v: Tensor, bias: Tensor
-) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
+    like_q: list[Tensor], k: Tensor, v: Tensor, bias: Tensor | None
+) -> tuple[list[Tensor], Tensor, Tensor, Tensor | None]:
     like_q, k, v = [_dense_rows(x) for x in like_q], _dense_rows(k), _dense_rows(v)
+    if bias is None:
+        return [x.flatten(2, 3) for x in like_q], k, v, None
     if k.is_cpu and bias.shape[0] == 1:
         # The sets become grouped heads, so the bias stays a view however its rows overlap.
         k, v = (x.reshape(-1, 1, *x.shape[2:]) for x in (k, v))
@@ -85,5 +89,7 @@ def _aligned(x: Tensor) -> Tensor:
     return padded
 
 
-def _cuda_bias(bias: Tensor, q: Tensor) -> Tensor:
+def _cuda_bias(bias: Tensor | None, q: Tensor) -> Tensor | None:
+    if bias is None:
+        return None
     return _aligned(bias.to(q.dtype))[..., : bias.shape[-1]].expand(*q.shape[:-1], -1)

@@ -5,18 +5,21 @@ random stream, so no seed gives two splits the same facts.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from tam.data.wordings import WORDINGS, Probe, Split
+from tam.data.wordings import WORDINGS, Probe, Split, Wording
 from tam.errors import TamError
 
 CUE_WORDS, PHRASE_WORDS = 3, 5
 ONSETS = "b br d dr f g gr h j k kl l m n p pr r s st t tr v z"
 VOWELS, ENDINGS = "aeiou", "klmnrst"
 ATTEMPTS = 100
+ALIKE = 12  # facts in a row that share a wording, so that only the key tells them apart
+
+Maker = Callable[[], str]
 
 
 class Question(NamedTuple):
@@ -55,7 +58,7 @@ def plant(
     """
     rng = np.random.default_rng([get_args(Split).index(split), *seed])
     inventor = _Inventor(tokenizer, filler[:length], split, rng)
-    items = [inventor.item(probe) for probe, count in counts.items() for _ in range(count)]
+    items = [item for probe, count in counts.items() for item in inventor.items(probe, count)]
     owners = rng.permutation([n for n, item in enumerate(items) for _ in item.facts])
     taken = sum(len(fact) for item in items for fact in item.facts)
     taken += max(len(item.prompt) + len(item.answer) for item in items)
@@ -103,8 +106,15 @@ class _Inventor:
             raise TamError("Facts borrow words from the text, and it has none of four letters.")
         self.used: set[str] = set()
 
-    def item(self, probe: Probe) -> _Item:
-        wording = self.pick(WORDINGS[self.split][probe])
+    def items(self, probe: Probe, count: int) -> Iterator[_Item]:
+        for first in range(0, count, ALIKE):
+            wording = self.pick(WORDINGS[self.split][probe])
+            key, value = self.makers(probe)
+            for _ in range(min(ALIKE, count - first)):
+                yield self.item(probe, wording, key, value)
+
+    def makers(self, probe: Probe) -> tuple[Maker, Maker]:
+        """Of keys, and of values."""
         key, value = self.name, self.number
         if probe == "phrase":
             key, value = (lambda: self.words(CUE_WORDS)), (lambda: self.words(PHRASE_WORDS))
@@ -113,6 +123,9 @@ class _Inventor:
             value = self.pick(
                 [self.number, self.number, self.name, self.code, lambda: self.words(2)]
             )
+        return key, value
+
+    def item(self, probe: Probe, wording: Wording, key: Maker, value: Maker) -> _Item:
         makers = {"key": key, "other": key, "value": value, "given": value}
         text = " ".join(wording.facts)
         slots = {s: self.fresh(make) for s, make in makers.items() if f"{{{s}}}" in text}
@@ -126,7 +139,7 @@ class _Inventor:
         planted = [self.encode(f"\n{fact.format(**slots)}\n") for fact in facts]
         return _Item(probe, planted, holder, prompt, answered[len(prompt) :])
 
-    def fresh(self, make: Any) -> str:
+    def fresh(self, make: Maker) -> str:
         for _ in range(ATTEMPTS):
             if (text := make()) not in self.used:
                 self.used.add(text)

@@ -1,5 +1,7 @@
 """The training losses. Each is per sequence, so that any split of a batch has the same mean."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,12 +23,25 @@ def chunked_cross_entropy(head: nn.Module, hidden: Tensor, targets: Tensor) -> T
     def loss(states: Tensor, wanted: Tensor) -> Tensor:
         return F.cross_entropy(head(states).float(), wanted, reduction="none")
 
-    states, wanted = hidden.flatten(0, 1), targets.flatten()
-    if len(wanted) <= TOKENS_PER_CHUNK:
-        return loss(states, wanted).view_as(targets)
-    chunks = zip(states.split(TOKENS_PER_CHUNK), wanted.split(TOKENS_PER_CHUNK), strict=True)
-    losses = [checkpoint(loss, *chunk, use_reentrant=False) for chunk in chunks]
-    return torch.cat(losses).view_as(targets)
+    return _in_chunks(loss, hidden.flatten(0, 1), targets.flatten()).view_as(targets)
+
+
+def loss_and_drift(head: nn.Module, hidden: Tensor, targets: Tensor, reference: Tensor) -> Tensor:
+    """(N, 2): each token's loss, and KL(reference ‖ model) there. Both states are (N, width)."""
+
+    def both(states: Tensor, wanted: Tensor, others: Tensor) -> Tensor:
+        ours, theirs = (head(x).float().log_softmax(-1) for x in (states, others))
+        drift = F.kl_div(ours, theirs, reduction="none", log_target=True).sum(-1)
+        return torch.stack([F.nll_loss(ours, wanted, reduction="none"), drift], dim=1)
+
+    return _in_chunks(both, hidden, targets, reference)
+
+
+def _in_chunks(by_token: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    if len(inputs[0]) <= TOKENS_PER_CHUNK:
+        return by_token(*inputs)
+    chunks = zip(*(x.split(TOKENS_PER_CHUNK) for x in inputs), strict=True)
+    return torch.cat([checkpoint(by_token, *chunk, use_reentrant=False) for chunk in chunks])
 
 
 def relative_error(output: Tensor, target: Tensor) -> Tensor:

@@ -4,36 +4,49 @@ Each tile of queries meets its near keys and its far keys in a few blocks, which
 log-sum-exp (LSE). A block's bias is built when it is needed, in backward too, and never kept.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tam.attention.calibration import far_share
-from tam.attention.gear import Block, KeySet, far_keys, near_keys
+from tam.attention.gear import Block, KeySet, key_sets
 from tam.backends import fused
 from tam.backends.merge import NO_KEYS
 from tam.backends.problem import Problem
 
+Part = tuple[Tensor, Tensor]  # the output and the LSE over some keys
+
 TILE = {"cpu": 256, "cuda": 1024}  # queries, at depth 1
+TILES_PER_STRIP = 4  # the kernel is fastest on many queries and no bias
 
 
 @torch.compiler.disable
 def attend(problem: Problem) -> Tensor:
     groups = _reading_far(problem)
-    near, far = near_keys(problem), far_keys(problem, groups)
+    near, far = key_sets(problem, groups)
     size = max(32, TILE[problem.q.device.type] // problem.depth)
-    tiles = []
-    for start in range(0, problem.n_queries, size):
-        rows = slice(start, start + size)
-        near_out, near_lse = _over(near, rows)
+    strips = []
+    for rows in _tiles(slice(0, problem.n_queries), TILES_PER_STRIP * size):
+        near_out, near_lse = _over(near, rows, size)
         far_out, far_lse = torch.zeros_like(near_out), torch.full_like(near_lse, NO_KEYS)
-        far_out[:, groups], far_lse[:, groups] = _over(far, rows)
+        far_out[:, groups], far_lse[:, groups] = _over(far, rows, size)
         share = far_share(near_lse, far_lse, problem.correction)
-        tiles.append(torch.lerp(near_out, far_out, share[..., None]).to(problem.q.dtype))
-    return torch.cat(tiles, dim=-2)
+        strips.append(torch.lerp(near_out, far_out, share[..., None]).to(problem.q.dtype))
+    return torch.cat(strips, dim=-2)
+
+
+def _tiles(rows: slice, size: int) -> list[slice]:
+    """At most `size` queries each, and about equally many."""
+    length = rows.stop - rows.start
+    count = -(-length // size)
+    return [
+        slice(*ends)
+        for ends in pairwise(rows.start + n * length // count for n in range(count + 1))
+    ]
 
 
 def _reading_far(problem: Problem) -> Tensor | slice:
@@ -44,20 +57,41 @@ def _reading_far(problem: Problem) -> Tensor | slice:
     return reach.nonzero()[:, 0]
 
 
-def _over(sets: list[KeySet], rows: slice) -> tuple[Tensor, Tensor]:
-    """The output and LSE of these queries over these keys."""
-    problem, q = sets[0].problem, sets[0].q[..., rows, :]
-    parts = [_block(problem, block) for keys in sets if q.numel() for block in keys.blocks(rows)]
-    if not parts:
-        out = (q * 0).to(problem.score_dtype)
-        return out, out.new_full(q.shape[:-1], NO_KEYS)
-    outputs, lses = (torch.stack(x) for x in zip(*parts, strict=True))
-    return (outputs * lses.softmax(0)[..., None]).sum(0), lses.logsumexp(0)
+def _over(sets: list[KeySet], rows: slice, size: int) -> Part:
+    """Of a strip of queries over these keys: in one piece where it can be, else tile by tile."""
+    problem, q = sets[0].problem, sets[0].q
+
+    def parts(chosen: Sequence[KeySet], tile: slice, biased: bool) -> list[Part]:
+        blocks = (block for keys in chosen if q.numel() for block in keys.blocks(tile))
+        return [_block(problem, block, biased) for block in blocks]
+
+    plain, others = zip(*(keys.split(rows) for keys in sets), strict=True)
+    outputs, lses = zip(
+        *(
+            _merged(parts(others, t, True) or [_blind(problem, q[..., t, :])])
+            for t in _tiles(rows, size)
+        ),
+        strict=True,
+    )
+    return _merged([(torch.cat(outputs, -2), torch.cat(lses, -1)), *parts(plain, rows, False)])
 
 
-def _block(problem: Problem, block: Block) -> tuple[Tensor, Tensor]:
+def _blind(problem: Problem, q: Tensor) -> Part:
+    out = (q * 0).to(problem.score_dtype)
+    return out, out.new_full(q.shape[:-1], NO_KEYS)
+
+
+def _merged(parts: list[Part]) -> Part:
+    out, lse = parts[0][0].to(parts[0][1].dtype), parts[0][1]
+    for other, other_lse in parts[1:]:
+        out = torch.lerp(out, other.to(out.dtype), torch.sigmoid(other_lse - lse)[..., None])
+        lse = torch.logaddexp(lse, other_lse)
+    return out, lse
+
+
+def _block(problem: Problem, block: Block, biased: bool) -> Part:
     k, v = block.keys.k.flatten(2, 4), block.keys.v.flatten(2, 4)  # (B, G, D·K, W)
-    bias = partial(_for_all_platters, problem, block.bias)
+    bias = partial(_for_all_platters, problem, block.bias) if biased else lambda: None
     out, lse = _WithLSE.apply(block.q.flatten(2, 3), k, v, bias, problem.scale)
     return out.unflatten(2, block.q.shape[2:4]), lse.unflatten(2, block.q.shape[2:4])
 
@@ -76,11 +110,20 @@ class _WithLSE(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, build_bias: Callable[[], Tensor], scale: float
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        build_bias: Callable[[], Tensor | None],
+        scale: float,
     ) -> tuple[Tensor, Tensor]:
         bias = build_bias()
         out, lse = fused.forward(q, k, v, bias, scale)
-        blind = bias[:, None, :1].amax(-1).isneginf()
+        blind = (
+            lse.new_zeros((), dtype=torch.bool)
+            if bias is None
+            else bias[:, None, :1].amax(-1).isneginf()
+        )
         out = out.masked_fill(blind[..., None], 0)
         ctx.save_for_backward(q, k, v, out, lse.masked_fill(blind, torch.inf))
         ctx.build_bias, ctx.scale = build_bias, scale

@@ -32,6 +32,8 @@ class BeforeAndAfter(Callback):
         self._measure("after", trainer, pl_module)
 
     def _measure(self, stage: str, trainer: Any, module: Any) -> None:
+        if not trainer.limit_val_batches:
+            return
         if module.validation.latest[0] != trainer.global_step:
             with evaluating(module), trainer.precision_plugin.forward_context():
                 for batch in trainer.datamodule.val_dataloader():
@@ -41,6 +43,8 @@ class BeforeAndAfter(Callback):
         self.scores[stage] = module.validation.latest[1]
 
     def summary(self, module: Any) -> list[str]:
+        if not self.scores:
+            return ["Nothing was validated, since trainer.limit_val_batches is 0."]
         title = f"Held out, at {module.length:,} tokens"
         lines = [f"{title:<40}" + "".join(f"{stage:>10}" for stage in self.scores)]
         for name, label in LABELS.items():

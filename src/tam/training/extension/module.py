@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
@@ -20,6 +21,7 @@ from tam.hosts.architectures import attention_of, sliding_layers
 from tam.hosts.context import declare_length, trained_length
 from tam.hosts.extend import plan_extension
 from tam.hosts.fingerprint import stored_fingerprint
+from tam.hosts.loading import Source
 from tam.hosts.replace import convert, tori
 from tam.training.base import FROZEN_DTYPES
 from tam.training.data import Batch
@@ -34,7 +36,7 @@ from tam.training.sharding import FSDP2Strategy
 
 # Questions in each 8,192 tokens of text. A step spends most on those that small hosts can learn.
 QUESTIONS: dict[Split, dict[Probe, int]] = {
-    "train": {"phrase": 28, "multikey": 48, "multivalue": 12, "multihop": 6},
+    "train": {"phrase": 24, "multikey": 48, "multivalue": 24, "multihop": 6},
     "validation": dict.fromkeys(get_args(Probe), 16),
 }
 RATES = {"log_sharpness": 1.0, "offset": 5.0, "lens": 1.0}  # as multiples of lr
@@ -57,10 +59,12 @@ class ContextExtension(HostedModule):
         select_lr: The learning rate of each head's reach in them.
         select_penalty: The weight of the L1 penalty on the mean reach.
         text_weight: The weight of the text's loss, where that of the answers is 1.
+        drift_weight: The weight of the divergence from the uncalibrated model on that text.
         passage: Tokens of text in a step. `length` trains on whole sequences, which needs a GPU.
         questions: Questions in a step.
         optimizer: Adam and the shape of the schedule.
         revision: The host's branch, tag or commit on the hub.
+        start_from: A calibration of this host to go on from, such as one whose heads all read far.
     """
 
     def __init__(
@@ -68,16 +72,18 @@ class ContextExtension(HostedModule):
         host: str,
         length: int,
         far_share: float = 1.0,
-        steps: int = 48,
+        steps: int = 60,
         lr: float = 0.02,
-        select_steps: int = 32,
+        select_steps: int = 24,
         select_lr: float = 0.06,
         select_penalty: float = 2.0,
-        text_weight: float = 4.0,
-        passage: int = 128,
-        questions: int = 8,
+        text_weight: float = 1.0,
+        drift_weight: float = 8.0,
+        passage: int = 96,
+        questions: int = 9,
         optimizer: Optimizer = Optimizer(beta1=0.8),  # noqa: B008
         revision: str | None = None,
+        start_from: str | None = None,
     ) -> None:
         for name, count in (
             ("steps", steps),
@@ -87,7 +93,8 @@ class ContextExtension(HostedModule):
             check_whole(f"model.{name}", count)
         check_whole("model.passage", passage, 2)
         weights = {"lr": lr, "select_lr": select_lr, "select_penalty": select_penalty}
-        for name, value in {**weights, "text_weight": text_weight}.items():
+        weights |= {"text_weight": text_weight, "drift_weight": drift_weight}
+        for name, value in weights.items():
             check_nonnegative(f"model.{name}", value)
         if not 0 < far_share <= 1:
             raise TamError(f"model.far_share must be above 0 and at most 1, not {far_share}.")
@@ -103,13 +110,22 @@ class ContextExtension(HostedModule):
         self.trained_length = trained_length(self.source.config) or 0
         declare_length(self.source.config, length, planned, self.tokenizer)
 
-        self.length, self.far_share, self.text_weight = length, far_share, text_weight
+        self.start_from = None if start_from is None else self._saved_calibration(start_from)
+
+        self.length, self.far_share = length, far_share
+        self.text_weight, self.drift_weight = text_weight, drift_weight
         self.passage, self.questions = passage, questions
         self.select_lr, self.select_penalty = select_lr, select_penalty
         self.validation = Validation(self.trained_length, questions)
         self.reading: Reading | None = None
         # Which text that is, and the calibration that it was read with, for an exact resume.
         self.read_as: dict[str, Any] = {"text": None}
+
+    def _saved_calibration(self, path: str) -> dict[str, Tensor]:
+        saved = Source.open(path, host=self.source.name if Path(path).is_file() else None)
+        if not saved.calibrated_layers:
+            raise TamError(f"model.start_from {path} is not a checkpoint of ContextExtension.")
+        return {name: x for name, x in saved.trained.items() if not name.endswith(".reach")}
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -128,6 +144,8 @@ class ContextExtension(HostedModule):
             i: copy.deepcopy(attention_of(model, i), dict(shared)) for i in self.conversions
         }
         self.model = convert(model, self.conversions)
+        self.uncalibrated = self._present_weights()
+        self.model.load_state_dict(self.start_from or {}, strict=False)
 
     @property
     def calibrations(self) -> list[Calibration]:
@@ -157,15 +175,18 @@ class ContextExtension(HostedModule):
         self.model.eval()  # the frozen keys were computed without dropout
         reading = self._reading_of(batch)
         start, stop, questions = self._draw(reading)
-        losses = reading.passage(start, stop, questions)
-        text = losses.text.sum() / max(1, len(losses.text))  # a passage can be all facts
-        answers = losses.answers.mean()
+        with torch.no_grad(), self._weights(self.uncalibrated):
+            reference = reading.states(start, stop)
+        hidden, answered = reading.passage(start, stop, questions)
+        text, drift = reading.loss_and_drift(hidden, reference, start)
+        answers = answered.losses.mean()
         reach = torch.cat([calibration.reach for calibration in self.calibrations]).mean()
         penalty = self.select_penalty * (self.phase.name == "select") * reach
         self._tokens = stop - start + sum(len(q.prompt) + len(q.answer) for q in questions)
-        parts = {"answer_loss": answers, "text_loss": text, "reach": reach}
+        parts = {"answer_loss": answers, "text_loss": text, "drift": drift, "reach": reach}
         logged = {f"train/{name}": value.detach() for name, value in parts.items()}
-        return {"loss": self.text_weight * text + answers + penalty, **logged}
+        loss = answers + self.text_weight * text + self.drift_weight * drift + penalty
+        return {"loss": loss, **logged}
 
     def tokens_trained_on(self, batch: Batch) -> int:
         return self._tokens
@@ -194,8 +215,7 @@ class ContextExtension(HostedModule):
         place = batch["cursor"][:3]
         text = [*place, self.phase.name]
         if text != self.read_as["text"]:
-            weights = {name: p.detach().clone() for name, p in self.trained_parameters().items()}
-            self.reading, self.read_as = None, {"text": text, "weights": weights}
+            self.reading, self.read_as = None, {"text": text, "weights": self._present_weights()}
         if self.reading is None:
             reading = self._planted(batch["tokens"][0], "train", self.rng_seed, *place)
             lenses = next(g for g in self.trainer.optimizers[0].param_groups if g["name"] == "lens")
@@ -208,6 +228,9 @@ class ContextExtension(HostedModule):
                 lenses["whiteners"] = whiteners(self.model, queries, reading.frozen)
             self.reading = reading
         return self.reading
+
+    def _present_weights(self) -> dict[str, Tensor]:
+        return {name: p.detach().clone() for name, p in self.trained_parameters().items()}
 
     @contextmanager
     def _weights(self, weights: Mapping[str, Tensor]) -> Iterator[None]:

@@ -10,14 +10,13 @@ from transformers import PreTrainedModel
 
 from tam.data.facts import Planted, Question
 from tam.hosts.frozen import FrozenText
-from tam.training.losses import chunked_cross_entropy
+from tam.training.losses import chunked_cross_entropy, loss_and_drift
 
 PIECE = 1024
 
 
-class Losses(NamedTuple):
-    text: Tensor  # of each token of filler
-    answers: Tensor  # of each token of an answer
+class Answers(NamedTuple):
+    losses: Tensor  # of each token of an answer
     owners: Tensor  # for each of those, the number of its question
     likeliest: Tensor  # and whether the model would have chosen it
 
@@ -37,12 +36,29 @@ class Reading:
 
     def filler_losses(self, hidden: Tensor, start: int, stop: int) -> Tensor:
         """Of the filler between `start` and `stop`, from hidden states that begin at `start`."""
-        scored = self.is_filler[start + 1 : stop].nonzero()[:, 0]
-        head, targets = self.model.get_output_embeddings(), self.tokens[start + 1 + scored]
+        scored, targets = self._filler(start, stop)
+        head = self.model.get_output_embeddings()
         return chunked_cross_entropy(head, hidden[None, scored], targets[None])[0]
 
-    def passage(self, start: int, stop: int, questions: Sequence[Question]) -> Losses:
-        """The text from `start` to `stop`, and after it each question with its answer."""
+    def loss_and_drift(self, hidden: Tensor, reference: Tensor, start: int) -> Tensor:
+        """A passage's mean loss, and its mean divergence from a reference, on the filler."""
+        scored, targets = self._filler(start, start + len(hidden))
+        head = self.model.get_output_embeddings()
+        both = loss_and_drift(head, hidden[scored], targets, reference[scored])
+        return both.sum(0) / max(1, len(both))  # a passage can be all facts
+
+    def _filler(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        """The places from `start` on that filler follows, and its tokens."""
+        scored = self.is_filler[start + 1 : stop].nonzero()[:, 0]
+        return scored, self.tokens[start + 1 + scored]
+
+    def states(self, start: int, stop: int) -> Tensor:
+        return self._hidden(self.tokens[start:stop], start)
+
+    def passage(
+        self, start: int, stop: int, questions: Sequence[Question]
+    ) -> tuple[Tensor, Answers]:
+        """The hidden states from `start` to `stop`, and the answers to questions that follow."""
         asked: list[int] = []
         places: list[int] = []
         owners: list[int] = []
@@ -53,8 +69,7 @@ class Reading:
         tokens = torch.cat([self.tokens[start:stop], self.tokens.new_tensor(asked)])
         hidden, answers = self._hidden(tokens, start), self.tokens.new_tensor(places) + stop - start
         logits = self.model.get_output_embeddings()(hidden[answers - 1]).float()
-        return Losses(
-            self.filler_losses(hidden, start, stop),
+        return hidden[: stop - start], Answers(
             F.cross_entropy(logits, tokens[answers], reduction="none"),
             self.tokens.new_tensor(owners),
             logits.argmax(-1) == tokens[answers],

@@ -32,9 +32,9 @@ class Validation(nn.Module):
         losses, exact, groups = [], [], -(-len(reading.questions) // self.at_once)
         for first in range(groups):  # each group has some of every kind
             questions = reading.questions[first::groups]
-            answers = reading.passage(end - 1, end, questions)
+            _, answers = reading.passage(end - 1, end, questions)
             for own in answers.owners == torch.arange(len(questions)).to(answers.owners)[:, None]:
-                losses.append(answers.answers[own].mean())
+                losses.append(answers.losses[own].mean())
                 exact.append(answers.likeliest[own].all().float())
         values |= {"answer_loss": torch.stack(losses), "exact": torch.stack(exact)}
         for name, mean in self.means.items():
