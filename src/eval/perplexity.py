@@ -110,7 +110,7 @@ class Perplexity(Evaluator):
             found = long_documents(
                 self.rows, lambda row: np.stack(_encode(tokenizer, row), 1), length, self.limit
             )
-            ids, byte_ends = np.concatenate([tokens[:length] for tokens in found.values()]).T
+            ids, byte_ends = np.concatenate([tokens[:length] for tokens in found]).T
             return ids.astype(int), byte_ends
         text = self.text
         if self.limit is not None:  # do not tokenize what no window reaches

@@ -74,10 +74,15 @@ class TorusConfig:
                 f"calibrated needs depth 1 and lambda_distance 0, not {self.depth} and "
                 f"{self.lambda_distance}."
             )
-        if self.backend == "flash2" and (self.gear > 1 or self.anchors or self.calibrated):
+        if self.backend == "flash2" and self.counts_from_start:
             raise TamError(
                 "backend 'flash2' does not take gear, anchors or calibrated. Use backend 'sdpa'."
             )
+
+    @property
+    def counts_from_start(self) -> bool:
+        """True if a key's treatment depends on where it is, and not on its offset alone."""
+        return self.gear > 1 or self.anchors > 0 or self.calibrated
 
     @property
     def is_line(self) -> bool:

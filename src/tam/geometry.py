@@ -48,7 +48,7 @@ class Ring(NamedTuple):
             raise TamError(f"collar {collar} must be smaller than period {period}.")
         if collar and not causal:
             raise TamError(f"Bidirectional attention needs collar 0, not {collar}.")
-        if (config.gear > 1 or config.anchors or config.calibrated) and not causal:
+        if config.counts_from_start and not causal:
             raise TamError("gear, anchors and calibrated are for causal attention.")
         window = -1 if config.window_size is None else config.window_size
         return Ring(period, collar, window, config.wrap, causal, config.gear, config.anchors)

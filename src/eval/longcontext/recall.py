@@ -136,7 +136,7 @@ class Recall(Evaluator):
         count = min(self.documents, self.limit or self.documents)
         if self.by_document:
             plain = partial(encode, tokenizer, special=False)
-            return list(long_documents(self.corpus.rows, plain, longest, count).values())
+            return long_documents(self.corpus.rows, plain, longest, count)
         text = encode(tokenizer, self.filler, special=False)
         if len(text) < longest + count:
             raise TamError(

@@ -60,8 +60,7 @@ def plan(
         )
     heads = heads_of(host)
     platter_width(config, heads.kv, heads.width)
-    counts_from_start = config.gear > 1 or config.anchors or config.calibrated
-    if counts_from_start and (sliding := sorted(sliding_layers(host) & set(indices))):
+    if config.counts_from_start and (sliding := sorted(sliding_layers(host) & set(indices))):
         raise TamError(
             f"layers {sliding} have a sliding window of their own, which drops the first tokens. "
             "They cannot take gear, anchors or calibrated."

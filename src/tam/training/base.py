@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -14,6 +15,7 @@ from tam.config import parse
 from tam.errors import TamError
 from tam.hosts import checkpoint
 from tam.metrics import WeightedMean
+from tam.modes import evaluating
 from tam.training.checkpoints import CheckpointFiles
 from tam.training.data import Batch
 from tam.training.losses import language_model_loss
@@ -91,6 +93,12 @@ class ScheduledModule(LightningModule):
         if self.global_step == self.phase.start:  # the moments of another loss would mislead
             optimizer.state.clear()
         self.set_rates(optimizer)
+
+    def read_held_out(self) -> None:
+        """Run `validation_step` on all held-out batches, outside Lightning's own loop."""
+        with evaluating(self), self.trainer.precision_plugin.forward_context():
+            for batch in self.trainer.datamodule.val_dataloader():  # type: ignore[attr-defined]
+                self.validation_step(move_data_to_device(batch, self.device))
 
     def tokens_trained_on(self, batch: Batch) -> int:
         return batch["tokens"][:, 1:].numel()

@@ -21,7 +21,6 @@ from tam.errors import TamError, check_whole, first_line
 from tam.hosts.checkpoint import read_checkpoint
 from tam.training.arguments import for_parser
 from tam.training.checkpoints import LAST, LastCheckpoint
-from tam.training.extension.module import ContextExtension
 from tam.training.monitor import ProgressBar, tensorboards
 from tam.training.sharding import FSDP2Strategy
 from tam.training.summary import closing_lines
@@ -92,10 +91,10 @@ class TrainCLI(LightningCLI):
         callbacks = list(given) if isinstance(given, list) else [given]
         if trainer.enable_checkpointing is not False:
             callbacks.append(config.checkpoint)
-        slow = isinstance(self.model, ContextExtension)  # a log should show each of its few steps
         has_bar = any(isinstance(callback, AnyProgressBar) for callback in callbacks)
         if trainer.enable_progress_bar is not False and not has_bar:
-            callbacks.append(ProgressBar(refresh_rate=1 if sys.stdout.isatty() or slow else 50))
+            in_a_log = 5 * (trainer.log_every_n_steps or 10)
+            callbacks.append(ProgressBar(refresh_rate=1 if sys.stdout.isatty() else in_a_log))
         if trainer.logger in (None, True):
             kwargs["logger"] = TensorBoardLogger(
                 trainer.default_root_dir, "tensorboard", default_hp_metric=False

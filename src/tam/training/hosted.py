@@ -4,13 +4,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from tam.errors import TamError
 from tam.hosts import checkpoint
 from tam.hosts.architectures import architecture_of, blocks_of
+from tam.hosts.fingerprint import stored_fingerprint
 from tam.hosts.loading import Source
 from tam.hosts.replace import Conversions, to_primitives
 from tam.modes import swapped
-from tam.training.base import ScheduledModule
+from tam.training.base import FROZEN_DTYPES, ScheduledModule
 
 
 class HostedModule(ScheduledModule):
@@ -24,6 +27,10 @@ class HostedModule(ScheduledModule):
         if self.source.conversions or self.source.trained:
             raise TamError(f"model.host {host} is already converted. Resume it with --ckpt_path.")
         self.tokenizer = self.source.tokenizer
+
+    def load_frozen_host(self) -> PreTrainedModel:
+        self.fingerprint = stored_fingerprint(self.source.name, self.source.revision)
+        return self.source.load(dtype=FROZEN_DTYPES[self.trainer.precision]).requires_grad_(False)
 
     @contextmanager
     def untouched(self) -> Iterator[None]:

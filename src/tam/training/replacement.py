@@ -14,7 +14,6 @@ from tam.config import TorusConfig
 from tam.errors import TamError, check_choice, check_nonnegative, check_whole
 from tam.hosts.architectures import architecture_of, attention_of, blocks_of
 from tam.hosts.context import check_positions
-from tam.hosts.fingerprint import stored_fingerprint
 from tam.hosts.loading import trainable_parameters
 from tam.hosts.replace import Conversions, convert, layer_indices, plan
 from tam.modes import swapped
@@ -111,8 +110,7 @@ class LayerReplacement(HostedModule, LanguageModelModule):
     def configure_model(self) -> None:
         if hasattr(self, "model"):
             return
-        self.fingerprint = stored_fingerprint(self.source.name, self.source.revision)
-        model = self.source.load(dtype=FROZEN_DTYPES[self.trainer.precision]).requires_grad_(False)
+        model = self.load_frozen_host()
         self.originals = nn.ModuleDict(
             {str(i): copy.deepcopy(attention_of(model, i)) for i in self.conversions}
         )

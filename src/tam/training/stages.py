@@ -4,9 +4,7 @@ import hashlib
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.utilities import move_data_to_device
 
-from tam.modes import evaluating
 from tam.training.monitor import log_scalars
 
 LABELS = {
@@ -43,9 +41,7 @@ class Stages(Callback):
                 self._measure(phase.name, trainer, pl_module)
 
     def _measure(self, stage: str, trainer: Trainer, module: Any) -> None:
-        with evaluating(module), trainer.precision_plugin.forward_context():
-            for batch in trainer.datamodule.val_dataloader():  # type: ignore[attr-defined]
-                module.validation_step(move_data_to_device(batch, module.device))
+        module.read_held_out()
         loss = module.pop_held_out_loss()
         self.perplexities[stage] = perplexity = float(loss.exp())
         scalars = {f"stages/{stage}_perplexity": perplexity}
@@ -53,12 +49,9 @@ class Stages(Callback):
             scalars |= {"val/loss": float(loss), "val/perplexity": perplexity}
         log_scalars(trainer, scalars)
 
-    def summary(self, module: Any) -> list[str]:
+    def summary(self) -> list[str]:
         """One line for each stage that the run has reached."""
-        lines = [f"  {LABELS[s]:<20}{value:10.2f}" for s, value in self.perplexities.items()]
-        if module.global_step < module.phases[-1].stop:
-            lines.append(f"  (stopped at step {module.global_step} of {module.phases[-1].stop})")
-        return lines
+        return [f"  {LABELS[s]:<20}{value:10.2f}" for s, value in self.perplexities.items()]
 
     def state_dict(self) -> dict[str, Any]:
         return {"perplexities": self.perplexities, "held_out": self.held_out}

@@ -15,16 +15,16 @@ from tam.training.stages import Stages
 CONTROL = (
     "--model.torus.depth 1 --model.torus.lambda_distance 0 --model.torus.wrap false "
     "--model.torus.window_size null --model.torus.fusion_rank null --model.per_layer null "
-    "--model.torus.gear 1 --model.torus.calibrated false --model.transfer_steps 0"
+    "--model.torus.gear 1 --model.torus.anchors 0 --model.torus.calibrated false "
+    "--model.transfer_steps 0"
 )
 
 
 def closing_lines(trainer: Any) -> list[str]:
-    folder, lines = Path(trainer.default_root_dir), []
+    folder, module, lines = Path(trainer.default_root_dir), trainer.lightning_module, []
     stages = next((c for c in trainer.callbacks if isinstance(c, Stages)), None)
     if stages is not None:
-        lines += ["", "Held-out perplexity", *stages.summary(trainer.lightning_module)]
-        module = trainer.lightning_module
+        lines += ["", "Held-out perplexity", *stages.summary(), *_stopped_early(module)]
         if {"untouched", "lm"} <= stages.perplexities.keys() and not module.is_control:
             lines += [
                 "Training on this text also helps ordinary attention. Before crediting the torus,",
@@ -33,7 +33,7 @@ def closing_lines(trainer: Any) -> list[str]:
             ]
     extension = next((c for c in trainer.callbacks if isinstance(c, BeforeAndAfter)), None)
     if extension is not None:
-        lines += ["", *extension.summary(trainer.lightning_module)]
+        lines += ["", *extension.summary(module), *_stopped_early(module)]
     lines += [
         "",
         "Open TensorBoard:",
@@ -44,10 +44,15 @@ def closing_lines(trainer: Any) -> list[str]:
             saved, (task, *flags) = LAST, _evaluation(trainer.datamodule)
         else:
             saved, task, flags = SMALL, "recall", ["--probes", "facts", "--documents", "1"]
-            flags += ["--lengths", str(trainer.lightning_module.length)]
+            flags += ["--lengths", str(module.length)]
         command = shlex.join([task, "--model", str(folder / saved), *flags])
         lines += ["Evaluate the checkpoint:", f"  {_evaluate_command()} {command}"]
     return lines
+
+
+def _stopped_early(module: Any) -> list[str]:
+    step, last = module.global_step, module.phases[-1].stop
+    return [f"  (stopped at step {step} of {last})"] if step < last else []
 
 
 def control_flags(trainer: Any) -> str:

@@ -36,7 +36,7 @@ def test_only_the_calibration_is_trained_and_the_share_of_heads_is_kept(run, hos
 
 
 def test_tensorboard_has_both_losses_the_validations_and_the_map(run):
-    for tag in ("train/text_loss", "train/answer_loss"):
+    for tag in ("train/text_loss", "train/answer_loss", "train/drift"):
         assert list(runs.scalars(run[0], tag)) == list(range(1, 8))
     assert list(runs.scalars(run[0], "val/perplexity_past")) == [0, 7]
     assert runs.events(run[0]).Tags()["images"] == ["calibration"]
@@ -110,15 +110,42 @@ def test_calibration_lowers_the_held_out_loss(tmp_path, hosts, text, flags, monk
     splits, plant = [], module.plant
     monkeypatch.setattr(module, "plant", lambda *args: splits.append(args[4]) or plant(*args))
     config = runs.extension_config(tmp_path, hosts("llama"), text)
+    flags += " --model.drift_weight 0"  # a random host has no predictions worth keeping
     runs.fit(config, "--model.far_share", 1, "--model.steps", 6, "--model.lr", 0.1, *flags.split())
     before, after = runs.scalars(tmp_path, "val/perplexity_past").values()
     assert after < 0.95 * before
     assert splits == ["validation", "train", "train", "train", "validation"]
 
 
+def test_drift_starts_at_zero_and_its_weight_holds_it_down(tmp_path, hosts, text):
+    drifts = []
+    for weight in (0, 100):
+        config = runs.extension_config(tmp_path / str(weight), hosts("phi"), text)
+        flags = ["--model.far_share", 1, "--model.steps", 8, "--trainer.limit_val_batches", 0]
+        runs.fit(config, *flags, "--model.drift_weight", weight)
+        drifts.append(runs.scalars(tmp_path / str(weight), "train/drift"))
+    free, held = drifts
+    assert free[1] == pytest.approx(0, abs=1e-6)
+    assert held[8] < 0.5 * free[8]
+
+
+def test_a_run_starts_from_a_saved_calibration_and_chooses_its_own_heads(
+    run, tmp_path, hosts, text
+):
+    config = runs.extension_config(tmp_path, hosts("phi"), text, limit_val_batches=0)
+    flags = ["--model.start_from", run[0] / "last.ckpt", "--model.far_share", 0.5, "--model.lr", 0]
+    runs.fit(config, *flags)
+    ours, saved = runs.weights(tmp_path), runs.weights(run[0])
+    assert torch.equal(by_name(ours, "lens"), by_name(saved, "lens"))
+    assert by_name(ours, "reach").sum() == 4
+    assert runs.scalars(tmp_path, "train/drift")[1] > 1e-4  # from the gear, not from that start
+    assert "val/exact" not in runs.events(tmp_path).Tags()["scalars"]
+
+
 @pytest.mark.parametrize("path", sorted(runs.ROOT.glob("configs/extend_*")), ids=lambda p: p.stem)
 def test_shipped_configs_run_on_a_tiny_host(tmp_path, hosts, text, path):
     small = ["--model.host", hosts("phi"), "--model.length", 900, "--data.source", text]
+    small += ["--data.validation_source", "null"]
     flags = ["--trainer.max_steps", 2, "--trainer.accelerator", "cpu"]
     runs.fit(path, *small, *flags, "--trainer.default_root_dir", tmp_path)
     assert by_name(runs.weights(tmp_path), "lens").any()
@@ -144,6 +171,7 @@ def test_whitened_adam_is_adam_on_the_inner_factor():
         ("--model.length 9000", "lower --model.length"),
         ("--model.far_share 0", "model.far_share must be"),
         ("--model.far_share 0.5 --ckpt_path {run}/last.ckpt", "its far_share is 0.25, not 0.5"),
+        ("--model.start_from {run}/absent.ckpt", "absent.ckpt does not exist"),
         ("--ckpt_path {run}/calibration.ckpt", "Resume from the run's last.ckpt"),
     ],
 )

@@ -5,12 +5,10 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer, __version__
-from lightning.pytorch.utilities import move_data_to_device
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from tam.hosts import checkpoint
-from tam.modes import evaluating
 from tam.training.extension.validation import LABELS
 from tam.training.monitor import log_scalars, tensorboards
 
@@ -35,9 +33,7 @@ class BeforeAndAfter(Callback):
         if not trainer.limit_val_batches:
             return
         if module.validation.latest[0] != trainer.global_step:
-            with evaluating(module), trainer.precision_plugin.forward_context():
-                for batch in trainer.datamodule.val_dataloader():
-                    module.validation_step(move_data_to_device(batch, module.device))
+            module.read_held_out()
             scores = module.validation.pop(trainer.global_step)
             log_scalars(trainer, {f"val/{name}": score for name, score in scores.items()})
         self.scores[stage] = module.validation.latest[1]
@@ -51,8 +47,6 @@ class BeforeAndAfter(Callback):
             lines.append(
                 f"  {label:<38}" + "".join(f"{s[name]:10.3f}" for s in self.scores.values())
             )
-        if module.global_step < module.phases[-1].stop:
-            lines.append(f"  (stopped at step {module.global_step} of {module.phases[-1].stop})")
         return lines
 
     def state_dict(self) -> dict[str, Any]:

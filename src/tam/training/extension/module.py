@@ -20,10 +20,8 @@ from tam.errors import TamError, check_nonnegative, check_whole
 from tam.hosts.architectures import attention_of, sliding_layers
 from tam.hosts.context import declare_length, trained_length
 from tam.hosts.extend import plan_extension
-from tam.hosts.fingerprint import stored_fingerprint
 from tam.hosts.loading import Source
 from tam.hosts.replace import convert, tori
-from tam.training.base import FROZEN_DTYPES
 from tam.training.data import Batch
 from tam.training.extension.callbacks import BeforeAndAfter, CalibrationMaps, SmallCheckpoint
 from tam.training.extension.data import LongTextData
@@ -137,8 +135,7 @@ class ContextExtension(HostedModule):
     def configure_model(self) -> None:
         if hasattr(self, "model"):
             return
-        self.fingerprint = stored_fingerprint(self.source.name, self.source.revision)
-        model = self.source.load(dtype=FROZEN_DTYPES[self.trainer.precision]).requires_grad_(False)
+        model = self.load_frozen_host()
         shared = {id(x): x for x in (*model.parameters(), model.config)}
         self.originals = {
             i: copy.deepcopy(attention_of(model, i), dict(shared)) for i in self.conversions
@@ -204,7 +201,8 @@ class ContextExtension(HostedModule):
         return max(0, stop - self.passage), stop, [far[index] for index in chosen]
 
     def _planted(self, tokens: Tensor, split: Split, *seed: int) -> Reading:
-        opening = self.tokenizer("", verbose=False)["input_ids"][:1]
+        added = self.tokenizer("", verbose=False)["input_ids"]
+        opening = [token for token in added[:1] if token == self.tokenizer.bos_token_id]
         counts = {p: max(1, n * self.length // 8192) for p, n in QUESTIONS[split].items()}
         filler = [*opening, *tokens.tolist()]
         seed = (zlib.crc32(np.array(filler).tobytes()), *seed)
