@@ -13,7 +13,6 @@ model:
       0: {depth: 4}
       1: {depth: 4}
     transfer_steps: 1000
-    transfer_lr: 5e-4
     lm_steps: 1000
     lm_lr: 3e-5
     gradient_checkpointing: true

@@ -8,6 +8,7 @@ from pathlib import Path
 from eval.models import ModelOptions
 from eval.tasks.longcontext import baselines
 from tam.errors import TamError
+from tam.hosts.architectures import is_supported
 
 
 @dataclass(kw_only=True)
@@ -29,7 +30,7 @@ class Export:
                     f"--{name} is not part of an export. Apply it when you load the folder."
                 )
         source = options.open(name := options.single())
-        if not source.conversions:
+        if not source.conversions and not (source.trained and is_supported(source.config)):
             raise TamError(
                 f"{name} has no converted layer to export. Give a checkpoint, --extend or --layers."
             )
@@ -45,5 +46,7 @@ class Export:
             unfinished.replace(out)
         finally:
             shutil.rmtree(unfinished, ignore_errors=True)
+        if not source.conversions:
+            return print(f"Saved {out}. It has no converted layer, and loads as its host does.")
         print(f"Saved {out}. Wherever toroidal-attention is installed, load it with")
         print(f"  AutoModelForCausalLM.from_pretrained({str(out)!r}, trust_remote_code=True)")

@@ -18,6 +18,7 @@ from tam.hosts import precision
 from tam.hosts.loading import Source
 from tam.hosts.precision import DType, Quantize
 from tam.hosts.replace import Conversions
+from tam.hosts.scratch import ToroidalLMConfig
 
 
 @dataclass(kw_only=True)
@@ -115,7 +116,7 @@ class ModelOptions:
         model = source.load(self.device, self.dtype, self.quantize)
         more: dict[str, Any] = {"quantize": self.quantize}
         more |= self.given("extend", *baselines.FLAGS)
-        if source.trained_layers or source.calibrated_layers:
+        if source.trained and not isinstance(source.config, ToroidalLMConfig):
             more["host"] = source.name
         tuned = bool(source.trained) or name in self.fine_tuned
         description = describe(model, name, tuned=tuned, **more)

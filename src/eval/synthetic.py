@@ -5,12 +5,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
+
 from eval import statistics
 from eval.base import Evaluator, Result
-from eval.journal import Journal, digest_of
+from eval.journal import Journal, Row, digest_of
 from eval.perplexity import Perplexity, score_windows
+from eval.scoring.likelihood import logprobs_of
 from eval.scoring.reading import by_length
-from tam.data.synthetic import Kind, Signal
+from tam.data.lookup import HOPS, Lookup
+from tam.data.synthetic import Kind, Signal, synthetic
+from tam.data.windows import unmarked
 from tam.errors import TamError
 from tam.hosts.context import length_limit, trained_length
 from tam.hosts.scratch import ToroidalLMConfig
@@ -21,7 +27,7 @@ class Synthetic(Evaluator):
     """Perplexity on held-out synthetic sequences, of any length and period.
 
     Args:
-        kind: periodic or sinusoidal.
+        kind: periodic, sinusoidal, or multikey or multihop, in which only answers are scored.
         period: Tokens after which a sequence repeats.
         noise: As in training.
         vocab_size: Number of different tokens. None: all of a model trained from scratch.
@@ -48,19 +54,22 @@ class Synthetic(Evaluator):
 
     @staticmethod
     def chance(settings: Mapping[str, Any]) -> dict[str, float]:
+        if settings.get("kind") in HOPS:
+            lookup = Lookup(settings["kind"], settings["vocab_size"], 0)
+            return {"perplexity": lookup.guessing(settings["length"] + 1)}
         return {"perplexity": settings["vocab_size"]}
 
     def prepare(self, config: Any) -> None:
         if config is not None:
             self._signal(config)
 
-    def _signal(self, config: Any) -> Signal:
+    def _signal(self, config: Any) -> Signal | Lookup:
         if self.vocab_size is None and not isinstance(config, ToroidalLMConfig):
             raise TamError("A pretrained model needs --vocab_size: how many of its tokens to use.")
         size = self.vocab_size or config.vocab_size
         if size > config.vocab_size:
             raise TamError(f"--vocab_size {size} is more than the model's {config.vocab_size}.")
-        return Signal(self.kind, self.period, size, self.noise, self.seed)
+        return synthetic(self.kind, self.period, size, self.noise, self.seed)
 
     def score(self, model: Any, tokenizer: Any, journal: Journal) -> Result:
         signal, length = self._signal(model.config), self.length or trained_length(model.config)
@@ -72,12 +81,28 @@ class Synthetic(Evaluator):
             for index in range(self.sequences)[: self.limit]
         }
         batches = by_length(model, self.batch_size, lambda _: length)
-        rows = journal.rows(examples, partial(score_windows, model, None), batches, "Sequences")
+        is_lookup = isinstance(signal, Lookup)
+        score = partial(_score_answers, model) if is_lookup else partial(score_windows, model, None)
+        rows = journal.rows(examples, score, batches, "Sequences")
         nll, tokens = ([row[name] for row in rows] for name in ("nll", "tokens"))
+        metrics = statistics.perplexity(nll, tokens) | {"tokens": sum(tokens)}
+        if is_lookup:
+            metrics["accuracy"] = sum(row["correct"] for row in rows) / sum(tokens)
         return Result(
-            metrics=statistics.perplexity(nll, tokens) | {"tokens": sum(tokens)},
+            metrics=metrics,
             n=len(rows),
             data=digest_of(examples),
             resolved={"length": length, "vocab_size": signal.vocab_size},
             samples=rows,
         )
+
+
+def _score_answers(model: Any, batch: list[dict[str, Any]]) -> list[Row]:
+    marked = np.stack([example["ids"] for example in batch])
+    tokens, answers, _ = (torch.from_numpy(x).to(model.device) for x in unmarked(marked))
+    logits, targets = model(tokens[:, :-1]).logits.float(), tokens[:, 1:]
+    losses, correct = -logprobs_of(logits, targets), logits.argmax(-1) == targets
+    return [
+        {"nll": float(loss[own].sum()), "tokens": int(own.sum()), "correct": int(right[own].sum())}
+        for loss, right, own in zip(losses, correct, answers, strict=True)
+    ]

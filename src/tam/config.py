@@ -33,6 +33,9 @@ class TorusConfig:
         gear: Past the collar, the ring turns this many times slower than the text.
         anchors: First tokens that every head always sees.
         calibrated: Give each head a learned correction of its scores for the far keys.
+        gate: Each head blends the torus into its own attention, by a learned share from 0.
+        head_scales: So many learned scales on the heads' outputs. A control has these in place of
+            a torus's parameters.
     """
 
     depth: int = 4
@@ -49,6 +52,8 @@ class TorusConfig:
     gear: int = 1
     anchors: int = 0
     calibrated: bool = False
+    gate: bool = False
+    head_scales: int = 0
 
     def __post_init__(self) -> None:
         check_whole("depth", self.depth)
@@ -58,7 +63,8 @@ class TorusConfig:
                 check_whole(name, getattr(self, name), minimum)
         check_whole("gear", self.gear)
         check_whole("anchors", self.anchors, 0)
-        for name in ("wrap", "calibrated"):
+        check_whole("head_scales", self.head_scales, 0)
+        for name in ("wrap", "calibrated", "gate"):
             if not isinstance(getattr(self, name), bool):
                 raise TamError(f"{name} must be true or false, not {getattr(self, name)!r}.")
         check_choice("layout", self.layout, get_args(Layout))
@@ -73,6 +79,12 @@ class TorusConfig:
             raise TamError(
                 f"calibrated needs depth 1 and lambda_distance 0, not {self.depth} and "
                 f"{self.lambda_distance}."
+            )
+        if self.gate and self.calibrated:
+            raise TamError("A calibrated layer has no platters or penalty to gate. Leave out gate.")
+        if self.gate and self.layout != "heads":
+            raise TamError(
+                "gate needs layout 'heads': slices of a head have no attention of their own."
             )
         if self.backend == "flash2" and self.counts_from_start:
             raise TamError(

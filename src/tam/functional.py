@@ -41,8 +41,9 @@ def toroidal_attention(
     Returns:
         (B, H, Nq, E). A query that sees no key gives zeros.
     """
-    if config.calibrated:
-        raise TamError("calibrated needs parameters. Use ToroidalAttention, or a converted model.")
+    for name in ("calibrated", "gate", "head_scales"):
+        if getattr(config, name):
+            raise TamError(f"{name} needs parameters. Use ToroidalAttention, or a converted model.")
     problem = pose(q, k, v, config, causal=causal, mask=mask, scale=scale, inv_freq=inv_freq)
     return unstack(solve(problem, config), config)
 

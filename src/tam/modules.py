@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from tam.attention.calibration import Calibration
+from tam.attention.gate import Gate
 from tam.attention.gear import own_positions
+from tam.attention.scales import HeadScales
 from tam.backends import chunked
 from tam.backends.problem import Distant, Problem
 from tam.config import TorusConfig, platter_width, resolve
@@ -20,9 +23,9 @@ from tam.positions import precise, turn, twist_angles, usual_frequencies, whole_
 
 
 class Torus(nn.Module):
-    """Twist, the operation and fusion: all that lies between the projections.
+    """Twist, the operation, fusion and gate: all that lies between the projections.
 
-    Only a calibration needs `heads`, the numbers of query heads and of KV heads.
+    Only a calibration and a gate need `heads`, the numbers of query heads and of KV heads.
 
     Attributes:
         weights_hook: If set, it is shown the weights (B, G, D, R, Nq, D, Nk) after the softmax, and
@@ -37,6 +40,8 @@ class Torus(nn.Module):
         self.twist = twist_angles(config, frequencies)
         self.fusion = build_fusion(config, width)
         self.calibration = Calibration(*heads, width) if config.calibrated else None
+        self.gate = Gate(heads[0]) if config.gate else None
+        self.scales = HeadScales(config.head_scales) if config.head_scales else nn.Identity()
         self.weights_hook: Callable[[Tensor], Tensor] | None = None
 
     def forward(
@@ -72,15 +77,28 @@ class Torus(nn.Module):
             )
         weights = None
         if self.weights_hook is not None:
-            out, weights = chunked.attend_edited(problem, self.weights_hook)
+            out, weights = self._edited(problem, self.weights_hook)
             weights = weights_by_head(weights, self.config)
         elif return_attention:
-            out, weights = chunked.attend_with_weights(
-                problem, lambda chunk: weights_by_head(chunk, self.config)
-            )
+            out, weights = self._with_weights(problem)
+        elif self.gate is not None:
+            out = self.gate(problem, partial(solve, config=self.config), self.fusion)
         else:
-            out = solve(problem, self.config)
-        return unstack(self.fusion(out), self.config), weights if return_attention else None
+            out = self.fusion(solve(problem, self.config))
+        return self.scales(unstack(out, self.config)), weights if return_attention else None
+
+    def _edited(self, problem: Problem, edit: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        if self.gate is not None:
+            return self.gate.edited(problem, edit, self.fusion)
+        out, weights = chunked.attend_edited(problem, edit)
+        return self.fusion(out), weights
+
+    def _with_weights(self, problem: Problem) -> tuple[Tensor, Tensor]:
+        by_head = partial(weights_by_head, config=self.config)
+        if self.gate is not None:
+            return self.gate.with_weights(problem, by_head, self.fusion)
+        out, weights = chunked.attend_with_weights(problem, by_head)
+        return self.fusion(out), weights
 
     def extra_repr(self) -> str:
         return repr(self.config)

@@ -124,7 +124,7 @@ def test_a_failed_save_leaves_the_previous_checkpoint(tmp_path, host, text, endi
     )
     if ending == "kill":
         assert failed.returncode == -signal.SIGXFSZ
-        assert list(tmp_path.glob(".last.ckpt.*.tmp"))
+        assert list(tmp_path.glob(".*.ckpt.*.tmp"))
     else:
         assert "previous checkpoint is intact" in failed.stderr
     assert (tmp_path / "last.ckpt").read_bytes() == saved

@@ -64,8 +64,8 @@ def test_the_printed_flags_train_an_equal_control(tmp_path, host, text, max_step
         list(runs.scalars(tmp_path / name, "train/learning_rate").values())
         for name in ("run", "run_control")
     )
-    assert len(plain) == lm_steps
-    assert plain == treated[3:]
+    assert len(plain) == len(treated) == 3 + lm_steps
+    assert plain == [0, 0, 0, *treated[3:]]
 
 
 def test_stages_measured_on_other_text_are_dropped(tmp_path, host, text, capsys):
@@ -85,7 +85,8 @@ def test_stages_measured_on_other_text_are_dropped(tmp_path, host, text, capsys)
     ids=lambda path: path.stem,
 )
 def test_shipped_configs_run_on_a_tiny_host(tmp_path, text, path):
-    host = tiny.save(tmp_path / "host", "phi", num_hidden_layers=4)
+    heads = {"num_attention_heads": 12, "num_key_value_heads": 12, "hidden_size": 96}  # any depth
+    host = tiny.save(tmp_path / "host", "phi", num_hidden_layers=4, **heads)
     flags = [
         "--model.host",
         host,
@@ -100,6 +101,6 @@ def test_shipped_configs_run_on_a_tiny_host(tmp_path, text, path):
         "--trainer.default_root_dir",
         tmp_path,
     ]
-    if "devices" in yaml.safe_load(path.read_text())["trainer"]:  # test_distributed.py has these
+    if "devices" in yaml.safe_load(path.read_text()).get("trainer", {}):  # see test_distributed.py
         flags += ["--trainer.devices=1", "--trainer.strategy=auto"]
     assert runs.fit(path, *flags, "--trainer.accelerator=cpu").trainer.global_step == 2

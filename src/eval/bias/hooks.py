@@ -123,11 +123,12 @@ AttentionInterface.register(IMPLEMENTATION, _written_out)
 def matrix_of(projection: Any) -> Tensor:
     """A projection's weights as (inputs, outputs), however the layer stores them."""
     weight = projection.weight.detach()
-    if weight.is_floating_point():
+    if weight.is_floating_point() and isinstance(projection, Conv1D | nn.Linear):
         return weight if isinstance(projection, Conv1D) else weight.T
-    with torch.no_grad():  # quantised: ask the layer itself
-        basis = torch.eye(projection.in_features, device=weight.device)
-        return projection(basis) - projection(torch.zeros_like(basis[:1]))
+    with torch.no_grad():  # quantised, or with an adapter: ask the layer itself, past any hook
+        dtype = weight.dtype if weight.is_floating_point() else None
+        basis = torch.eye(projection.in_features, device=weight.device, dtype=dtype)
+        return projection.forward(basis) - projection.forward(torch.zeros_like(basis[:1]))
 
 
 def finite(values: Tensor, what: str) -> Tensor:

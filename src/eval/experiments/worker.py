@@ -130,5 +130,7 @@ def _train(run: Run, folder: Path, processes: int) -> None:
     if processes == 1:
         cli.build(arguments)
         gc.collect()  # the trainer's cycles hold the model
-    elif code := subprocess.run([sys.executable, "-m", "tam.training", *arguments]).returncode:
+        return
+    code = subprocess.run([sys.executable, "-m", "tam.training", *arguments]).returncode
+    if code not in (0, cli.ENDED_WORSE):  # in a grid, that is a result
         raise SystemExit(code)

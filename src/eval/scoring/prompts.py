@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from jinja2 import TemplateError
-
+from tam.data.chat import render
 from tam.errors import TamError
 
 
@@ -18,10 +17,7 @@ def as_chat(tokenizer: Any, messages: list[dict[str, str]]) -> str:
     """The text up to the assistant's reply. It holds its own special tokens."""
     if not tokenizer.chat_template:
         raise TamError("This model's tokenizer has no chat template. Leave out --chat_template.")
-    try:
-        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    except TemplateError as error:  # such as one that takes no system prompt
-        raise TamError(f"The model's chat template refuses these messages: {error}") from error
+    return render(tokenizer, messages, for_reply=True)
 
 
 def encode_prompt(tokenizer: Any, text: str, chat: bool) -> list[int]:

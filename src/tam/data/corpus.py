@@ -1,13 +1,15 @@
 """Where text comes from, and which of it is held out. Training and evaluation share this."""
 
 import hashlib
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from tam.data import local
+from tam.data import chat, local
+from tam.data.chat import Conversation
 from tam.data.hub import hub_errors
 from tam.errors import TamError
 from tam.files import field
@@ -18,11 +20,17 @@ ROW_SEPARATOR = "\n\n"
 HELD_OUT_ONE_IN = 100
 SHUFFLE_BUFFER = 10_000
 
+Item = TypeVar("Item")
+
 
 def is_held_out(document: str) -> bool:
     """A split by content: stable across runs and orderings, and never across two copies."""
     digest = hashlib.sha256(document.encode(errors="replace")).digest()
     return int.from_bytes(digest[:8]) % HELD_OUT_ONE_IN == 0
+
+
+def _is_chat(record: dict[str, Any], text_field: str) -> bool:
+    return chat.FIELD in record and text_field in ("text", chat.FIELD)
 
 
 @dataclass
@@ -45,6 +53,17 @@ class Files:
         read = partial(local.read_documents, text_field=self.text_field)
         return [text for path in self.paths(split) for text in read(path)]
 
+    def holds_chats(self) -> bool:
+        path = next(iter(self.splits.values()))[0]
+        if path.suffix.lower() not in local.ROW_SUFFIXES:
+            return False
+        _, first = next(local.read_records(path, chat.FIELD), ("", {}))
+        return _is_chat(first, self.text_field)
+
+    def conversations(self, split: str) -> list[Conversation]:
+        records = (r for path in self.paths(split) for r in local.read_records(path, chat.FIELD))
+        return [Conversation.of(record, place) for place, record in records]
+
     def leave_out(self, held_out: list[Path]) -> None:
         """Never train on these files."""
         taken = {path.resolve() for path in held_out}
@@ -57,6 +76,9 @@ class Pydoc:
     """The Python language reference, which the standard library ships: 400 KB of prose."""
 
     splits = ("train", "validation")  # its held-out part serves as test text too
+
+    def holds_chats(self) -> bool:
+        return False
 
     def documents(self, split: str) -> list[str]:
         from pydoc_data.topics import topics
@@ -92,7 +114,26 @@ class Hub:
         with hub_errors(self.name, self.option):
             return datasets.load_dataset(self.name, config, streaming=True)
 
+    def holds_chats(self) -> bool:
+        with hub_errors(self.name, self.option):
+            first: dict[str, Any] = next(iter(next(iter(self.splits.values()))), {})
+        return _is_chat(first, self.text_field)
+
     def documents(self, split: str, shuffle_seed: int | None = None) -> Iterator[str]:
+        read = partial(field, name=self.text_field, kind=str, place=self.name)
+        return self._rows(split, shuffle_seed, read, str)
+
+    def conversations(self, split: str, shuffle_seed: int | None = None) -> Iterator[Conversation]:
+        read = partial(Conversation.of, place=f"A row of {self.name}")
+        return self._rows(split, shuffle_seed, read, lambda c: json.dumps(c.messages))
+
+    def _rows(
+        self,
+        split: str,
+        shuffle_seed: int | None,
+        read: Callable[[dict[str, Any]], Item],
+        as_text: Callable[[Item], str],
+    ) -> Iterator[Item]:
         carved = "validation" not in self.splits and (split == "train" or split not in self.splits)
         if (stored := "train" if carved else split) not in self.splits:
             raise TamError(f"{self.name} has no {stored} split, only: {', '.join(self.splits)}.")
@@ -100,10 +141,9 @@ class Hub:
         if shuffle_seed is not None:
             rows = rows.shuffle(seed=shuffle_seed, buffer_size=SHUFFLE_BUFFER)
         with hub_errors(self.name, self.option):
-            for row in rows:
-                text = field(row, self.text_field, str, self.name)
-                if not carved or is_held_out(text) != (split == "train"):
-                    yield text
+            for item in map(read, rows):
+                if not carved or is_held_out(as_text(item)) != (split == "train"):
+                    yield item
 
 
 Corpus = Files | Pydoc | Hub

@@ -2,7 +2,9 @@
 
 import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -62,16 +64,9 @@ def _settle_unnamed(folder: Path, splits: dict[str, list[Path]]) -> None:
 
 def read_documents(path: Path, text_field: str) -> list[str]:
     """The rows of a JSONL or Parquet file. Any other file is one document, as it stands."""
-    suffix = path.suffix.lower()
-    if suffix == ".parquet":
-        documents = _parquet(path, text_field)
-    elif suffix == ".json" and read_text(path).lstrip().startswith("["):
-        rows = [row if isinstance(row, dict) else {text_field: row} for row in read_json(path)]
-        documents = [field(r, text_field, str, f"{path}, item {i}") for i, r in enumerate(rows, 1)]
-    elif suffix in ROW_SUFFIXES:
-        documents = [
-            field(row, text_field, str, place) for place, row in read_jsonl(existing_file(path))
-        ]
+    if path.suffix.lower() in ROW_SUFFIXES:
+        records = read_records(path, text_field)
+        documents = [field(record, text_field, str, place) for place, record in records]
     else:
         documents = [read_text(path)]
     if not any(document.strip() for document in documents):
@@ -79,12 +74,23 @@ def read_documents(path: Path, text_field: str) -> list[str]:
     return documents
 
 
-def _parquet(path: Path, text_field: str) -> list[str]:
+def read_records(path: Path, wanted: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row after its place. Where a file has the field `wanted`, others may be left out."""
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        yield from ((f"{path}, row {i}", row) for i, row in enumerate(_parquet(path, wanted), 1))
+    elif suffix == ".json" and read_text(path).lstrip().startswith("["):
+        for number, row in enumerate(read_json(path), 1):
+            yield f"{path}, item {number}", row if isinstance(row, dict) else {wanted: row}
+    else:
+        yield from read_jsonl(existing_file(path))
+
+
+def _parquet(path: Path, wanted: str) -> Iterator[dict[str, Any]]:
     try:
         file = pq.ParquetFile(existing_file(path))
-        if text_field not in (names := file.schema_arrow.names):
-            raise TamError(f"{path}: no field {text_field!r}. It has: {', '.join(names)}.")
-        rows = file.read([text_field]).to_pylist()
+        columns = [wanted] if wanted in file.schema_arrow.names else None
+        for batch in file.iter_batches(1024, columns=columns):
+            yield from batch.to_pylist()
     except pa.ArrowException as error:
         raise TamError(f"{path} is not a whole Parquet file ({first_line(error)}).") from error
-    return [field(row, text_field, str, f"{path}, row {i}") for i, row in enumerate(rows, 1)]

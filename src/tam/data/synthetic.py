@@ -2,15 +2,25 @@
 
 import zlib
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
+from tam.data.lookup import HOPS, SPLITS, Lookup
 from tam.errors import TamError, check_choice, check_nonnegative, check_whole
 
-Kind = Literal["periodic", "sinusoidal"]
-SPLITS = ("train", "validation", "test")
+Kind = Literal["periodic", "sinusoidal", "multikey", "multihop"]
 WAVES = 3
+
+
+def synthetic(
+    kind: Any, period: int, vocab_size: int, noise: float, seed: int
+) -> "Signal | Lookup":
+    """Lookups have no period and no noise."""
+    check_choice("kind", kind, get_args(Kind))
+    if kind in HOPS:
+        return Lookup(kind, vocab_size, seed)
+    return Signal(kind, period, vocab_size, noise, seed)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Endless streams of training windows, which can be entered again at any cursor.
 
 A window has `seq_len + 1` tokens: the inputs and, one later, the targets. A stream yields each
-window with the cursor of the next, in an order that depends on the seed alone.
+window with the cursor of the next, in an order that depends on the seed alone. A token that is read
+but is no target, such as one of a prompt, is stored as a negative number.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +18,19 @@ Stream = Iterator[tuple[np.ndarray, Cursor]]
 START: Cursor = (0, 0, 0)
 
 PIECE = 2**20  # characters; a tokenizer needs some hundred bytes for each
+PAD = np.iinfo(np.int32).min  # fills a window's end
+
+
+def unlearned(tokens: np.ndarray) -> np.ndarray:
+    return ~tokens
+
+
+def unmarked(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The tokens (B, N + 1) less the padding that all rows share, and two masks (B, N): the targets
+    that are learned, and those that are not padding."""
+    rows = rows[:, : (rows != PAD).sum(1).max()]
+    present = rows != PAD
+    return np.where(rows < 0, ~rows, rows) * present, rows[:, 1:] >= 0, present[:, 1:]
 
 
 def encode(tokenizer: Any, document: str) -> np.ndarray:
@@ -61,11 +75,15 @@ def packed(documents: Iterable[str], tokenizer: Any, seq_len: int, cursor: Curso
 
 
 def streamed(
-    documents_of_pass: Callable[[int], Iterable[str]], tokenizer: Any, seq_len: int, cursor: Cursor
+    documents_of_pass: Callable[[int], Iterable[Any]],
+    tokenizer: Any,
+    seq_len: int,
+    cursor: Cursor,
+    one_pass: Callable[..., Stream] = packed,
 ) -> Stream:
     while True:
         empty = cursor[1:] == (0, 0)
-        for item in packed(documents_of_pass(cursor[0]), tokenizer, seq_len, cursor):
+        for item in one_pass(documents_of_pass(cursor[0]), tokenizer, seq_len, cursor):
             empty = False
             yield item
         if empty:

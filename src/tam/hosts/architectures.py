@@ -121,6 +121,11 @@ def attention_of(model: PreTrainedModel, layer: int) -> nn.Module:
     return getattr(blocks_of(model)[layer], architecture_of(model.config).attention)
 
 
+def layer_of(name: str) -> int:
+    """The layer that a parameter or module of this name lies in."""
+    return next(int(part) for part in name.split(".") if part.isdecimal())
+
+
 def projections_of(model: PreTrainedModel, layer: int) -> list[nn.Module]:
     architecture, attention = architecture_of(model.config), attention_of(model, layer)
     return [getattr(attention, name) for name in (*architecture.qkv, architecture.output)]

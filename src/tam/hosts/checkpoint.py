@@ -1,16 +1,18 @@
 """Reading a checkpoint: a Lightning file of tensors and primitives, with our header under "tam".
 
-The header of format 2. Format 1 lacks the kind "extended", and gear, anchors and calibrated.
+The header of format 2. Format 1 lacks "extended", length, lora, and the settings from `gear` on.
 
     format_version  2
     kind            "converted", "extended", "scratch", or "sae", which only its own training reads
     host            converted, extended: name, revision and fingerprint of the pretrained model
     layers          converted, extended: each layer's index, as a string, with its TorusConfig
-    length          extended: the length that it reads
+    length          converted, extended: the length that it has been extended to, or None
+    lora            converted: the fields of its `Lora`, or None
     far_share       extended: the share of KV heads that read far
     model           scratch: the fields of its ToroidalLMConfig
     tokenizer       scratch: the tokenizer's name, or None for synthetic tokens
-    trained         the names of the trained parameters, as in "state_dict" less a leading "model."
+    trained         the names in "state_dict", less a leading "model.". They are all parameters that
+                    differ from the host's, also those that an earlier run trained
 """
 
 import pickle

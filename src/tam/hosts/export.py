@@ -20,6 +20,7 @@ from transformers import (
 
 from tam.errors import TamError
 from tam.files import check_format, read_json, write_json, write_text
+from tam.hosts.adapters import share_default_targets
 from tam.hosts.architectures import ARCHITECTURES, EXPORT_PREFIX, attention_of, host_type
 from tam.hosts.replace import (
     HOST_LAYERS,
@@ -30,7 +31,7 @@ from tam.hosts.replace import (
     to_primitives,
 )
 
-FORMAT_VERSION = 2  # 1 lacks gear, anchors and calibrated
+FORMAT_VERSION = 2  # 1 lacks the settings from `gear` on
 SHIM = "modeling_tam"
 
 # Exported folders hold this text, so `exported_classes` must keep its name and its place.
@@ -86,6 +87,8 @@ def exported_classes(host: str, module: str = __name__) -> tuple[Any, Any]:
     """The config and model classes of an exported host, as members of `module`."""
     host_config: Any = CONFIG_MAPPING[host]
     host_model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[host_config]
+
+    share_default_targets(host, EXPORT_PREFIX + host)
 
     class ToroidalConfig(host_config):
         model_type = EXPORT_PREFIX + host

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -22,8 +22,15 @@ from transformers import (
 from tam.backends import flash_kernel
 from tam.config import Backend, TorusConfig
 from tam.errors import TamError, first_line
-from tam.hosts import checkpoint, export, precision
-from tam.hosts.architectures import attention_of, is_supported, projections_of
+from tam.hosts import adapters, checkpoint, export, precision
+from tam.hosts.adapters import Lora
+from tam.hosts.architectures import (
+    architecture_of,
+    attention_of,
+    is_supported,
+    layer_of,
+    projections_of,
+)
 from tam.hosts.context import declare_length, declared_length
 from tam.hosts.extend import plan_extension
 from tam.hosts.fingerprint import stored_fingerprint
@@ -71,8 +78,8 @@ class Source:
     trust_remote_code: bool = False
     conversions: Conversions = field(default_factory=dict)
     trained: dict[str, Tensor] = field(default_factory=dict)
-    trained_layers: tuple[int, ...] = ()
-    calibrated_layers: tuple[int, ...] = ()  # these keep the host's projections
+    saved_layers: tuple[int, ...] = ()  # those that a checkpoint converts, and its host does not
+    lora: Lora | None = None  # of the adapters among `trained`
 
     @staticmethod
     def open(
@@ -90,6 +97,15 @@ class Source:
         if host is not None:
             raise TamError(f"host is for checkpoints, and {model} is not a checkpoint file.")
         return _open_pretrained(model, revision, trust_remote_code)
+
+    @property
+    def trained_layers(self) -> set[int]:
+        """The converted layers whose projections are among `trained`."""
+        if not self.conversions:
+            return set()
+        attention = f".{architecture_of(self.config).attention}."
+        own = (n for n in self.trained if ".torus." not in n and adapters.MARK not in n)
+        return {layer_of(name) for name in own if attention in name} & self.conversions.keys()
 
     def add_layers(self, layers: Layers, config: TorusConfig) -> None:
         self.conversions |= plan(self.config, layers, config, taken=self.conversions)
@@ -122,7 +138,8 @@ class Source:
             if quantize:
                 raise TamError("quantize spares trained weights, and this model has no others.")
             model = ToroidalLM(self.config)
-            expected = dict(model.named_parameters())
+            checkpoint.check_keys(dict(model.named_parameters()), self.trained, "The checkpoint")
+            model.load_state_dict(self.trained, strict=False)
         else:
             model = self._load_host(device, dtype, quantize)
             present = tori(model)  # an exported folder brings its own
@@ -131,13 +148,20 @@ class Source:
             convert(model, {i: c for i, c in self.conversions.items() if i not in present})
             if length := declared_length(self.config):
                 declare_length(model.config, length, getattr(self.config, HOST_LAYERS))
-            expected = trainable_parameters(model, self.trained_layers)
-            expected |= calibration_parameters(model, self.calibrated_layers)
-        checkpoint.check_keys(expected, self.trained, "The checkpoint")
+            self._apply_trained(model)
+        return (model if quantize else model.to(device)).eval()
+
+    def _apply_trained(self, model: PreTrainedModel) -> None:
+        adapter = {name: x for name, x in self.trained.items() if adapters.MARK in name}
+        weights = {name: x for name, x in self.trained.items() if name not in adapter}
+        names = dict(model.named_parameters()).keys()
+        needed = {n for n in names if ".torus." in n and layer_of(n) in self.saved_layers}
+        checkpoint.check_keys(needed | (names & weights.keys()), weights, "The checkpoint")
         for layer in self.trained_layers:
             attention_of(model, layer).float()
-        model.load_state_dict(self.trained, strict=False)
-        return (model if quantize else model.to(device)).eval()
+        model.load_state_dict(weights, strict=False)
+        if self.lora is not None:
+            adapters.merge_adapters(model, self.lora, adapter)
 
     def _load_host(
         self, device: torch.device, dtype: torch.dtype, quantize: str | None
@@ -146,10 +170,15 @@ class Source:
             {"attn_implementation": "sdpa"} if is_supported(self.config) else {}
         )
         if quantize:
+            spared = self._unquantized_modules()
+            changed = (n for n in adapters.merged_names(self.trained) if ".torus." not in n)
+            if self.lora or any(name.rpartition(".")[0] not in spared for name in changed):
+                raise TamError(
+                    f"quantize {quantize} would come before this checkpoint's LoRA is added to the "
+                    "weights. Export the checkpoint, and quantise the export."
+                )
             options["device_map"] = {"": device}
-            options["quantization_config"] = precision.quantization_config(
-                quantize, dtype, self._unquantized_modules()
-            )
+            options["quantization_config"] = precision.quantization_config(quantize, dtype, spared)
         with _explained(self.name):
             model, report = AutoModelForCausalLM.from_pretrained(
                 self.name,
@@ -174,20 +203,6 @@ class Source:
         spared = {skeleton.get_output_embeddings()}
         spared |= {p for layer in self.conversions for p in projections_of(skeleton, layer)}
         return [name for name, module in skeleton.named_modules() if module in spared]
-
-
-def trainable_parameters(model: PreTrainedModel, layers: Layers) -> dict[str, nn.Parameter]:
-    """The projections and fusion of these converted layers, by their names in the model."""
-    cores = tori(model)
-    modules = [m for i in map(int, layers) for m in (*projections_of(model, i), cores[i])]
-    chosen = {parameter for module in modules for parameter in module.parameters()}
-    return {name: p for name, p in model.named_parameters() if p in chosen}
-
-
-def calibration_parameters(model: PreTrainedModel, layers: Layers) -> dict[str, nn.Parameter]:
-    cores = tori(model)
-    chosen = {parameter for i in map(int, layers) for parameter in cores[i].parameters()}
-    return {name: p for name, p in model.named_parameters() if p in chosen}
 
 
 def load_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase:
@@ -238,11 +253,17 @@ def _open_checkpoint(path: Path, host: str | Path | None, trust: bool) -> Source
     fingerprint = stored_fingerprint(source.name, source.revision)
     checkpoint.check_host(saved, source.name, fingerprint, str(path))
     layers = from_primitives(header["layers"])
-    source = replace(source, conversions=layers, trained=trained)
-    if header["kind"] == "extended":
-        declare_length(source.config, header["length"], layers, source.tokenizer)
-        return replace(source, calibrated_layers=tuple(layers))
-    return replace(source, trained_layers=tuple(layers))
+    source = replace(
+        source,
+        conversions=layers,
+        trained=trained,
+        saved_layers=tuple(layers.keys() - source.conversions.keys()),
+        lora=Lora(**header["lora"]) if header.get("lora") else None,
+    )
+    if length := header.get("length"):
+        untrained = set(source.saved_layers) - source.trained_layers
+        declare_length(source.config, length, untrained, source.tokenizer)
+    return source
 
 
 @contextmanager

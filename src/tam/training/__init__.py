@@ -1,5 +1,6 @@
 """Training with Lightning. These are the classes that a config names."""
 
+from tam.hosts.adapters import Lora
 from tam.training.data import SyntheticData, TextData
 from tam.training.extension.data import LongTextData
 from tam.training.extension.module import ContextExtension
@@ -13,6 +14,7 @@ __all__ = [
     "FromScratch",
     "LayerReplacement",
     "LongTextData",
+    "Lora",
     "SyntheticData",
     "TextData",
 ]

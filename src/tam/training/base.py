@@ -18,8 +18,10 @@ from tam.metrics import WeightedMean
 from tam.modes import evaluating
 from tam.training.checkpoints import CheckpointFiles
 from tam.training.data import Batch
+from tam.training.gates import GateMonitor
 from tam.training.losses import language_model_loss
 from tam.training.monitor import AttentionMonitor, StepMonitor
+from tam.training.record import HeldOutRecord, note_loss
 from tam.training.schedule import Optimizer, Phase, lay_out
 from tam.training.stages import Stages
 
@@ -42,9 +44,14 @@ class ScheduledModule(LightningModule):
 
     def __init__(self, phases: list[tuple[str, int, float]], optimizer: Optimizer) -> None:
         super().__init__()
-        self.wanted_phases, self.optimizer_settings = phases, optimizer
-        self.phases = lay_out(phases, max_steps=0)
+        self.plan_phases(phases)
+        self.optimizer_settings = optimizer
         self.rng_seed = torch.initial_seed()
+        self.inherited: dict[str, Tensor] = {}  # trained by an earlier run, and frozen in this one
+
+    def plan_phases(self, phases: list[tuple[str, int, float]]) -> None:
+        """Each has a name, its steps, and its peak learning rate."""
+        self.wanted_phases, self.phases = phases, lay_out(phases, max_steps=0)
 
     def header(self) -> dict[str, Any]:
         """What the checkpoint must say about the model; see `tam.hosts.checkpoint`."""
@@ -100,8 +107,14 @@ class ScheduledModule(LightningModule):
             for batch in self.trainer.datamodule.val_dataloader():  # type: ignore[attr-defined]
                 self.validation_step(move_data_to_device(batch, self.device))
 
+    @property
+    def validated_whole(self) -> bool:
+        """False under `limit_val_batches`, where Lightning scores only some of the windows."""
+        batches = self.trainer.datamodule.val_dataloader()  # type: ignore[attr-defined]
+        return self.trainer.state.fn == "fit" and self.trainer.num_val_batches == [len(batches)]
+
     def tokens_trained_on(self, batch: Batch) -> int:
-        return batch["tokens"][:, 1:].numel()
+        return int(batch["present"].sum()) if "present" in batch else batch["tokens"][:, 1:].numel()
 
     def set_rates(self, optimizer: torch.optim.Optimizer) -> None:
         settings = self.optimizer_settings
@@ -110,8 +123,8 @@ class ScheduledModule(LightningModule):
             group["betas"], group["weight_decay"] = (settings.beta1, settings.beta2), decay
 
     def on_save_checkpoint(self, content: dict[str, Any]) -> None:
-        trained = self.trained_parameters()
-        content["state_dict"] = {name: content["state_dict"][name] for name in trained}
+        trained = {name: content["state_dict"][name] for name in self.trained_parameters()}
+        content["state_dict"] = trained = self.inherited | trained
         content["rng"] = {"seed": self.rng_seed}
         content[checkpoint.HEADER] = {
             "format_version": checkpoint.FORMAT_VERSION,
@@ -121,7 +134,8 @@ class ScheduledModule(LightningModule):
 
     def on_load_checkpoint(self, content: dict[str, Any]) -> None:
         self.check_resumes(content[checkpoint.HEADER])
-        checkpoint.check_keys(self.trained_parameters(), content["state_dict"], "--ckpt_path")
+        expected = [*self.inherited, *self.trained_parameters()]
+        checkpoint.check_keys(expected, content["state_dict"], "--ckpt_path")
         self.rng_seed = content["rng"]["seed"]
 
     def load_state_dict(
@@ -136,20 +150,30 @@ class ScheduledModule(LightningModule):
 class LanguageModelModule(ScheduledModule):
     """A `ScheduledModule` whose model is judged by its held-out perplexity."""
 
+    learns_from_chats = True
+
     def __init__(self, phases: list[tuple[str, int, float]], optimizer: Optimizer) -> None:
         super().__init__(phases, optimizer)
         self.held_out_loss = WeightedMean()
 
     def configure_callbacks(self) -> list[Callback]:
-        return [*super().configure_callbacks(), AttentionMonitor(), Stages()]
+        own = [AttentionMonitor(), GateMonitor(), HeldOutRecord(), Stages()]
+        return [*super().configure_callbacks(), *own]
+
+    def switch_dropout_on(self) -> None:
+        self.model.train()
 
     def training_step(self, batch: Batch) -> dict[str, Tensor]:
-        self.model.train()  # a pretrained model arrives in eval mode, and Lightning leaves it so
-        loss = language_model_loss(self.model, batch["tokens"]).mean()
+        self.switch_dropout_on()
+        loss = language_model_loss(self.model, batch["tokens"], batch.get("learned")).mean()
         return {"loss": loss, "train/lm_loss": loss.detach()}
 
     def validation_step(self, batch: Batch) -> None:
-        self.held_out_loss.update(language_model_loss(self.model, batch["tokens"]), batch["real"])
+        learned = batch.get("learned")
+        weights = batch["real"] if learned is None else batch["real"] * learned.sum(1)
+        self.held_out_loss.update(
+            language_model_loss(self.model, batch["tokens"], learned), weights
+        )
 
     def pop_held_out_loss(self) -> Tensor:
         loss = self.held_out_loss.compute()
@@ -163,6 +187,8 @@ class LanguageModelModule(ScheduledModule):
 
     def on_validation_epoch_end(self) -> None:
         loss, prefix = self.pop_held_out_loss(), "test" if self.trainer.testing else "val"
+        if self.validated_whole:
+            note_loss(self.trainer, float(loss))
         scores = {f"{prefix}/loss": loss, f"{prefix}/perplexity": loss.exp()}
         self.log_dict({**scores, "step": float(self.global_step)}, sync_dist=True)
 

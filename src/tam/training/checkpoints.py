@@ -1,5 +1,6 @@
 """Writing checkpoints, so that no failure leaves a run without a loadable one."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from tam.errors import TamError, check_whole, first_line
 from tam.files import atomic, set_aside
 from tam.hosts.checkpoint import read_checkpoint
+from tam.training.record import HeldOutRecord
 
-LAST = "last.ckpt"
+LAST, BEST = "last.ckpt", "best.ckpt"
 
 
 class CheckpointFiles(TorchCheckpointIO):
@@ -41,7 +43,7 @@ class CheckpointFiles(TorchCheckpointIO):
 
 
 class LastCheckpoint(Checkpoint):
-    """Keeps `last.ckpt` in the trainer's `default_root_dir`.
+    """Keeps `last.ckpt`, and `best.ckpt` by held-out loss, in the trainer's `default_root_dir`.
 
     Args:
         every_n_steps: Steps between saves. The end of a run is always saved.
@@ -51,26 +53,57 @@ class LastCheckpoint(Checkpoint):
         check_whole("checkpoint.every_n_steps", every_n_steps)
         self.every_n_steps = every_n_steps
         self.saved_step = 0
+        self.best_loss = math.inf
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         folder, self.saved_step = Path(trainer.default_root_dir), trainer.global_step
         if trainer.is_global_zero:
-            for abandoned in folder.glob(f".{LAST}.*.tmp"):  # left by a kill during a save
+            for abandoned in folder.glob(".*.ckpt.*.tmp"):  # left by a kill during a save
                 abandoned.unlink()
             resumed = trainer.ckpt_path and Path(trainer.ckpt_path).resolve()
             if resumed != (folder / LAST).resolve():
                 earlier = (path for path in folder.glob("*.ckpt") if path.resolve() != resumed)
                 if moved := set_aside(earlier, folder):
                     pl_module.print(f"Moved an earlier run's checkpoints to {moved}")
-        trainer.strategy.barrier()
+            self.best_loss = self._earlier_best(trainer, folder)
+        self.best_loss = trainer.strategy.broadcast(self.best_loss)
+        self._save_if_best(trainer)
+
+    def _earlier_best(self, trainer: Trainer, folder: Path) -> float:
+        best = saved_best(trainer)
+        if best is None and (moved := set_aside([folder / BEST], folder)):
+            trainer.print(f"Moved {BEST}, which was chosen on other held-out text, to {moved}")
+        return math.inf if best is None else best[1]
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if trainer.global_step % self.every_n_steps == 0 and trainer.global_step > self.saved_step:
             self._save(trainer)
+        self._save_if_best(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._save_if_best(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save(trainer)
+        self._save_if_best(trainer)
+
+    def _save_if_best(self, trainer: Trainer) -> None:
+        record = HeldOutRecord.of(trainer)
+        if record and (loss := record.losses.get(trainer.global_step, math.inf)) < self.best_loss:
+            self.best_loss = loss
+            trainer.save_checkpoint(Path(trainer.default_root_dir) / BEST, weights_only=False)
 
     def _save(self, trainer: Trainer) -> None:
         self.saved_step = trainer.global_step
         trainer.save_checkpoint(Path(trainer.default_root_dir) / LAST, weights_only=False)
+
+
+def saved_best(trainer: Trainer) -> tuple[int, float] | None:
+    """The step and the loss of the folder's `best.ckpt`, if that is on this run's held-out text."""
+    path, record = Path(trainer.default_root_dir) / BEST, HeldOutRecord.of(trainer)
+    if record is None or not path.is_file():
+        return None
+    content = read_checkpoint(path)
+    saved, step = content["callbacks"].get(record.state_key, {}), content["global_step"]
+    return (step, saved["losses"][step]) if saved.get("held_out") == record.held_out else None

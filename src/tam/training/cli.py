@@ -23,8 +23,9 @@ from tam.training.arguments import for_parser
 from tam.training.checkpoints import LAST, LastCheckpoint
 from tam.training.monitor import ProgressBar, tensorboards
 from tam.training.sharding import FSDP2Strategy
-from tam.training.summary import closing_lines
+from tam.training.summary import closing_lines, harm
 
+ENDED_WORSE = 3  # an exit status. That of a mistake in the input is 2
 TRAINER_DEFAULTS = {
     "devices": 1,
     "max_epochs": -1,
@@ -58,6 +59,8 @@ class SaveSettings(SaveConfigCallback):
 class TrainCLI(LightningCLI):
     """Train toroidal attention: fit --config FILE. With no config, it runs the quickstart."""
 
+    exit_status = 0
+
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
         return {
@@ -66,6 +69,10 @@ class TrainCLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(LastCheckpoint, "checkpoint")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.typed: list[str] = args
+        super().parse_arguments(parser, args)
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would let a checkpoint's settings overrule the command line here."""
@@ -79,11 +86,20 @@ class TrainCLI(LightningCLI):
             check_whole("trainer.max_steps", config.trainer.max_steps)
         if config.trainer.default_root_dir is None:
             name = Path(str(config.config[0])).stem if config.config else "run"
-            config.trainer.default_root_dir = str(Path("checkpoints") / name)
+            suffix = "_control" if config.get("model.init_args.control") else ""
+            config.trainer.default_root_dir = str(Path("checkpoints") / f"{name}{suffix}")
+        elif config.get("model.init_args.control") and self._only_control_is_typed():
+            config.trainer.default_root_dir = f"{Path(config.trainer.default_root_dir)}_control"
         if config.ckpt_path == "last":
             config.ckpt_path = str(Path(config.trainer.default_root_dir) / LAST)
         if config.ckpt_path is not None:
             read_checkpoint(config.ckpt_path)  # before the host's weights are loaded
+
+    def _only_control_is_typed(self) -> bool:
+        """True if the folder comes from a config of the run that this one is the control of."""
+        flags = {argument.partition("=")[0] for argument in self.typed}
+        is_typed = bool(flags & {"--model.control", "--model.init_args.control"})
+        return is_typed and "--trainer.default_root_dir" not in flags
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config: Namespace = self.config_init[str(self.subcommand)]
@@ -108,15 +124,20 @@ class TrainCLI(LightningCLI):
 
     def after_fit(self) -> None:
         if self.trainer.is_global_zero:
-            print("\n".join(closing_lines(self.trainer)))
+            print("\n".join(closing_lines(self.trainer)), flush=True)
+            if message := harm(self.trainer):
+                print(f"\nerror: {message}", file=sys.stderr)
+                self.exit_status = ENDED_WORSE
 
 
 def main(args: Sequence[str] | None = None) -> None:
     with short_errors():
         try:
-            build(sys.argv[1:] if args is None else args)
+            finished = build(sys.argv[1:] if args is None else args)
         except MisconfigurationException as error:
             raise TamError(f"trainer: {first_line(error)}.") from error
+    if finished.exit_status:
+        raise SystemExit(finished.exit_status)
 
 
 def build(args: Sequence[str], cli_class: type[TrainCLI] = TrainCLI) -> TrainCLI:

@@ -11,17 +11,26 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from tam.data import windows
+from tam.data import chat, windows
 from tam.data.corpus import ROW_SEPARATOR, Corpus, Files, Hub, open_corpus
-from tam.data.synthetic import Kind, Signal
+from tam.data.synthetic import Kind, synthetic
 from tam.data.windows import START, Cursor, Stream
 from tam.errors import TamError, check_whole
 
 
 class Batch(TypedDict, total=False):
     tokens: Tensor  # (B, seq_len + 1)
+    learned: Tensor  # (B, seq_len): the targets that count. Absent if all do
+    present: Tensor  # (B, seq_len): False in the padding at a row's end. Absent with `learned`
     real: Tensor  # validation: (B,), False for rows that only even out the ranks
     cursor: Cursor  # training: where the stream stands after this batch, on all ranks
+
+
+def batch_of(rows: np.ndarray) -> Batch:
+    if (rows >= 0).all():
+        return {"tokens": torch.tensor(rows, dtype=torch.long)}
+    tokens, learned, present = map(torch.from_numpy, windows.unmarked(rows))
+    return {"tokens": tokens.long(), "learned": learned, "present": present}
 
 
 class WindowData(LightningDataModule):
@@ -89,10 +98,7 @@ class _TrainingBatches:
         (rank, world), stream = self.data.ranks, self.data.stream(self.data.cursor)
         while True:
             rows, cursors = zip(*islice(stream, self.data.batch_size * world), strict=True)
-            yield {
-                "tokens": torch.from_numpy(np.stack(rows[rank::world])).long(),
-                "cursor": cursors[-1],
-            }
+            yield batch_of(np.stack(rows[rank::world])) | {"cursor": cursors[-1]}
 
 
 class _ValidationBatches:
@@ -108,12 +114,15 @@ class _ValidationBatches:
 
     def __iter__(self) -> Iterator[Batch]:
         for rows in self.batches:
-            tokens = self.windows[rows.numpy() % len(self.windows)]
-            yield {"tokens": torch.from_numpy(tokens).long(), "real": rows < len(self.windows)}
+            batch = batch_of(self.windows[rows.numpy() % len(self.windows)])
+            yield batch | {"real": rows < len(self.windows)}
 
 
 class TextData(WindowData):
     """Text, cut into windows. Training and validation never overlap.
+
+    Rows with `messages` are conversations. Each gets a window of its own, through the tokenizer's
+    chat template, and only the assistant's turns are learned.
 
     Args:
         source: pydoc, wikitext, openwebtext, a hub id, or a local file or folder (text, JSONL or
@@ -172,16 +181,28 @@ class TextData(WindowData):
         if self.tokenizer is None:
             raise TamError("Text needs a tokenizer. Name one with --model.tokenizer.")
         corpus, other = self.corpus, self.validation_corpus
+        self.chats = self._holds_chats(corpus)
         if other is not None or isinstance(corpus, Hub) or "validation" in corpus.splits:
             self.held_out = self._first_windows(other or corpus, "validation")
-            if not _is_streamed(corpus):
+            if self.chats and not _is_streamed(corpus):
+                self.training = self._chat_windows(corpus, "train")
+            elif not _is_streamed(corpus):
                 self.training = windows.cut(self._tokens(corpus, "train"), self.seq_len)
+        elif self.chats:
+            rows = self._chat_windows(corpus, "train")
+            border = len(rows) - max(1, int(len(rows) * self.fraction))
+            self.training, self.held_out = rows[:border], rows[border:][: self.validation_windows]
         else:
             tokens = self._tokens(corpus, "train")
             border = len(tokens) - max(int(len(tokens) * self.fraction), self.seq_len + 1)
             self.training = windows.cut(tokens[: max(0, border)], self.seq_len)
             self.held_out = windows.cut(tokens[border:], self.seq_len)[: self.validation_windows]
         for part, found in (("training", self.training), ("validation", self.held_out)):
+            if found is not None and not len(found) and self.chats:
+                raise TamError(
+                    f"data.source {self.source} leaves no conversation for {part}. Give more, or "
+                    f"raise {self.length_option} so that their replies fit."
+                )
             if found is not None and not len(found):
                 raise TamError(
                     f"data.source {self.source} is too short: its {part} part is shorter than one "
@@ -205,12 +226,29 @@ class TextData(WindowData):
             return windows.shuffled(self.training, self.seed, cursor)
         corpus = self.corpus
         assert isinstance(corpus, Hub)
+        read = corpus.conversations if self.chats else corpus.documents
         return windows.streamed(
-            lambda number: corpus.documents("train", shuffle_seed=self.seed * 1000 + number),
+            lambda number: read("train", shuffle_seed=self.seed * 1000 + number),
             self.tokenizer,
             self.seq_len,
             cursor,
+            chat.rows if self.chats else windows.packed,
         )
+
+    def _holds_chats(self, corpus: Corpus) -> bool:
+        module = self.trainer and self.trainer.lightning_module
+        if not getattr(module, "learns_from_chats", False) or not corpus.holds_chats():
+            return False
+        if not self.tokenizer.chat_template:
+            raise TamError(
+                "The data holds conversations, and the model's tokenizer has no chat template. "
+                "Use a model that has one, or rows with a `text` field."
+            )
+        return True
+
+    def _chat_windows(self, corpus: Any, split: str, limit: int | None = None) -> np.ndarray:
+        stream = chat.rows(corpus.conversations(split), self.tokenizer, self.seq_len, START)
+        return np.array([window for window, _ in islice(stream, limit)])
 
     def _tokens(self, corpus: Corpus, split: str) -> np.ndarray:
         return np.concatenate(
@@ -218,6 +256,8 @@ class TextData(WindowData):
         )
 
     def _first_windows(self, corpus: Corpus, split: str) -> np.ndarray:
+        if self._holds_chats(corpus):
+            return self._chat_windows(corpus, split, self.validation_windows)
         stream = windows.packed(_documents(corpus, split), self.tokenizer, self.seq_len, START)
         return np.array([window for window, _ in islice(stream, self.validation_windows)])
 
@@ -233,11 +273,12 @@ def _documents(corpus: Corpus, split: str) -> Iterator[str]:
 
 
 class SyntheticData(WindowData):
-    """Sequences with a known period, never the same one twice.
+    """Made-up sequences, never the same one twice.
 
     Args:
-        kind: periodic (a random motif repeated) or sinusoidal (quantised sums of sines).
-        period: Tokens after which a sequence repeats.
+        kind: periodic (a random motif repeated), sinusoidal (quantised sums of sines), or facts and
+            questions about them, multikey (one hop) or multihop (two).
+        period: Tokens after which a periodic or sinusoidal sequence repeats.
         vocab_size: Number of different tokens.
         noise: Share of tokens replaced at random; for sinusoidal, the noise's standard deviation.
         validation_windows: Sequences scored in a validation.
@@ -258,7 +299,7 @@ class SyntheticData(WindowData):
         seed: int = 0,
     ) -> None:
         super().__init__(seq_len, batch_size, validation_windows)
-        self.signal = Signal(kind, period, vocab_size, noise, seed)
+        self.signal = synthetic(kind, period, vocab_size, noise, seed)
         self.held_out = self._sequences("validation")
 
     @property

@@ -8,10 +8,12 @@ import torch
 
 from tam.config import TorusConfig, resolve
 from tam.errors import TamError, check_nonnegative, check_whole
+from tam.hosts.architectures import Heads
 from tam.hosts.loading import load_tokenizer
 from tam.hosts.scratch import ToroidalLM, ToroidalLMConfig, number_tokenizer
 from tam.modules import ToroidalAttention
 from tam.training.base import LanguageModelModule
+from tam.training.control import control_of
 from tam.training.data import SyntheticData
 from tam.training.schedule import Optimizer
 from tam.training.sharding import FSDP2Strategy
@@ -30,6 +32,7 @@ class FromScratch(LanguageModelModule):
         steps: Training steps.
         lr: Peak learning rate.
         optimizer: AdamW and the shape of the schedule.
+        control: Train the control instead: ordinary attention with as many parameters.
     """
 
     def __init__(
@@ -43,6 +46,7 @@ class FromScratch(LanguageModelModule):
         steps: int = 1000,
         lr: float = 1e-2,
         optimizer: Optimizer = Optimizer(),  # noqa: B008
+        control: bool = False,
     ) -> None:
         check_whole("model.n_layers", n_layers)
         check_whole("model.steps", steps)
@@ -50,6 +54,8 @@ class FromScratch(LanguageModelModule):
         super().__init__([("lm", steps, lr)], optimizer)
         with torch.device("meta"):  # refuses a shape that cannot be built
             ToroidalAttention(d_model, n_heads, torus, dropout=dropout)
+        if control:
+            torus = control_of(torus, Heads(n_heads, n_heads, d_model // n_heads))
         if tokenizer and Path(tokenizer).is_dir():
             tokenizer = str(Path(tokenizer).resolve())
         self.tokenizer_name = tokenizer

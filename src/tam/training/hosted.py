@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
 
 from tam.errors import TamError
 from tam.hosts import checkpoint
+from tam.hosts.adapters import adapters_off
 from tam.hosts.architectures import architecture_of, blocks_of
+from tam.hosts.context import declared_length
 from tam.hosts.fingerprint import stored_fingerprint
 from tam.hosts.loading import Source
 from tam.hosts.replace import Conversions, to_primitives
@@ -23,10 +26,18 @@ class HostedModule(ScheduledModule):
     originals: Any  # by layer, the host's own attention module
 
     def open_host(self, host: str, revision: str | None) -> None:
-        self.source = Source.open(host, revision=revision)
-        if self.source.conversions or self.source.trained:
-            raise TamError(f"model.host {host} is already converted. Resume it with --ckpt_path.")
+        """Of a checkpoint, `source.name` is the pretrained model that it rests on."""
+        self.start, self.source = Path(host).expanduser(), Source.open(host, revision=revision)
         self.tokenizer = self.source.tokenizer
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        folder = Path(self.trainer.default_root_dir).resolve()
+        if stage == "fit" and self.start.is_file() and self.start.resolve().parent == folder:
+            raise TamError(
+                f"model.host {self.start} is in this run's own folder, and would be replaced. Give "
+                "another --trainer.default_root_dir, or resume that run with --ckpt_path."
+            )
 
     def load_frozen_host(self) -> PreTrainedModel:
         self.fingerprint = stored_fingerprint(self.source.name, self.source.revision)
@@ -34,9 +45,9 @@ class HostedModule(ScheduledModule):
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
-        """The model with its original attention back in place."""
+        """The model as it was before this run converted or trained anything."""
         name, blocks = architecture_of(self.model.config).attention, blocks_of(self.model)
-        with ExitStack() as stack:
+        with adapters_off(self.model), ExitStack() as stack:
             for layer, original in self.originals.items():
                 stack.enter_context(swapped(blocks[int(layer)], name, original.eval()))
             yield
@@ -44,7 +55,8 @@ class HostedModule(ScheduledModule):
     def header(self) -> dict[str, Any]:
         source = self.source
         host = {"name": source.name, "revision": source.revision, "fingerprint": self.fingerprint}
-        return {"kind": "converted", "host": host, "layers": to_primitives(self.conversions)}
+        layers, length = to_primitives(self.conversions), declared_length(source.config)
+        return {"kind": "converted", "host": host, "layers": layers, "length": length}
 
     def check_resumes(self, saved: Mapping[str, Any]) -> None:
         if "host" in saved:

@@ -11,10 +11,16 @@ from transformers import PreTrainedModel
 TOKENS_PER_CHUNK = 512
 
 
-def language_model_loss(model: PreTrainedModel, tokens: Tensor) -> Tensor:
-    """The mean next-token loss of each row of `tokens` (B, N + 1)."""
+def language_model_loss(
+    model: PreTrainedModel, tokens: Tensor, learned: Tensor | None = None
+) -> Tensor:
+    """The mean next-token loss of each row of `tokens` (B, N + 1), over the targets `learned`."""
     hidden = model.base_model(input_ids=tokens[:, :-1], use_cache=False).last_hidden_state
-    return chunked_cross_entropy(model.get_output_embeddings(), hidden, tokens[:, 1:]).mean(1)
+    head, targets = model.get_output_embeddings(), tokens[:, 1:]
+    if learned is None:
+        return chunked_cross_entropy(head, hidden, targets).mean(1)
+    losses = chunked_cross_entropy(head, hidden[learned][None], targets[learned][None])
+    return losses.new_zeros(learned.shape).masked_scatter(learned, losses).sum(1) / learned.sum(1)
 
 
 def chunked_cross_entropy(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:

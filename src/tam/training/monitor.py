@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from tam.errors import TamError
+from tam.hosts.architectures import layer_of
 from tam.modes import evaluating
 from tam.modules import Torus
 from tam.platters import crossing_share, weights_by_head
@@ -100,8 +101,7 @@ class AttentionMonitor(Callback):
         tori = {name: m for name, m in pl_module.model.named_modules() if isinstance(m, Torus)}
         try:
             for name, torus in tori.items():
-                layer = next(part for part in name.split(".") if part.isdecimal())
-                torus.weights_hook = partial(self._log, trainer, f"layer_{layer}", torus)
+                torus.weights_hook = partial(self._log, trainer, f"layer_{layer_of(name)}", torus)
             with evaluating(pl_module), trainer.precision_plugin.forward_context():
                 pl_module.model.base_model(input_ids=tokens, use_cache=False)
         finally:
@@ -112,7 +112,7 @@ class AttentionMonitor(Callback):
 
     def _log(self, trainer: Trainer, layer: str, torus: Torus, weights: Tensor) -> Tensor:
         log_scalars(trainer, {f"cross_platter_share/{layer}": float(crossing_share(weights))})
-        heads = weights_by_head(weights, torus.config)[0, :MAP_HEADS].cpu()
+        heads = weights_by_head(weights, torus.config)[0, :MAP_HEADS].clamp(min=0).cpu()
         # Heads side by side. The square root keeps a spread-out row visible beside a peaked one.
         image = colormaps["magma"](torch.cat(list(heads.sqrt()), dim=1).numpy())[..., :3]
         for writer in tensorboards(trainer):

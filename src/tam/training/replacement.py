@@ -1,48 +1,65 @@
 """Layer replacement: convert a pretrained model's layers, and train only those."""
 
 import copy
-from contextlib import ExitStack
-from dataclasses import fields, replace
-from functools import partial
+from dataclasses import asdict
 from typing import Any, Literal
 
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from tam.backends import flash_kernel
 from tam.config import TorusConfig
-from tam.errors import TamError, check_choice, check_nonnegative, check_whole
-from tam.hosts.architectures import architecture_of, attention_of, blocks_of
-from tam.hosts.context import check_positions
-from tam.hosts.loading import trainable_parameters
-from tam.hosts.replace import Conversions, convert, layer_indices, plan
-from tam.modes import swapped
+from tam.errors import TamError, check_nonnegative, check_whole
+from tam.hosts import adapters, checkpoint
+from tam.hosts.adapters import Lora
+from tam.hosts.architectures import (
+    architecture_of,
+    attention_of,
+    blocks_of,
+    heads_of,
+    layer_of,
+    projections_of,
+)
+from tam.hosts.context import check_positions, declared_length, trained_length
+from tam.hosts.replace import Conversions, convert, plan, tori
+from tam.modes import evaluating
+from tam.training import transfer
 from tam.training.base import FROZEN_DTYPES, LanguageModelModule
-from tam.training.data import Batch, SyntheticData
+from tam.training.control import control_of
+from tam.training.data import Batch, SyntheticData, batch_of
+from tam.training.gates import shrink_gates
 from tam.training.hosted import HostedModule
-from tam.training.losses import relative_error
+from tam.training.layers import plan_layers
 from tam.training.schedule import Optimizer
 from tam.training.sharding import FSDP2Strategy, shard
 
+TRANSFER_STEPS = 300
+
 
 class LayerReplacement(HostedModule, LanguageModelModule):
-    """Convert layers of a pretrained model, then train their projections and fusion.
+    """Convert layers of a pretrained model, then train their projections, fusion and gates.
 
     Attention transfer first teaches each converted layer to reproduce the original layer's output.
     Then the language-model loss trains them together. Either phase may have no steps.
 
     Args:
-        host: Hub id or folder of the pretrained model.
-        layers: Indices of the layers to convert, or all.
+        host: Hub id or folder of the pretrained model, or a checkpoint or an export to go on from.
+        layers: Indices of the layers to convert and train, or all. With `lora` there may be none.
         torus: Settings of the converted layers.
         per_layer: Exceptions to `torus`, such as {0: {depth: 8}}.
-        transfer_steps: Steps of attention transfer.
-        transfer_lr: Its peak learning rate.
+        transfer_steps: Steps of attention transfer. None: 300, or 0 if the swap harms no layer.
+        transfer_lr: Its peak learning rate. None: for each layer, by how much the swap harms it.
         lm_steps: Steps of language-model loss.
         lm_lr: Its peak learning rate.
         optimizer: AdamW and the shape of the schedule.
         gradient_checkpointing: Recompute each block in backward, to save memory.
         revision: The host's branch, tag or commit on the hub.
+        gate_lr: The peak learning rate of a gated layer's gates and fusion.
+        gate_penalty: The weight of the L1 penalty on each gate. It shuts those that do not pay.
+        lora: With a rank, adapters in every block are trained, and no projection is trained whole.
+        control: Train the control instead: ordinary attention with as many trained parameters.
     """
 
     def __init__(
@@ -51,54 +68,81 @@ class LayerReplacement(HostedModule, LanguageModelModule):
         layers: list[int] | Literal["all"] = [0],  # noqa: B006
         torus: TorusConfig = TorusConfig(),  # noqa: B008
         per_layer: dict[int, dict[str, Any]] | None = None,
-        transfer_steps: int = 300,
-        transfer_lr: float = 2e-3,
+        transfer_steps: int | None = None,
+        transfer_lr: float | None = None,
         lm_steps: int = 100,
         lm_lr: float = 1e-4,
         optimizer: Optimizer = Optimizer(),  # noqa: B008
         gradient_checkpointing: bool = False,
         revision: str | None = None,
+        gate_lr: float = 1e-2,
+        gate_penalty: float = 0.0,
+        lora: Lora = Lora(),  # noqa: B008
+        control: bool = False,
     ) -> None:
-        phases = [("transfer", transfer_steps, transfer_lr), ("lm", lm_steps, lm_lr)]
-        for name, steps, rate in phases:
-            check_whole(f"model.{name}_steps", steps, 0)
-            check_nonnegative(f"model.{name}_lr", rate)
-        if transfer_steps == lm_steps == 0:
-            raise TamError(
-                "model.transfer_steps and model.lm_steps are both 0. To convert without training, "
-                "give --layers to evaluate.py."
-            )
-        super().__init__(phases, optimizer)
+        check_whole("model.transfer_steps", transfer_steps or 0, 0)
+        check_whole("model.lm_steps", lm_steps, 0)
+        rates = {"transfer_lr": transfer_lr or 0, "lm_lr": lm_lr, "gate_lr": gate_lr}
+        for name, value in (rates | {"gate_penalty": gate_penalty}).items():
+            check_nonnegative(f"model.{name}", value)
+        super().__init__([("lm", 1, lm_lr)], optimizer)
         self.open_host(host, revision)
-        self.conversions = self._plan(layers, torus, per_layer or {})
+        self.lora = lora if lora.rank else None
+        self.layers: Conversions = {}
+        if layers != [] or self.lora is None:
+            self.layers = plan_layers(self.source, layers, torus, per_layer or {})
+        self.added = sorted(self.layers.keys() - self.source.conversions.keys())
+        self.gated = {layer for layer, config in self.layers.items() if config.gate}
+        if gate_penalty and not self.gated:
+            raise TamError("model.gate_penalty needs gates. Set model.torus.gate to true.")
+        if transfer_steps is None:
+            transfer_steps = TRANSFER_STEPS if self.harmed else 0
+        if lm_steps == 0 and (transfer_steps == 0 or self.gated >= set(self.added)):
+            raise TamError(
+                "model.transfer_steps and model.lm_steps are both 0, or the layers need no "
+                "transfer. To convert without training, give --layers to evaluate.py."
+            )
+        self.plan_phases([("transfer", transfer_steps, 1.0), ("lm", lm_steps, lm_lr)])
+        if control:
+            self._make_ordinary()
+        self.conversions = self.source.conversions | self.layers
+        self.transfer_lr, self.gate_lr, self.gate_penalty = transfer_lr, gate_lr, gate_penalty
+        # By layer. Until they are measured, and in a checkpoint of format 1, the one rate.
+        rate = transfer.FULL_RATE if transfer_lr is None else transfer_lr
+        self.transfer_rates = dict.fromkeys(self.harmed, rate)
         self.gradient_checkpointing = gradient_checkpointing
 
-    def _plan(
-        self, layers: Any, torus: TorusConfig, per_layer: dict[int, dict[str, Any]]
-    ) -> Conversions:
-        config = self.source.config
-        architecture_of(config)
-        indices = layer_indices(layers, config.num_hidden_layers, "model.layers")
-        if strays := sorted(per_layer.keys() - set(indices)):
-            raise TamError(f"model.per_layer names layers {strays}. Add them to model.layers.")
-        planned: Conversions = {}
-        for index in indices:
-            changes = {name: _number(value) for name, value in per_layer.get(index, {}).items()}
-            for name in changes:
-                check_choice("A setting in model.per_layer", name, [f.name for f in fields(torus)])
-            planned |= plan(config, [index], replace(torus, **changes))
-        return planned
+    def _make_ordinary(self) -> None:
+        """The phases stay, so that every step reads the same batch as in the run itself."""
+        if not self.added:
+            raise TamError("This run converts no layer, so it is its own control.")
+        host = self.source.config
+        for layer in self.added:
+            self.layers |= plan(host, [layer], control_of(self.layers[layer], heads_of(host)))
+
+    @property
+    def harmed(self) -> list[int]:
+        """The layers that transfer has to repair."""
+        return [i for i in self.added if not (self.layers[i].gate or self.layers[i].is_ordinary)]
 
     @property
     def is_control(self) -> bool:
-        """True if the converted layers are ordinary attention."""
-        return all(config.is_ordinary for config in self.conversions.values())
+        """True if the layers that this run converts are ordinary attention."""
+        return all(self.layers[layer].is_ordinary for layer in self.added)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
         data, host = self.trainer.datamodule, self.source.config  # type: ignore[attr-defined]
         if seq_len := getattr(data, "seq_len", None):
             check_positions(host, seq_len, "data.seq_len")
+            context = declared_length(host) or trained_length(host) or seq_len
+            transfers = stage == "fit" and self.harmed and self.phases[0].name == "transfer"
+            if transfers and seq_len > context:
+                raise TamError(
+                    f"data.seq_len {seq_len} is past the {context} tokens that the host reads, so "
+                    "transfer would imitate a broken model. Lower it, or set "
+                    "model.transfer_steps to 0."
+                )
         if isinstance(data, SyntheticData) and data.signal.vocab_size > host.vocab_size:
             raise TamError(
                 f"data.vocab_size {data.signal.vocab_size} is over the host's {host.vocab_size}."
@@ -110,15 +154,18 @@ class LayerReplacement(HostedModule, LanguageModelModule):
     def configure_model(self) -> None:
         if hasattr(self, "model"):
             return
-        model = self.load_frozen_host()
+        self.source.conversions |= {i: c for i, c in self.layers.items() if i not in self.added}
+        self.model = model = self.load_frozen_host()
         self.originals = nn.ModuleDict(
-            {str(i): copy.deepcopy(attention_of(model, i)) for i in self.conversions}
+            {str(i): copy.deepcopy(attention_of(model, i)) for i in self.layers}
         )
-        self.model = convert(model, self.conversions)
-        for layer in self.conversions:
-            attention_of(model, layer).float()
-        for parameter in trainable_parameters(model, self.conversions).values():
-            parameter.requires_grad_(True)
+        earlier = {n: model.get_parameter(n) for n in adapters.merged_names(self.source.trained)}
+        self._convert_and_unfreeze(model)
+        self.inherited = {
+            checkpoint.PREFIX + name: parameter.detach().clone()
+            for name, parameter in sorted(earlier.items())
+            if not parameter.requires_grad
+        }
         if self.gradient_checkpointing:
             # transformers is renaming this method.
             enable = getattr(model, "activation_checkpointing_enable", None)
@@ -131,40 +178,93 @@ class LayerReplacement(HostedModule, LanguageModelModule):
             shard([*units, *self.originals.values()], self.device_mesh)
         self.train()
 
+    def _convert_and_unfreeze(self, model: PreTrainedModel) -> None:
+        if self.lora is not None:  # first, so that a control's adapters start alike
+            adapters.add_adapters(model, self.lora)
+        convert(model, {layer: self.layers[layer] for layer in self.added})
+        for layer in self.layers:
+            tori(model)[layer].requires_grad_(True)
+            if self.lora is None:
+                attention_of(model, layer).float()
+                for projection in projections_of(model, layer):
+                    projection.requires_grad_(True)
+
+    def switch_dropout_on(self) -> None:
+        """In the trained layers alone. Elsewhere it is noise that the weights cannot adapt to."""
+        self.model.eval()
+        for block in blocks_of(self.model):
+            block.training = True  # gradient checkpointing goes by this
+        for layer in self.layers:
+            attention_of(self.model, layer).train()
+        for adapted in adapters.adapted_layers(self.model):
+            adapted.lora_dropout.train()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """A group for each parameter, matrices first."""
+        named = sorted(self.trained_parameters().items(), key=lambda item: item[1].ndim < 2)
+        self.group_names = [name for name, _ in named]
+        return torch.optim.AdamW([{"params": [parameter]} for _, parameter in named])
+
+    def set_rates(self, optimizer: torch.optim.Optimizer) -> None:
+        settings = self.optimizer_settings
+        for name, group in zip(self.group_names, optimizer.param_groups, strict=True):
+            phase = self.phase._replace(peak_lr=self._peak_rate(name))
+            group["lr"] = phase.learning_rate(self.global_step, settings)
+            group["betas"] = (settings.beta1, settings.beta2)
+            group["weight_decay"] = settings.weight_decay * (group["params"][0].ndim > 1)
+
+    def _peak_rate(self, name: str) -> float:
+        layer = layer_of(name)
+        if self.phase.name == "transfer":
+            return self.transfer_rates.get(layer, 0.0)
+        return self.gate_lr if layer in self.gated and ".torus." in name else self.phase.peak_lr
+
+    def on_train_start(self) -> None:
+        measures = self.transfer_lr is None and self.harmed and self.phase.name == "transfer"
+        if measures and self.global_step == 0:
+            held_out = self.trainer.datamodule.held_out  # type: ignore[attr-defined]
+            window = move_data_to_device(batch_of(held_out[:1]), self.device)
+            with evaluating(self), self.trainer.precision_plugin.forward_context():
+                errors = self.transfer_errors(window["tokens"][:, :-1], window.get("present"))
+            width = self.model.config.hidden_size
+            self.transfer_rates = {
+                i: transfer.safe_rate(float(x), width) for i, x in errors.items()
+            }
+
     def training_step(self, batch: Batch) -> dict[str, Tensor]:
         if self.phase.name == "lm":
             return super().training_step(batch)
-        errors = self.transfer_errors(batch["tokens"][:, :-1])
-        loss = torch.stack(list(errors.values())).mean()
-        by_layer = {f"transfer_error/layer_{i}": error.detach() for i, error in errors.items()}
-        return {"loss": loss, "train/transfer_loss": loss.detach(), **by_layer}
+        errors = self.transfer_errors(batch["tokens"][:, :-1], batch.get("present"))
+        loss = sum(errors.values(), torch.zeros((), device=self.device, requires_grad=True))
+        loss = loss / max(1, len(errors))
+        logged = {f"transfer_error/layer_{i}": error.detach() for i, error in errors.items()}
+        if not isinstance(self.trainer.strategy, FSDP2Strategy):  # DDP waits for every gradient
+            loss = loss + sum(p.flatten()[0] * 0 for p in self.trained_parameters().values())
+        return {"loss": loss, "train/transfer_loss": loss.detach(), **logged}
 
-    def transfer_errors(self, tokens: Tensor) -> dict[int, Tensor]:
-        """Each converted layer's error against the original, on the original's hidden states."""
-        self.model.eval()  # dropout would only blur the target
-        calls: dict[int, tuple[Any, Any, Tensor]] = {}
+    def transfer_errors(self, tokens: Tensor, present: Tensor | None = None) -> dict[int, Tensor]:
+        """Of each layer that the swap harmed, on `tokens` (B, N) where they are `present`."""
+        originals = {layer: self.originals[str(layer)] for layer in self.harmed}
+        if not originals:
+            return {}
+        return transfer.transfer_errors(self.model, originals, self.untouched(), tokens, present)
 
-        def record(layer: int, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-            calls[layer] = (args, kwargs, output[0])
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
+        if self.gate_penalty:
+            shrink_gates(self.model, self.trainer.optimizers[0], self.gate_penalty)
 
-        base, name = self.model.base_model, architecture_of(self.model.config).blocks
-        needed = blocks_of(self.model)[: max(self.conversions) + 1]
-        with torch.no_grad(), self.untouched(), swapped(base, name, needed), ExitStack() as hooks:
-            for layer, original in self.originals.items():
-                hook = partial(record, int(layer))
-                hooks.enter_context(original.register_forward_hook(hook, with_kwargs=True))
-            base(input_ids=tokens, use_cache=False)
-        return {
-            layer: relative_error(
-                attention_of(self.model, layer)(*args, **kwargs)[0], target
-            ).mean()
-            for layer, (args, kwargs, target) in calls.items()
-        }
+    def header(self) -> dict[str, Any]:
+        return super().header() | {"lora": self.lora and asdict(self.lora)}
 
+    def on_save_checkpoint(self, content: dict[str, Any]) -> None:
+        super().on_save_checkpoint(content)
+        content["transfer_rates"] = self.transfer_rates
 
-def _number(value: Any) -> Any:
-    """YAML reads `1e-4` as a string where no type says otherwise."""
-    try:
-        return float(value) if isinstance(value, str) else value
-    except ValueError:
-        return value
+    def on_load_checkpoint(self, content: dict[str, Any]) -> None:
+        super().on_load_checkpoint(content)
+        if self.transfer_lr is None:
+            self.transfer_rates = content.get("transfer_rates", self.transfer_rates)
+        for saved in content.get("optimizer_states", ()):  # format 1 has two groups, in this order
+            groups = saved["param_groups"]
+            saved["param_groups"] = [g | {"params": [i]} for g in groups for i in g["params"]]

@@ -1,16 +1,17 @@
 """Held-out perplexity at each stage of a run: untouched, swapped, transferred and trained."""
 
-import hashlib
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
 from tam.training.monitor import log_scalars
+from tam.training.record import HeldOutRecord, held_out_digest, note_loss
 
 LABELS = {
     "untouched": "untouched",
     "swapped": "just after the swap",
     "initial": "before training",
+    "resumed": "on resuming",
     "transfer": "after transfer",
     "lm": "after training",
 }
@@ -22,16 +23,16 @@ class Stages(Callback):
         self.held_out = ""  # a digest of the windows that they were measured on
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        windows = trainer.datamodule.held_out  # type: ignore[attr-defined]
-        digest = hashlib.sha256(windows.tobytes()).hexdigest()
-        if trainer.global_step > 0 and digest == self.held_out:
-            return
-        self.perplexities, self.held_out = {}, digest  # scores on other text do not compare
-        if has_host := hasattr(pl_module, "untouched"):
-            with pl_module.untouched():
-                self._measure("untouched", trainer, pl_module)
+        digest, has_host = held_out_digest(trainer), hasattr(pl_module, "untouched")
+        if trainer.global_step == 0 or digest != self.held_out:
+            self.perplexities, self.held_out = {}, digest  # scores on other text do not compare
+            if has_host:
+                with pl_module.untouched():
+                    self._measure("untouched", trainer, pl_module)
         if trainer.global_step == 0:
             self._measure("swapped" if has_host else "initial", trainer, pl_module)
+        elif (record := HeldOutRecord.of(trainer)) and not record.losses:
+            self._measure("resumed", trainer, pl_module)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         step = trainer.global_step
@@ -46,6 +47,7 @@ class Stages(Callback):
         self.perplexities[stage] = perplexity = float(loss.exp())
         scalars = {f"stages/{stage}_perplexity": perplexity}
         if stage != "untouched":
+            note_loss(trainer, float(loss))
             scalars |= {"val/loss": float(loss), "val/perplexity": perplexity}
         log_scalars(trainer, scalars)
 

@@ -7,17 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from tam.data.corpus import Files, Hub
-from tam.training.checkpoints import LAST
+from tam.data.synthetic import Signal
+from tam.training.checkpoints import BEST, LAST, saved_best
 from tam.training.data import SyntheticData, TextData
 from tam.training.extension.callbacks import SMALL, BeforeAndAfter
+from tam.training.record import HeldOutRecord
 from tam.training.stages import Stages
-
-CONTROL = (
-    "--model.torus.depth 1 --model.torus.lambda_distance 0 --model.torus.wrap false "
-    "--model.torus.window_size null --model.torus.fusion_rank null --model.per_layer null "
-    "--model.torus.gear 1 --model.torus.anchors 0 --model.torus.calibrated false "
-    "--model.transfer_steps 0"
-)
 
 
 def closing_lines(trainer: Any) -> list[str]:
@@ -45,7 +40,9 @@ def closing_lines(trainer: Any) -> list[str]:
         else:
             saved, task, flags = SMALL, "recall", ["--probes", "facts", "--documents", "1"]
             flags += ["--lengths", str(module.length)]
-        command = shlex.join([task, "--model", str(folder / saved), *flags])
+        command = shlex.join(
+            [task, "--model", str(folder / (_best_file(trainer) or saved)), *flags]
+        )
         lines += ["Evaluate the checkpoint:", f"  {_evaluate_command()} {command}"]
     return lines
 
@@ -56,12 +53,28 @@ def _stopped_early(module: Any) -> list[str]:
 
 
 def control_flags(trainer: Any) -> str:
-    """Ordinary attention in the same layers, with the same schedule of language-model steps."""
-    phase, flags = trainer.lightning_module.phases[-1], [CONTROL]
-    flags.append(f"--model.lm_steps {phase.stop - phase.start}")
-    flags.append(f"--trainer.max_steps {trainer.global_step - phase.start}")
-    flags.append(f"--trainer.default_root_dir {shlex.quote(f'{trainer.default_root_dir}_control')}")
-    return " ".join(flags)
+    folder = shlex.quote(f"{trainer.default_root_dir}_control")
+    return f"--model.control true --trainer.default_root_dir {folder}"
+
+
+def harm(trainer: Any) -> str | None:
+    """What to say if the run has ended clearly worse than it began."""
+    record = HeldOutRecord.of(trainer)
+    if record is None or not record.ended_worse:
+        return None
+    first, last = record.first_and_last
+    rise = f"its held-out loss rose from {first:.3f} to {last:.3f}"
+    advice = "No better checkpoint was kept."
+    if trainer.checkpoint_callbacks and (best := saved_best(trainer)) and best[1] < last:
+        path = Path(trainer.default_root_dir) / BEST
+        advice = f"Use {path}, from step {best[0]} with a loss of {best[1]:.3f}."
+    return f"Training made the model worse: {rise}. {advice} Lower the learning rates to try again."
+
+
+def _best_file(trainer: Any) -> str | None:
+    """`best.ckpt`, where it is better than the last step."""
+    record, best = HeldOutRecord.of(trainer), saved_best(trainer)
+    return BEST if record and best and best[1] < record.first_and_last[1] else None
 
 
 def _program(name: str) -> str:
@@ -84,11 +97,14 @@ def _evaluate_command() -> str:
 def _evaluation(data: Any) -> list[str]:
     """The arguments that score a checkpoint on text that it was not trained on."""
     if isinstance(data, SyntheticData):
-        signal = data.signal
+        if not isinstance(signal := data.signal, Signal):
+            return ["synthetic", "--kind", signal.kind]
         flags = ["--kind", signal.kind, "--period", signal.period, "--noise", signal.noise]
         return ["synthetic", *map(str, flags), "--length", str(8 * data.seq_len)]
     flags = ["--data", "HELD_OUT_FILE"]
     if isinstance(data, TextData):
+        if data.chats:
+            return ["chat"]
         corpus = data.validation_corpus or data.corpus
         if isinstance(corpus, Hub):
             flags = ["--dataset", corpus.name, "--split", "validation", "--limit", "200"]

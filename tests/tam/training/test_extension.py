@@ -133,7 +133,7 @@ def test_a_run_starts_from_a_saved_calibration_and_chooses_its_own_heads(
     run, tmp_path, hosts, text
 ):
     config = runs.extension_config(tmp_path, hosts("phi"), text, limit_val_batches=0)
-    flags = ["--model.start_from", run[0] / "last.ckpt", "--model.far_share", 0.5, "--model.lr", 0]
+    flags = ["--model.host", run[0] / "last.ckpt", "--model.far_share", 0.5, "--model.lr", 0]
     runs.fit(config, *flags)
     ours, saved = runs.weights(tmp_path), runs.weights(run[0])
     assert torch.equal(by_name(ours, "lens"), by_name(saved, "lens"))
@@ -171,7 +171,7 @@ def test_whitened_adam_is_adam_on_the_inner_factor():
         ("--model.length 9000", "lower --model.length"),
         ("--model.far_share 0", "model.far_share must be"),
         ("--model.far_share 0.5 --ckpt_path {run}/last.ckpt", "its far_share is 0.25, not 0.5"),
-        ("--model.start_from {run}/absent.ckpt", "absent.ckpt does not exist"),
+        ("--model.host {run}/absent.ckpt", "absent.ckpt does not exist"),
         ("--ckpt_path {run}/calibration.ckpt", "Resume from the run's last.ckpt"),
     ],
 )

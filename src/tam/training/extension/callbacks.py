@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer, __version__
-from matplotlib.figure import Figure
 from torch import Tensor
 
 from tam.hosts import checkpoint
 from tam.training.extension.validation import LABELS
+from tam.training.maps import head_maps
 from tam.training.monitor import log_scalars, tensorboards
 
 SMALL = "calibration.ckpt"
@@ -35,6 +35,7 @@ class BeforeAndAfter(Callback):
         if module.validation.latest[0] != trainer.global_step:
             module.read_held_out()
             scores = module.validation.pop(trainer.global_step)
+            module.note_scores(scores)
             log_scalars(trainer, {f"val/{name}": score for name, score in scores.items()})
         self.scores[stage] = module.validation.latest[1]
 
@@ -67,23 +68,13 @@ class CalibrationMaps(Callback):
             "log α: sharper far scores": stacked("log_sharpness"),
             "β: more weight on far keys": stacked("offset"),
             "size of the lens": stacked("lens").flatten(2).norm(dim=-1),
-            "reach: 1 reads far": stacked("reach"),
+            "reach of each KV head: 1 reads far": stacked("reach"),
         }
         for writer in tensorboards(trainer):
-            writer.add_figure("calibration", _draw(maps), trainer.global_step, close=False)
+            figure = head_maps(maps, list(pl_module.conversions))
+            writer.add_figure("calibration", figure, trainer.global_step, close=False)
 
     on_validation_end = on_train_end
-
-
-def _draw(maps: dict[str, Tensor]) -> Figure:
-    figure = Figure(figsize=(11, 8), layout="constrained")
-    for axes, (title, values) in zip(figure.subplots(2, 2).flat, maps.items(), strict=True):
-        largest, signed = float(values.abs().max()) or 1.0, bool((values < 0).any())
-        colours, low = ("RdBu_r", -largest) if signed else ("viridis", 0)
-        figure.colorbar(axes.imshow(values.numpy(), colours, vmin=low, vmax=largest, aspect="auto"))
-        axes.set(title=title, xlabel="KV head" if "reach" in title else "head", ylabel="layer")
-        axes.locator_params(integer=True)
-    return figure
 
 
 class SmallCheckpoint(Callback):

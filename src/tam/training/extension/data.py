@@ -32,7 +32,7 @@ class LongTextData(TextData):
         validation_source: str | None = None,
         validation_fraction: float = 0.05,
         validation_texts: int = 1,
-        steps_per_text: int = 20,
+        steps_per_text: int = 24,
         seed: int = 0,
     ) -> None:
         check_whole("data.validation_texts", validation_texts)

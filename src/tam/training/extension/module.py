@@ -1,11 +1,11 @@
 """The LightningModule that calibrates an extended model."""
 
 import copy
+import math
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
@@ -29,6 +29,7 @@ from tam.training.extension.reading import Reading
 from tam.training.extension.validation import Validation
 from tam.training.extension.whitening import WhitenedAdam, query_moments, whiteners
 from tam.training.hosted import HostedModule
+from tam.training.record import HeldOutRecord, note_loss
 from tam.training.schedule import Optimizer
 from tam.training.sharding import FSDP2Strategy
 
@@ -48,7 +49,7 @@ class ContextExtension(HostedModule):
     of it, and questions about earlier facts, against its keys and values.
 
     Args:
-        host: Hub id or folder of the pretrained model.
+        host: Hub id or folder of the pretrained model, or a calibration of it to go on from.
         length: The length to extend it to.
         far_share: The share of KV heads that read far. The others see only collar and anchors.
         steps: Steps of calibration.
@@ -62,7 +63,7 @@ class ContextExtension(HostedModule):
         questions: Questions in a step.
         optimizer: Adam and the shape of the schedule.
         revision: The host's branch, tag or commit on the hub.
-        start_from: A calibration of this host to go on from, such as one whose heads all read far.
+        control: Train the control instead: the same calibration, with no gear and no ring.
     """
 
     def __init__(
@@ -70,18 +71,18 @@ class ContextExtension(HostedModule):
         host: str,
         length: int,
         far_share: float = 1.0,
-        steps: int = 60,
+        steps: int = 96,
         lr: float = 0.02,
         select_steps: int = 24,
         select_lr: float = 0.06,
         select_penalty: float = 2.0,
-        text_weight: float = 1.0,
-        drift_weight: float = 8.0,
-        passage: int = 96,
-        questions: int = 9,
+        text_weight: float = 0.5,
+        drift_weight: float = 4.0,
+        passage: int = 64,
+        questions: int = 12,
         optimizer: Optimizer = Optimizer(beta1=0.8),  # noqa: B008
         revision: str | None = None,
-        start_from: str | None = None,
+        control: bool = False,
     ) -> None:
         for name, count in (
             ("steps", steps),
@@ -101,14 +102,14 @@ class ContextExtension(HostedModule):
         selecting = select_steps if far_share < 1 else 0
         super().__init__([("select", selecting, lr), ("calibrate", steps, lr)], optimizer)
         self.open_host(host, revision)
+        self.start_from = self._set_calibration_aside(host)
         if sliding_layers(self.source.config):
             raise TamError(f"model.host {host} has sliding layers, which calibration cannot read.")
         planned = plan_extension(self.source.config, length, {}, "model.length")
-        self.conversions = {i: replace(config, calibrated=True) for i, config in planned.items()}
+        changes: dict[str, Any] = {"gear": 1, "wrap": False} if control else {}
+        self.conversions = {i: replace(c, calibrated=True, **changes) for i, c in planned.items()}
         self.trained_length = trained_length(self.source.config) or 0
         declare_length(self.source.config, length, planned, self.tokenizer)
-
-        self.start_from = None if start_from is None else self._saved_calibration(start_from)
 
         self.length, self.far_share = length, far_share
         self.text_weight, self.drift_weight = text_weight, drift_weight
@@ -119,10 +120,16 @@ class ContextExtension(HostedModule):
         # Which text that is, and the calibration that it was read with, for an exact resume.
         self.read_as: dict[str, Any] = {"text": None}
 
-    def _saved_calibration(self, path: str) -> dict[str, Tensor]:
-        saved = Source.open(path, host=self.source.name if Path(path).is_file() else None)
-        if not saved.calibrated_layers:
-            raise TamError(f"model.start_from {path} is not a checkpoint of ContextExtension.")
+    def _set_calibration_aside(self, host: str) -> dict[str, Tensor]:
+        """The saved calibration to start from, if any. `source` is then the plain host."""
+        saved = self.source
+        if saved.trained:
+            self.source = Source.open(saved.name, revision=saved.revision)
+        if self.source.conversions or any(".calibration." not in name for name in saved.trained):
+            raise TamError(
+                f"model.host {host} is neither an unconverted model nor a checkpoint of "
+                "ContextExtension. To lengthen it without calibration, use --extend."
+            )
         return {name: x for name, x in saved.trained.items() if not name.endswith(".reach")}
 
     def setup(self, stage: str) -> None:
@@ -142,14 +149,14 @@ class ContextExtension(HostedModule):
         }
         self.model = convert(model, self.conversions)
         self.uncalibrated = self._present_weights()
-        self.model.load_state_dict(self.start_from or {}, strict=False)
+        self.model.load_state_dict(self.start_from, strict=False)
 
     @property
     def calibrations(self) -> list[Calibration]:
         return [t.calibration for t in tori(self.model).values() if t.calibration is not None]
 
     def configure_callbacks(self) -> list[Callback]:
-        own = [BeforeAndAfter(), CalibrationMaps(), SmallCheckpoint()]
+        own = [HeldOutRecord(), BeforeAndAfter(), CalibrationMaps(), SmallCheckpoint()]
         return [*super().configure_callbacks(), *own]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -265,11 +272,18 @@ class ContextExtension(HostedModule):
         reading = self._planted(batch["tokens"][0], "validation")
         self.validation.update(reading, float(batch["real"][0]))
 
+    def note_scores(self, scores: Mapping[str, float]) -> None:
+        """A run is judged by text and answers alike, once it has chosen its heads."""
+        if self.phase.name == "calibrate":
+            note_loss(
+                self.trainer, (math.log(scores["perplexity_past"]) + scores["answer_loss"]) / 2
+            )
+
     def on_validation_epoch_end(self) -> None:
-        scores, prefix = (
-            self.validation.pop(self.global_step),
-            "test" if self.trainer.testing else "val",
-        )
+        scores = self.validation.pop(self.global_step)
+        prefix = "test" if self.trainer.testing else "val"
+        if self.validated_whole:
+            self.note_scores(scores)
         named = {f"{prefix}/{name}": score for name, score in scores.items()}
         self.log_dict({**named, "step": float(self.global_step)}, sync_dist=True)
 

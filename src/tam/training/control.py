@@ -1,0 +1,16 @@
+"""The control of a run: ordinary attention with as many trained parameters as the torus."""
+
+import torch
+
+from tam.config import TorusConfig, platter_width, resolve
+from tam.hosts.architectures import Heads
+from tam.modules import Torus
+from tam.positions import usual_frequencies
+
+
+def control_of(config: TorusConfig, heads: Heads) -> TorusConfig:
+    width = platter_width(config, heads.kv, heads.width)
+    with torch.random.fork_rng(devices=[]):
+        torus = Torus(resolve(config), width, usual_frequencies(width // 2), heads[:2])
+    count = sum(parameter.numel() for parameter in torus.parameters())
+    return TorusConfig(depth=1, lambda_distance=0, wrap=False, head_scales=count)

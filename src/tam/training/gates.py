@@ -1,0 +1,56 @@
+"""Training the gates: the penalty that shuts them, and their map in TensorBoard."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from tam.hosts.architectures import layer_of
+from tam.modules import Torus
+from tam.training.maps import head_maps
+from tam.training.monitor import log_scalars, tensorboards
+
+
+def gates_of(model: nn.Module) -> dict[int, nn.Parameter]:
+    """By layer, (H,)."""
+    return {
+        layer_of(name): module.gate.weight
+        for name, module in model.named_modules()
+        if isinstance(module, Torus) and module.gate is not None
+    }
+
+
+@torch.no_grad()
+def shrink_gates(model: nn.Module, optimizer: torch.optim.Optimizer, penalty: float) -> None:
+    """The L1 penalty as a proximal step, after Adam's and in its units.
+
+    As a term of the loss it would leave gates swinging around zero, and only an exact zero saves
+    any work. This way a gate stays shut while its mean gradient is below the penalty.
+    """
+    gates = {id(gate) for gate in gates_of(model).values()}
+    for group in optimizer.param_groups:
+        for gate in (p for p in group["params"] if id(p) in gates and optimizer.state.get(p)):
+            state = optimizer.state[gate]
+            square = state["exp_avg_sq"] / (1 - group["betas"][1] ** float(state["step"]))
+            pull = group["lr"] * penalty / (square.sqrt() + group["eps"])
+            gate.copy_(gate.sign() * (gate.abs() - pull).clamp(min=0))
+
+
+class GateMonitor(Callback):
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if not (gates := gates_of(pl_module.model)):
+            return
+        values = torch.stack([_whole(gate.detach()) for gate in gates.values()]).cpu()
+        shares = {"open_share": (values != 0).float().mean(), "mean_size": values.abs().mean()}
+        log_scalars(trainer, {f"gates/{name}": float(x) for name, x in shares.items()})
+        for writer in tensorboards(trainer):
+            figure = head_maps({"gate: 0 is the head's own attention": values}, list(gates))
+            writer.add_figure("gates", figure, trainer.global_step, close=False)
+
+    on_validation_end = on_train_end
+
+
+def _whole(x: Tensor) -> Tensor:
+    return x.full_tensor() if isinstance(x, DTensor) else x

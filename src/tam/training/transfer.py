@@ -1,0 +1,54 @@
+"""Attention transfer: each converted layer learns to reproduce the original layer's output."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from tam.hosts.architectures import architecture_of, attention_of, blocks_of
+from tam.modes import swapped
+from tam.training.losses import relative_error
+
+# The rate for a layer that the swap has ruined, in a host up to that width.
+FULL_RATE, FULL_RATE_WIDTH = 2e-3, 768
+RUINED = 0.3  # a relative squared error
+
+
+def safe_rate(error: float, width: int) -> float:
+    """Adam's steps are as long however near the goal is. In a layer that the swap has hardly
+    changed, long ones do more harm than the swap did, so the rate follows the first error."""
+    return FULL_RATE * min(1, FULL_RATE_WIDTH / width) * min(1, error / RUINED)
+
+
+def transfer_errors(
+    model: PreTrainedModel,
+    originals: Mapping[int, nn.Module],
+    untouched: AbstractContextManager[None],
+    tokens: Tensor,
+    present: Tensor | None,
+) -> dict[int, Tensor]:
+    """Each of these layers' error against its original, on the original model's hidden states."""
+    calls: dict[int, tuple[Any, Any, Tensor]] = {}
+
+    def record(layer: int, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        calls[layer] = (args, kwargs, output[0])
+
+    model.eval()  # dropout would only blur the target
+    base, name = model.base_model, architecture_of(model.config).blocks
+    needed = blocks_of(model)[: max(originals) + 1]
+    with torch.no_grad(), untouched, swapped(base, name, needed), ExitStack() as hooks:
+        for layer, original in originals.items():
+            hook = partial(record, layer)
+            hooks.enter_context(original.register_forward_hook(hook, with_kwargs=True))
+        base(input_ids=tokens, use_cache=False)
+    counts = 1 if present is None else present[..., None]
+    return {
+        layer: relative_error(
+            attention_of(model, layer)(*args, **kwargs)[0] * counts, target * counts
+        ).mean()
+        for layer, (args, kwargs, target) in calls.items()
+    }
