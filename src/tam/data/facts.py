@@ -83,10 +83,15 @@ def plant(
     return Planted(np.array(tokens), np.array(is_filler), questions)
 
 
+def text_of(tokenizer: Any, tokens: Sequence[int]) -> str:
+    """As written. phi's tokenizer asks for a clean-up of spaces, which transformers warns of."""
+    return tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+
 def _cut(tokenizer: Any, filler: list[int], cuts: int) -> list[list[int]]:
     """Pieces of about equal length, which end with a sentence or a line where one is near."""
     step = len(filler) / (cuts + 1)
-    ends = {t for t in set(filler) if tokenizer.decode([t]).endswith((".", "\n"))}
+    ends = {t for t in set(filler) if text_of(tokenizer, [t]).endswith((".", "\n"))}
     borders = [0]
     for number in range(1, cuts + 1):
         nearby = range(round(number * step), round((number + 0.9) * step))
@@ -101,7 +106,9 @@ class _Inventor:
         self, tokenizer: Any, filler: Sequence[int], split: Split, rng: np.random.Generator
     ) -> None:
         self.tokenizer, self.split, self.rng = tokenizer, split, rng
-        self.vocabulary = sorted(set(re.findall(r"[^\W\d_]{4,}", tokenizer.decode(filler).lower())))
+        self.vocabulary = sorted(
+            set(re.findall(r"[^\W\d_]{4,}", text_of(tokenizer, filler).lower()))
+        )
         if not self.vocabulary:
             raise TamError("Facts borrow words from the text, and it has none of four letters.")
         self.used: set[str] = set()

@@ -11,7 +11,7 @@ from eval.base import Pairs, Result, Table
 from eval.display import with_error
 from eval.journal import Row
 from eval.scoring.branches import Branch, score_branches
-from tam.data.facts import Planted
+from tam.data.facts import Planted, text_of
 from tam.data.wordings import Probe
 
 PROBES: tuple[Probe, ...] = get_args(Probe)
@@ -33,8 +33,8 @@ def ask(model: Any, tokenizer: Any, example: Row) -> Row:
     answers = [
         {
             "probe": question.probe,
-            "question": tokenizer.decode(question.prompt).strip(),
-            "answer": tokenizer.decode(question.answer).strip(),
+            "question": text_of(tokenizer, question.prompt).strip(),
+            "answer": text_of(tokenizer, question.answer).strip(),
             "depth": question.position / len(tokens),
             "exact": float(answer.exact),
             "loss": answer.loss,
