@@ -2,20 +2,20 @@
 model:
   class_path: tam.training.FromScratch
   init_args:
-    d_model: 64
+    d_model: 32
     n_heads: 4
     n_layers: 2
     torus:
       depth: 4
       lambda_distance: 0
-    steps: 1000
-    lr: 3e-3
+    steps: 600
+    lr: 1e-2
 data:
   class_path: tam.training.SyntheticData
   init_args:
     kind: multikey
-    vocab_size: 48
-    seq_len: 31
+    vocab_size: 288 # 16 keys, 16 values and their pairs
+    seq_len: 39 # 8 facts
     batch_size: 32
 trainer:
-  val_check_interval: 200
+  val_check_interval: 300

@@ -1,9 +1,14 @@
 """Synthetic lookups: facts, and then questions about them. Only the answers are learned.
 
-    multikey   k₁ v₁  k₂ v₂ …   then each k in another order, answered by its v
-    multihop   a₁ b₁  b₂ c₂  a₂ b₂  b₁ c₁ …   then each a, answered by its c
+    multikey   (k₁ v₁) (k₂ v₂) …   then keys, each answered by its v
+    multihop   (a₁ b₁) (b₂ c₂) (a₂ b₂) (b₁ c₁) …   then a's, each answered by its c
 
-Each role draws from its own part of the vocabulary. The length sets the number of facts.
+A fact is one token, which stands for a pair of symbols. Written as two, it would need an induction
+head before any lookup, and small models spend most of a short run waiting for one.
+
+The vocabulary sets the number of symbols in each role, and the length the number of chains.
+Training asks at random, so that ruling out used answers does not pay. Held-out sequences ask for
+each chain once, so that no answer can be copied.
 """
 
 import math
@@ -18,6 +23,7 @@ from tam.errors import TamError, check_whole
 LookupKind = Literal["multikey", "multihop"]
 HOPS = {"multikey": 1, "multihop": 2}
 SPLITS = ("train", "validation", "test")
+ASKED = 2  # training questions for each chain
 
 
 @dataclass(frozen=True)
@@ -30,31 +36,39 @@ class Lookup:
         check_whole("vocab_size", self.vocab_size, 2)
         check_whole("seed", self.seed, 0)
 
+    def tokens_for(self, symbols: int) -> int:
+        """The symbols of every role, and then the pairs of every hop."""
+        hops = HOPS[self.kind]
+        return (hops + 1) * symbols + hops * symbols**2
+
+    @property
+    def symbols(self) -> int:
+        most = math.isqrt(self.vocab_size)
+        return next(n for n in range(most, -1, -1) if self.tokens_for(n) <= self.vocab_size)
+
     def chains(self, length: int) -> int:
-        """Each takes two tokens for every hop, and two for its question."""
-        roles = HOPS[self.kind] + 1
-        count = length // (2 * roles)
+        each = HOPS[self.kind] + 2 * ASKED
+        count = length // each
         if count < 2:
-            raise TamError(f"{self.kind} needs a length of at least {4 * roles - 1}.")
-        if count * roles > self.vocab_size:
+            raise TamError(f"{self.kind} needs a length of at least {2 * each - 1}.")
+        if count > self.symbols:
             raise TamError(
                 f"{self.kind} has {count} chains at this length, which need a vocab_size of at "
-                f"least {count * roles}, not {self.vocab_size}."
+                f"least {self.tokens_for(count)}, not {self.vocab_size}."
             )
         return count
 
     def guessing(self, length: int) -> float:
-        """The perplexity of choosing among the answers that have not been used yet."""
+        """The held-out perplexity of choosing among the answers that have not been used yet."""
         count = self.chains(length)
         return math.exp(math.lgamma(count + 1) / count)
 
     def sequence(self, split: str, index: int, length: int) -> np.ndarray:
         rng = np.random.default_rng([self.seed, SPLITS.index(split), index])
-        count, roles = self.chains(length), HOPS[self.kind] + 1
-        size = self.vocab_size // roles
-        chains = np.stack([r * size + rng.permutation(size)[:count] for r in range(roles)], axis=1)
-        facts = rng.permutation(np.concatenate([chains[:, r : r + 2] for r in range(roles - 1)]))
-        asked = rng.permutation(chains)
-        questions = np.stack([unlearned(asked[:, 0]), asked[:, -1]], axis=1)
-        tokens = np.concatenate([unlearned(facts), questions]).flatten()
+        count, hops, size = self.chains(length), HOPS[self.kind], self.symbols
+        chains = np.stack([role * size + rng.permutation(size)[:count] for role in range(hops + 1)])
+        facts = (hops + 1) * size + chains[:-1] * size + chains[1:] % size
+        asked = rng.choice(count, ASKED * count) if split == "train" else rng.permutation(count)
+        questions = np.stack([unlearned(chains[0, asked]), chains[-1, asked]], axis=1)
+        tokens = np.concatenate([unlearned(rng.permutation(facts.flatten())), questions.flatten()])
         return np.pad(tokens, (0, length - len(tokens)), constant_values=PAD)

@@ -239,7 +239,7 @@ class TextData(WindowData):
         module = self.trainer and self.trainer.lightning_module
         if not getattr(module, "learns_from_chats", False) or not corpus.holds_chats():
             return False
-        if not self.tokenizer.chat_template:
+        if not getattr(self.tokenizer, "chat_template", None):
             raise TamError(
                 "The data holds conversations, and the model's tokenizer has no chat template. "
                 "Use a model that has one, or rows with a `text` field."
