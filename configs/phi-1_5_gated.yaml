@@ -7,14 +7,15 @@ model:
     torus:
       depth: 4
       gate: true
-    lm_steps: 40
-    lm_lr: 3e-5
+    lm_steps: 20
+    lm_lr: 1e-4
 data:
   class_path: tam.training.TextData
   init_args:
     source: wikitext # or a folder of its files
     seq_len: 256
     batch_size: 2
-    validation_windows: 8
+    validation_windows: 4
 trainer:
+  precision: bf16-mixed # on a CPU without bfloat16 instructions, 32-true is faster
   log_every_n_steps: 1
