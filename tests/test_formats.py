@@ -9,6 +9,7 @@ import runs
 import tam
 from eval.bias.identity import identity
 from eval.results import read_results
+from tam.hosts.checkpoint import HEADER, read_checkpoint, trained_state
 
 SCORING = ["--data", "text.txt", "--max_length", 32, "--device", "cpu"]
 
@@ -57,3 +58,14 @@ def test_a_saved_extension_gives_its_saved_result(model):
 def test_a_saved_calibration_resumes():
     runs.fit(runs.extension_config(Path("."), "host", "text.txt"), "--ckpt_path", "last")
     assert list(runs.scalars(".", "train/answer_loss")) == [6, 7]
+
+
+def test_the_shipped_calibration_is_small_and_covers_all_of_phi():
+    path = runs.ROOT / "checkpoints/extended/phi-1_5.ckpt"
+    content = read_checkpoint(path)
+    header, weights = content[HEADER], trained_state(content)
+    assert path.stat().st_size <= 8e6
+    assert (header["host"]["name"], header["length"]) == ("microsoft/phi-1_5", 8192)
+    lenses = [x for name, x in weights.items() if name.endswith(".lens")]
+    assert [x.shape for x in lenses] == [(32, 64, 64)] * 24
+    assert all(x.isfinite().all() and x.any() for x in weights.values())
