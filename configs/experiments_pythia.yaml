@@ -11,6 +11,7 @@ base: wikitext.yaml
 seeds: [0, 1, 2]
 set:
   model.transfer_steps: 300
+  model.transfer_lr: 0.002
   model.lm_steps: 50
   model.torus.depth: 4
   model.torus.lambda_distance: 0.1
