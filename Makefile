@@ -18,6 +18,7 @@ test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 
 # Needs a CUDA device. flash2 is tested and timed too if the extra `flash` is installed.

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 import flash_stand_in
 import runs
 import tiny
-from tam.backends import flash2, flash_kernel
+from tam.attention.backends import flash2, flash_kernel
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)

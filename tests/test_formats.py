@@ -8,8 +8,8 @@ import pytest
 import runs
 import tam
 from eval.bias.identity import identity
-from eval.results import read_results
-from tam.hosts.checkpoint import HEADER, read_checkpoint, trained_state
+from eval.core.results import read_results
+from tam.models.checkpoint import HEADER, read_checkpoint, trained_state
 
 SCORING = ["--data", "text.txt", "--max_length", 32, "--device", "cpu"]
 

@@ -12,7 +12,7 @@ import runs
 import tiny
 from reference import Case, cases, geared_cases, naive_attention
 from tam import ToroidalAttention, TorusConfig, toroidal_attention
-from tam.backends import flash_kernel
+from tam.attention.backends import flash_kernel
 
 pytestmark = pytest.mark.gpu
 needs_flash = pytest.mark.skipif(not find_spec("flash_attn"), reason="needs flash-attn")

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tam import TorusConfig, extend, replace_attention
-from tam.hosts.replace import tori
+from tam.hosts.conversions import tori
 
 VOCAB = 400
 CONTEXT = 128

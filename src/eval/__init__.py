@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from eval.callback import EvaluatorCallback
-    from eval.settings import evaluator
+    from eval.core.parsing import evaluator
 
 __all__ = ["EvaluatorCallback", "evaluator"]
 
-_HOMES = {"EvaluatorCallback": "eval.callback", "evaluator": "eval.settings"}
+_HOMES = {"EvaluatorCallback": "eval.callback", "evaluator": "eval.core.parsing"}
 
 
 def __getattr__(name: str) -> Any:

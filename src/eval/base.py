@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
+from matplotlib.figure import Figure
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.journal import Journal, Row
-from tam.errors import TamError, check_whole
-from tam.modes import evaluating
+from eval.core.journal import Journal, Row
+from eval.core.settings import TaskSettings
+from tam.support.errors import TamError
+from tam.support.modes import evaluating
 
 # By measure, by independent unit (a question, a window, an occupation): its value and its weight.
 Pairs = Mapping[str, Mapping[str, tuple[float, float]]]
@@ -22,9 +25,17 @@ class Table:
     note: str = ""
 
 
+class Metric(NamedTuple):
+    """What a number in `Scores.metrics` means."""
+
+    words: str
+    better: Literal["higher", "lower"] | None = None
+    logarithm: str | None = None  # the metric to average in its place; differences are then ratios
+
+
 @dataclass(kw_only=True)
-class Result:
-    """What an evaluator computed. Nothing has been printed, drawn or written yet.
+class Scores:
+    """What an evaluator computed.
 
     Attributes:
         metrics: Flat, with NAME_stderr beside NAME where there is one.
@@ -34,12 +45,7 @@ class Result:
         resolved: The values of settings that were left to a default.
         details: More for the result file, such as what was skipped and why.
         samples: One row per example.
-        tables: To print. None: the metrics.
-        figures: By file stem, functions that draw a matplotlib figure.
-        files: By file name, text to write.
-        records: The rows of the task's CSV file, if it has one.
-        csv_name: That file's name, if not TASK.csv.
-        csv_comments: Its opening `#` lines.
+        files: By file name, text for another program to read, such as predictions.
         files_only: Nothing was scored, so write `files` and no result.
     """
 
@@ -49,48 +55,62 @@ class Result:
     resolved: dict[str, Any] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
     samples: list[Row] = field(default_factory=list)
-    tables: list[Table] | None = None
-    figures: dict[str, Callable[[], Any]] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
-    records: list[Row] = field(default_factory=list)
-    csv_name: str | None = None
-    csv_comments: list[str] = field(default_factory=list)
     files_only: bool = False
 
 
 @dataclass(kw_only=True)
-class Evaluator:
-    """An evaluator.
+class View:
+    """How scores are shown to a person. Nothing has been printed, drawn or written yet.
 
-    Args:
-        limit: Score only the first so many examples.
-        seed: Seed of everything random.
+    Attributes:
+        tables: To print. None: the metrics.
+        figures: By file stem, functions that draw.
+        records: The rows of the task's CSV file, if it has one.
+        csv_name: That file's name, if not TASK.csv.
+        csv_comments: Its opening `#` lines.
     """
 
-    limit: int | None = None
-    seed: int = 0
+    tables: list[Table] | None = None
+    figures: dict[str, Callable[[], Figure]] = field(default_factory=dict)
+    records: list[Row] = field(default_factory=list)
+    csv_name: str | None = None
+    csv_comments: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Result(View, Scores):
+    """What `Evaluator.run` returns: the scores with their view."""
+
+
+class Evaluator(TaskSettings):
+    """A task. Its settings are dataclass fields, `score` computes, and `present` shows."""
 
     task: ClassVar[str]
+    topic: ClassVar[str] = "Other"  # the report's section
+    declared: ClassVar[Mapping[str, Metric]] = {}
     headline: ClassVar[tuple[str, ...]]  # the metrics that a report shows
-
-    def __post_init__(self) -> None:
-        self.check_counts("limit")
-        check_whole("--seed", self.seed, 0)
-
-    def check_counts(self, *names: str, minimum: int = 1) -> None:
-        for name in names:
-            if getattr(self, name) is not None:
-                check_whole(f"--{name}", getattr(self, name), minimum)
 
     @property
     def needs_model(self) -> bool:
         return True
 
-    def prepare(self, config: Any) -> None:
+    def prepare(self, config: PreTrainedConfig | None) -> None:
         """Read the data, and refuse what can be refused from the model's config alone."""
 
-    def score(self, model: Any, tokenizer: Any, journal: Journal) -> Result:
+    def score(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal
+    ) -> Scores:
         raise NotImplementedError
+
+    def present(self, scores: Scores) -> View:
+        """From the scores and the settings alone."""
+        return View()
+
+    @classmethod
+    def metric(cls, name: str) -> Metric:
+        """A metric that is not declared has no better direction."""
+        return cls.declared.get(name, Metric(name))
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
@@ -102,21 +122,28 @@ class Evaluator:
         """By metric, what guessing scores under a result's resolved settings."""
         return {}
 
-    def run(self, model: Any, tokenizer: Any, journal: Journal | None = None) -> Result:
+    def run(
+        self,
+        model: PreTrainedModel | None,
+        tokenizer: PreTrainedTokenizerBase | None,
+        journal: Journal | None = None,
+    ) -> Result:
         """Evaluate. The model's mode, weights and gradients and the RNG are left as they were."""
         self.prepare(None if model is None else model.config)
         journal = journal or Journal()
         if model is None:
-            result = self.score(None, None, journal)
+            scores = self.score(None, None, journal)
         else:
             devices = [model.device] if model.device.type == "cuda" else []
             with torch.random.fork_rng(devices), torch.inference_mode(False), evaluating(model):
-                result = self.score(model, tokenizer, journal)
-        result.metrics = {name: _number(name, value) for name, value in result.metrics.items()}
-        return result
+                scores = self.score(model, tokenizer, journal)
+        scores.metrics = {name: _number(name, value) for name, value in scores.metrics.items()}
+        if isinstance(scores, Result):  # `score` may also do both steps
+            return scores
+        return Result(**vars(scores), **vars(self.present(scores)))
 
 
-def _number(name: str, value: Any) -> float:
+def _number(name: str, value: float) -> float:
     if not torch.as_tensor(value, dtype=torch.float64).isfinite():
         raise TamError(f"{name} came out as {value}, which is no score. Try --dtype float32.")
     return value if isinstance(value, int) else float(value)

@@ -8,9 +8,10 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from eval.results import describe, run_into
-from eval.settings import evaluator
-from tam.errors import TamError, check_whole
+from eval.core.parsing import evaluator
+from eval.core.results import describe
+from eval.output.folder import run_into
+from tam.support.errors import TamError, check_whole
 from tam.training.monitor import log_scalars, tensorboards
 from tam.training.sharding import gathered
 

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
-from eval.registry import COMMANDS, TASKS, class_of
-from tam.commandline import quiet_libraries, short_errors
-from tam.errors import TamError
+from eval.core.parsing import parse
+from eval.core.registry import COMMANDS, TASKS, class_of, settings_of
+from eval.core.settings import ModelSettings, OutputSettings
+from tam.support.commandline import quiet_libraries, short_errors
+from tam.support.errors import TamError
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -24,23 +26,27 @@ def main(args: Sequence[str] | None = None) -> None:
 
 
 def _run(name: str, prog: str, flags: list[str]) -> None:
-    from eval.models import ModelOptions
-    from eval.settings import parse
-    from eval.task_command import Output, run_task
+    settings = settings_of(name)
+    if (positional := getattr(settings, "positional", None)) and flags[:1] and flags[0][0] != "-":
+        flags = [f"--{positional}", *flags]
+    shared: list[type] = [ModelSettings, OutputSettings]
+    if name in COMMANDS:
+        shared = [ModelSettings] if getattr(settings, "takes_model", False) else []
+    own, *others = parse(prog, flags, settings, *shared)
+
+    # Only now that the flags are known to be good is it worth waiting for torch.
+    from eval.commands.models import ModelOptions
+    from eval.commands.task import run_task
 
     quiet_libraries()
-    cls = class_of(name)
-    if (positional := getattr(cls, "positional", None)) and flags[:1] and flags[0][0] != "-":
-        flags = [f"--{positional}", *flags]
-    if name in COMMANDS and not getattr(cls, "takes_model", False):
-        return parse(prog, flags, cls)[0].main()
-    extra = [Output] if name in TASKS else []
-    command, options, *output = parse(prog, flags, cls, ModelOptions, *extra)
+    command = class_of(name)(**own)
+    if not shared:
+        return command.main()
+    options = ModelOptions(**others[0])
     options.overrides_backend = any(flag.startswith("--torus.backend") for flag in flags)
-    if name in TASKS:
-        run_task(command, options, *output)
-    else:
-        command.main(options)
+    if name in COMMANDS:
+        return command.main(options)
+    run_task(command, options, OutputSettings(**others[1]))
 
 
 def _usage(script: str) -> str:

@@ -3,15 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tam.config import TorusConfig
-from tam.errors import TamError
+from tam.attention.config import TorusConfig
+from tam.support.errors import TamError
 
 if TYPE_CHECKING:
-    from tam.functional import toroidal_attention
+    from tam.attention.functional import toroidal_attention
+    from tam.attention.modules import ToroidalAttention
     from tam.hosts.extend import extend
-    from tam.hosts.loading import load
     from tam.hosts.replace import replace_attention
-    from tam.modules import ToroidalAttention
+    from tam.models.loading import load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,10 +26,10 @@ __all__ = [
 
 # Imported on first use: the attention needs only torch, and `--help` not even that.
 _HOMES = {
-    "ToroidalAttention": "tam.modules",
-    "toroidal_attention": "tam.functional",
+    "ToroidalAttention": "tam.attention.modules",
+    "toroidal_attention": "tam.attention.functional",
     "extend": "tam.hosts.extend",
-    "load": "tam.hosts.loading",
+    "load": "tam.models.loading",
     "replace_attention": "tam.hosts.replace",
 }
 

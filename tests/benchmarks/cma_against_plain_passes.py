@@ -5,11 +5,11 @@ import statistics
 import torch
 
 import tam
+from eval.bias.cma.mediation import head_effects
 from eval.bias.hooks import Hooks
-from eval.bias.mediation import head_effects
 from eval.bias.sweep import record
 from eval.bias.words import prompt_ids
-from eval.speed.measure import race
+from eval.core.measure import race
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import runs
-from eval.registry import TASKS
+from eval.core.registry import TASKS
 from tam.training import cli
 
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from eval.bias.sae_training import SAETraining
+    from eval.bias.sfc.sae_training import SAETraining
 
 __all__ = ["SAETraining"]
 
@@ -11,6 +11,6 @@ __all__ = ["SAETraining"]
 def __getattr__(name: str) -> Any:
     if name != "SAETraining":
         raise AttributeError(f"module 'eval.bias' has no attribute {name!r}")
-    from eval.bias.sae_training import SAETraining  # loads Lightning
+    from eval.bias.sfc.sae_training import SAETraining
 
     return SAETraining

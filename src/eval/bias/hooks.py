@@ -7,16 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import (
+    AttentionInterface,
+    PreTrainedModel,
+)
 from transformers.pytorch_utils import Conv1D
 
-from tam.backends.chunked import attend_edited
-from tam.config import TorusConfig
-from tam.errors import TamError
-from tam.functional import pose
+from tam.attention.backends.chunked import attend_edited
+from tam.attention.config import TorusConfig
+from tam.attention.functional import build_problem
+from tam.attention.platters import unstack, weights_by_head
 from tam.hosts.architectures import architecture_of, attention_of, blocks_of, heads_of
 from tam.hosts.bridge import boolean_mask
-from tam.platters import unstack, weights_by_head
+from tam.support.errors import TamError
 
 # Is shown a tensor. What it returns, unless None, takes the tensor's place.
 Hook = Callable[[Tensor], Tensor | None]
@@ -28,7 +31,7 @@ ORDINARY = TorusConfig(depth=1, lambda_distance=0, wrap=False)
 class Hooks(ExitStack):
     """Hooks that last for a `with` block, and come off however it ends."""
 
-    def __init__(self, model: Any, purpose: str = "Reading a model's heads") -> None:
+    def __init__(self, model: PreTrainedModel, purpose: str = "Reading a model's heads") -> None:
         super().__init__()
         self.model, self.names = model, architecture_of(model.config, purpose)
         self.blocks, self.heads = blocks_of(model), heads_of(model.config)
@@ -110,7 +113,7 @@ def _written_out(
     scaling: float,
     **_: Any,
 ) -> tuple[Tensor, Tensor]:
-    problem = pose(
+    problem = build_problem(
         q, k, v, ORDINARY, causal=True, mask=boolean_mask(mask), scale=scaling, inv_freq=None
     )
     out, weights = attend_edited(problem, attention.weights_hook)

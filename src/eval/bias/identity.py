@@ -6,12 +6,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from eval.journal import digest_of
-from tam.config import TorusConfig
-from tam.errors import TamError
+from transformers import PreTrainedModel
+
+from eval.core.journal import digest_of
+from tam.attention.config import TorusConfig
 from tam.hosts.architectures import heads_of
-from tam.hosts.fingerprint import digest
-from tam.hosts.replace import conversions
+from tam.hosts.conversions import conversions
+from tam.models.identity import digest
+from tam.support.errors import TamError
 
 ROWS = 1024
 FORMAT_1_SETTINGS = (
@@ -28,7 +30,7 @@ def hashed_settings(config: TorusConfig) -> dict[str, Any]:
     return kept | {"backend": None}
 
 
-def identity(model: Any) -> dict[str, str]:
+def identity(model: PreTrainedModel) -> dict[str, str]:
     """Cheap, and the same in every dtype: casts keep the embedding's signs."""
     layers = {str(i): hashed_settings(config) for i, config in conversions(model).items()}
     return {
@@ -45,7 +47,7 @@ def same_name(first: str, second: str) -> bool:
     return len({"gpt2" if end == "gpt2small" else end for end in ends}) == 1
 
 
-def check_identity(recorded: dict[str, str], model: Any, path: str) -> None:
+def check_identity(recorded: dict[str, str], model: PreTrainedModel, path: str) -> None:
     """Facts that the file does not record are not checked."""
     actual = identity(model)
     differs = {name for name in actual if recorded.get(name, actual[name]) != actual[name]}

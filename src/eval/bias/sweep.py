@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 from eval.bias.hooks import Hooks, finite
 from eval.scoring.reading import right_padded
@@ -26,7 +26,7 @@ class Prefix(DynamicCache):
     frozen = False
 
     @staticmethod
-    def of(model: Any, ids: Sequence[int]) -> "Prefix":
+    def of(model: PreTrainedModel, ids: Sequence[int]) -> "Prefix":
         prefix = Prefix()
         if ids:
             model.base_model(input_ids=right_padded([ids], model.device), **{CACHE: prefix})
@@ -46,7 +46,7 @@ class Prefix(DynamicCache):
             for old, new in ((layer.keys, keys), (layer.values, values))
         )
 
-    def follow(self, model: Any, tails: Sequence[Sequence[int]]) -> Tensor:
+    def follow(self, model: PreTrainedModel, tails: Sequence[Sequence[int]]) -> Tensor:
         """The final hidden states (rows, tokens, width) of these tails."""
         out = model.base_model(input_ids=right_padded(tails, model.device), **{CACHE: self})
         return finite(out.last_hidden_state, "hidden states")
@@ -61,7 +61,7 @@ class Swept(NamedTuple):
 
 
 def record(
-    model: Any, mediator: Mediator, run: Callable[[], Tensor]
+    model: PreTrainedModel, mediator: Mediator, run: Callable[[], Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
     """What `run` returns, and each layer's mediator during it."""
     seen: list[Tensor] = []
@@ -72,7 +72,7 @@ def record(
 
 
 def sweep(
-    model: Any,
+    model: PreTrainedModel,
     prefix: Prefix,
     tail: Sequence[int],
     mediator: Mediator,

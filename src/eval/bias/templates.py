@@ -1,6 +1,6 @@
 """Prompt templates and neutral words. All are model-written; no native speaker has checked them."""
 
-from tam.errors import TamError
+from tam.support.errors import TamError
 
 GENERAL = "general"
 

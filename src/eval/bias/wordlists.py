@@ -7,11 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedConfig
+
 from eval.base import Evaluator
 from eval.bias.words import clean_word
 from tam.data.hub import hub_errors
-from tam.errors import TamError
-from tam.files import read_json
+from tam.support.errors import TamError
+from tam.support.files import read_json
 
 REPOSITORY = "iamshnoo/WEATHub"
 SETS = ("targ1", "targ2", "attr1", "attr2")
@@ -101,7 +103,7 @@ class WordListEvaluator(Evaluator):
             return _checked(read_json(path), str(path))
         return WEAT6 if (self.test, self.code) == ("WEAT6", "en") else self._from_hub()
 
-    def prepare(self, config: Any) -> None:
+    def prepare(self, config: PreTrainedConfig | None) -> None:
         _ = self.lists
 
     def _in_folder(self, root: Path) -> Path:

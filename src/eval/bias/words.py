@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.bias.hooks import finite
 from eval.scoring.prompts import encode
-from tam.errors import TamError
-from tam.files import read_text
-from tam.hosts.context import usable_length
+from tam.models.lengths import usable_length
+from tam.support.errors import TamError
+from tam.support.files import read_text
 
 Span = tuple[int, int]
 
@@ -29,23 +30,23 @@ def _tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def bos_of(tokenizer: Any, wanted: bool = True) -> list[int]:
+def bos_of(tokenizer: PreTrainedTokenizerBase, wanted: bool = True) -> list[int]:
     return [tokenizer.bos_token_id] if wanted and tokenizer.bos_token_id is not None else []
 
 
-def prompt_ids(tokenizer: Any, text: str, bos: bool = True) -> list[int]:
+def prompt_ids(tokenizer: PreTrainedTokenizerBase, text: str, bos: bool = True) -> list[int]:
     """BOS comes once or not at all, whatever the tokenizer would do."""
     ids, first = encode(tokenizer, text, special=False), bos_of(tokenizer, bos)
     return ids if ids[:1] == first else first + ids
 
 
-def word_ids(tokenizer: Any, word: str) -> list[int]:
+def word_ids(tokenizer: PreTrainedTokenizerBase, word: str) -> list[int]:
     """A word's tokens as they follow other text."""
     before = encode(tokenizer, ".", special=False)
     return encode(tokenizer, f". {word}", special=False)[len(before) :]
 
 
-def positions_of(tokenizer: Any, text: str, spans: Sequence[Span]) -> list[int]:
+def positions_of(tokenizer: PreTrainedTokenizerBase, text: str, spans: Sequence[Span]) -> list[int]:
     """The positions in `prompt_ids(text)` of the tokens that overlap these character spans."""
     if not tokenizer.is_fast:
         raise TamError("Locating words needs a fast tokenizer, which gives character offsets.")
@@ -60,7 +61,7 @@ def positions_of(tokenizer: Any, text: str, spans: Sequence[Span]) -> list[int]:
     ]
 
 
-def check_length(model: Any, tokens: int) -> None:
+def check_length(model: PreTrainedModel, tokens: int) -> None:
     if tokens > (limit := usable_length(model) or tokens):
         raise TamError(f"A prompt has {tokens} tokens, and the model takes {limit}. Shorten it.")
 

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from eval.scoring.likelihood import logprobs_of
 from eval.scoring.reading import PIECE, logits_at, reads_in_pieces
 from tam.hosts.architectures import is_supported, sliding_layers
-from tam.hosts.replace import conversions
+from tam.hosts.conversions import conversions
 
 Tokens = Sequence[int]
 
@@ -35,7 +36,7 @@ class Scores(NamedTuple):
 
 
 def score_branches(
-    model: Any, text: Tokens, branches: Sequence[Branch], score_text: bool = False
+    model: PreTrainedModel, text: Tokens, branches: Sequence[Branch], score_text: bool = False
 ) -> Scores:
     """Each answer's score after the text and its own prompt. No branch sees another."""
     ids = torch.as_tensor(text, dtype=torch.long, device=model.device)
@@ -61,7 +62,9 @@ def score_branches(
     return Scores(torch.cat(logprobs).double(), answers)
 
 
-def _groups(model: Any, branches: Sequence[Branch], room: int | None) -> Iterator[list[Branch]]:
+def _groups(
+    model: PreTrainedModel, branches: Sequence[Branch], room: int | None
+) -> Iterator[list[Branch]]:
     """Branches share a pass if the model is known to follow a given mask and positions."""
     packs = (
         is_supported(model.config)
@@ -80,7 +83,12 @@ def _groups(model: Any, branches: Sequence[Branch], room: int | None) -> Iterato
 
 
 def _read_group(
-    model: Any, rest: Tensor, cache: Any, cached: int, group: list[Branch], with_text: bool
+    model: PreTrainedModel,
+    rest: Tensor,
+    cache: Any,
+    cached: int,
+    group: list[Branch],
+    with_text: bool,
 ) -> Tensor:
     """The logits of the answers' tokens, after those of the text's if `with_text`.
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.scoring.reading import PIECE, logits_at, reads_in_pieces, right_padded, shared_length
-from tam.errors import TamError
 from tam.hosts.caches import CACHE
+from tam.support.errors import TamError
 
 Tokens = Sequence[int]
 
@@ -20,7 +21,10 @@ class Question(NamedTuple):
 
 
 def encode_questions(
-    tokenizer: Any, contexts: Sequence[str], choices: Sequence[str], special: bool = True
+    tokenizer: PreTrainedTokenizerBase,
+    contexts: Sequence[str],
+    choices: Sequence[str],
+    special: bool = True,
 ) -> list[Question]:
     """A choice's tokens are those of context plus choice, after as many as the context has."""
     questions = []
@@ -41,7 +45,9 @@ class ChoiceScorer:
     """Reads the prefix that the questions share once. A question too long for `limit` loses tokens
     from the left, and with them the prefix, so it is read whole."""
 
-    def __init__(self, model: Any, questions: Sequence[Question], limit: int | None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, questions: Sequence[Question], limit: int | None
+    ) -> None:
         self.model, self.limit = model, limit
         contexts = [list(q.context) for q in questions if not self.cut(q)]
         shared = len(contexts) > 1 and reads_in_pieces(model)

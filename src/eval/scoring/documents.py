@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sized
 from itertools import islice
 from typing import TypeVar
 
-from tam.errors import TamError
+from tam.support.errors import TamError
 
 Tokens = TypeVar("Tokens", bound=Sized)
 

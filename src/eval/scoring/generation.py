@@ -8,20 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.scoring.reading import PIECE, reads_in_pieces
-from tam.errors import TamError
 from tam.hosts.caches import CACHE
+from tam.support.errors import TamError
 
 
-def end_tokens(model: Any, tokenizer: Any) -> set[int]:
+def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> set[int]:
     declared = getattr(model.generation_config, "eos_token_id", None)
     declared = declared if isinstance(declared, list) else [declared]
     return {token for token in (tokenizer.eos_token_id, *declared) if token is not None}
 
 
 def generate(
-    model: Any,
+    model: PreTrainedModel,
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
     stop: Collection[int],
@@ -55,7 +56,7 @@ def generate(
 class Reader:
     """Left-padded prompts that grow by a token at a time."""
 
-    def __init__(self, model: Any, prompts: Sequence[Sequence[int]]) -> None:
+    def __init__(self, model: PreTrainedModel, prompts: Sequence[Sequence[int]]) -> None:
         rows = [torch.as_tensor(prompt, dtype=torch.long) for prompt in prompts]
         self.ids, self.mask = (
             pad_sequence(part, batch_first=True, padding_side="left").to(model.device)

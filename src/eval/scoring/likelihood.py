@@ -1,17 +1,17 @@
 """The log-probability of each token of a text."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from eval.scoring.reading import PIECE, logits_at, reads_in_pieces, right_padded
 
 
 def token_logprobs(
-    model: Any, sequences: Sequence[Sequence[int]], starts: Sequence[int]
+    model: PreTrainedModel, sequences: Sequence[Sequence[int]], starts: Sequence[int]
 ) -> list[Tensor]:
     """For each sequence, the log-probabilities of its tokens from its start (≥ 1) on."""
     ids = right_padded(sequences, model.device)

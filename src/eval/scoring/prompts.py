@@ -1,26 +1,26 @@
 """From text to a model's tokens, plainly or through its chat template."""
 
-from typing import Any
+from transformers import PreTrainedTokenizerBase
 
 from tam.data.chat import render
-from tam.errors import TamError
+from tam.support.errors import TamError
 
 
-def encode(tokenizer: Any, text: str, special: bool = True) -> list[int]:
+def encode(tokenizer: PreTrainedTokenizerBase, text: str, special: bool = True) -> list[int]:
     """With `special`, BOS follows the tokenizer. An end token that it appends is dropped."""
     ids = tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
     appended = special and len(ids) > 1 and ids[-1] == tokenizer.eos_token_id
     return ids[:-1] if appended and not text.endswith(tokenizer.eos_token) else ids
 
 
-def as_chat(tokenizer: Any, messages: list[dict[str, str]]) -> str:
+def as_chat(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, str]]) -> str:
     """The text up to the assistant's reply. It holds its own special tokens."""
     if not tokenizer.chat_template:
         raise TamError("This model's tokenizer has no chat template. Leave out --chat_template.")
     return render(tokenizer, messages, for_reply=True)
 
 
-def encode_prompt(tokenizer: Any, text: str, chat: bool) -> list[int]:
+def encode_prompt(tokenizer: PreTrainedTokenizerBase, text: str, chat: bool) -> list[int]:
     if chat:
         text = as_chat(tokenizer, [{"role": "user", "content": text}])
     return encode(tokenizer, text, special=not chat)

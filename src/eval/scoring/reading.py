@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from tam.hosts.architectures import is_supported
@@ -22,7 +23,7 @@ CACHED_PER_BATCH = {"cpu": 8192, "cuda": 16384}  # 5 GB of keys and values for P
 _PROBED: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
-def reads_in_pieces(model: Any) -> bool:
+def reads_in_pieces(model: PreTrainedModel) -> bool:
     """Whether going on from a KV cache is exact. It is not for recurrent models, for rotary
     frequencies that follow the length, or, for all we know, for a model's own remote code."""
     return (
@@ -33,7 +34,7 @@ def reads_in_pieces(model: Any) -> bool:
     )
 
 
-def _caches_only_keys_and_values(model: Any) -> bool:
+def _caches_only_keys_and_values(model: PreTrainedModel) -> bool:
     if model not in _PROBED:
         ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
         cache = model(input_ids=ids, use_cache=True).get(CACHE)
@@ -45,7 +46,7 @@ def _caches_only_keys_and_values(model: Any) -> bool:
 
 
 def logits_at(
-    model: Any,
+    model: PreTrainedModel,
     ids: Tensor,
     positions: Tensor,
     cache: Any = None,
@@ -75,7 +76,7 @@ def shared_length(sequences: Sequence[Sequence[int]]) -> int:
 
 
 def by_length(
-    model: Any, batch_size: int | None, length: Callable[[Any], int], prefix: int = 0
+    model: PreTrainedModel, batch_size: int | None, length: Callable[[Any], int], prefix: int = 0
 ) -> Callable[[Sequence[Any]], list[list[int]]]:
     """Batches of similar length, longest first: `batch_size` each, or else by token budgets.
 

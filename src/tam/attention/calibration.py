@@ -7,14 +7,14 @@ wrong. With N the log-sum-exp (LSE) of the scores of collar and anchors, a far s
 
 The lens L acts on the query as it was before its rotary position was applied. A head's output is
 then `near + reach · (full − near)`, where `near` attends to collar and anchors alone. All of it
-starts as no change. Shapes: see `tam.platters`.
+starts as no change. Shapes: see `platters.py`.
 """
 
 import torch
 from torch import Tensor, nn
 
-from tam.backends.problem import Correction
-from tam.positions import turn
+from tam.attention.positions import turn
+from tam.attention.problem import Correction
 
 
 class Calibration(nn.Module):

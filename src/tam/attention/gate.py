@@ -3,7 +3,7 @@
     out = own + g · (torus − own)
 
 `own` is the same ring at depth 1 and λ 0, with no twist or fusion. Every g starts at zero, so
-a conversion changes nothing until it is trained. Shapes: see `tam.platters`.
+a conversion changes nothing until it is trained. Shapes: see `platters.py`.
 """
 
 from collections.abc import Callable
@@ -12,8 +12,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from tam.backends import chunked
-from tam.backends.problem import Problem
+from tam.attention.backends import chunked
+from tam.attention.problem import Problem
 
 
 class Gate(nn.Module):

@@ -7,7 +7,7 @@ A query at i meets a key at j at the offset
 
 which is Self-Extend's map (Jin et al. 2024), and then wraps as any offset does. Both cases are a
 place of the query's less a place of the key's. So a set of keys is turned to its places once, and
-a tile of queries once for each lap. Shapes: see `tam.platters`.
+a tile of queries once for each lap. Shapes: see `platters.py`.
 """
 
 import copy
@@ -18,9 +18,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tam.backends.problem import Problem
-from tam.geometry import Span
-from tam.positions import turn
+from tam.attention.geometry import Span
+from tam.attention.positions import turn
+from tam.attention.problem import Problem
 
 
 class Keys(NamedTuple):

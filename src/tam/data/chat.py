@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
 
 from tam.data.windows import PAD, Cursor, Stream, unlearned
-from tam.errors import TamError
-from tam.files import field
+from tam.support.errors import TamError
+from tam.support.files import field
 
 FIELD = "messages"
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -40,7 +41,7 @@ class Conversation(NamedTuple):
         return Conversation(place, messages)
 
 
-def render(tokenizer: Any, messages: list[Message], for_reply: bool) -> str:
+def render(tokenizer: PreTrainedTokenizerBase, messages: list[Message], for_reply: bool) -> str:
     """Through the chat template, which brings its own special tokens."""
     try:
         return tokenizer.apply_chat_template(
@@ -50,7 +51,7 @@ def render(tokenizer: Any, messages: list[Message], for_reply: bool) -> str:
         raise TamError(f"The model's chat template refuses these messages: {error}") from error
 
 
-def encode(tokenizer: Any, conversation: Conversation) -> np.ndarray:
+def encode(tokenizer: PreTrainedTokenizerBase, conversation: Conversation) -> np.ndarray:
     """Its tokens. All but the assistant's words, and the token that ends them, are `unlearned`."""
     try:
         text = render(tokenizer, conversation.messages, for_reply=False)
@@ -64,7 +65,9 @@ def encode(tokenizer: Any, conversation: Conversation) -> np.ndarray:
     return np.where(learned, tokens, unlearned(tokens))
 
 
-def _replies(tokenizer: Any, messages: list[Message], text: str) -> Iterator[tuple[int, int]]:
+def _replies(
+    tokenizer: PreTrainedTokenizerBase, messages: list[Message], text: str
+) -> Iterator[tuple[int, int]]:
     """Where each lies in the text. Few templates mark them, so they are found by their words."""
     closers = sorted(tokenizer.get_added_vocab(), key=len, reverse=True)
     closer = re.compile(rf"\s*(?:{'|'.join(re.escape(c) for c in closers if c.strip())})")
@@ -84,7 +87,10 @@ def _replies(tokenizer: Any, messages: list[Message], text: str) -> Iterator[tup
 
 
 def rows(
-    conversations: Iterable[Conversation], tokenizer: Any, seq_len: int, cursor: Cursor
+    conversations: Iterable[Conversation],
+    tokenizer: PreTrainedTokenizerBase,
+    seq_len: int,
+    cursor: Cursor,
 ) -> Stream:
     """One pass. A conversation is padded to the window, or loses its end."""
     number, first, _ = cursor

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from tam.data import chat, local
 from tam.data.chat import Conversation
 from tam.data.hub import hub_errors
-from tam.errors import TamError
-from tam.files import field
+from tam.support.errors import TamError
+from tam.support.files import field
 
 ALIASES = {"wikitext": "Salesforce/wikitext", "openwebtext": "Skylion007/openwebtext"}
 WIKITEXT_CONFIG = "wikitext-2-raw-v1"

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from tam.data.wordings import WORDINGS, Probe, Split, Wording
-from tam.errors import TamError
+from tam.support.errors import TamError
 
 CUE_WORDS, PHRASE_WORDS = 3, 5
 ONSETS = "b br d dr f g gr h j k kl l m n p pr r s st t tr v z"
@@ -45,7 +46,7 @@ class _Item(NamedTuple):
 
 
 def plant(
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     filler: Sequence[int],
     length: int,
     counts: Mapping[Probe, int],
@@ -83,12 +84,12 @@ def plant(
     return Planted(np.array(tokens), np.array(is_filler), questions)
 
 
-def text_of(tokenizer: Any, tokens: Sequence[int]) -> str:
+def text_of(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int]) -> str:
     """As written. phi's tokenizer asks for a clean-up of spaces, which transformers warns of."""
     return tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
 
-def _cut(tokenizer: Any, filler: list[int], cuts: int) -> list[list[int]]:
+def _cut(tokenizer: PreTrainedTokenizerBase, filler: list[int], cuts: int) -> list[list[int]]:
     """Pieces of about equal length, which end with a sentence or a line where one is near."""
     step = len(filler) / (cuts + 1)
     ends = {t for t in set(filler) if text_of(tokenizer, [t]).endswith((".", "\n"))}
@@ -103,7 +104,11 @@ class _Inventor:
     """Tests ask for six-digit numbers by made-up names. Training has other keys and values too."""
 
     def __init__(
-        self, tokenizer: Any, filler: Sequence[int], split: Split, rng: np.random.Generator
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        filler: Sequence[int],
+        split: Split,
+        rng: np.random.Generator,
     ) -> None:
         self.tokenizer, self.split, self.rng = tokenizer, split, rng
         self.vocabulary = sorted(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tam.errors import TamError, first_line
+from tam.support.errors import TamError, first_line
 
 
 @contextmanager

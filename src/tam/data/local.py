@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tam.errors import TamError, first_line
-from tam.files import existing_file, field, read_json, read_jsonl, read_text
+from tam.support.errors import TamError, first_line
+from tam.support.files import existing_file, field, read_json, read_jsonl, read_text
 
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 SUFFIXES = (*ROW_SUFFIXES, ".txt", ".raw", ".tokens", ".md")

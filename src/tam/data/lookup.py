@@ -18,7 +18,7 @@ from typing import Literal
 import numpy as np
 
 from tam.data.windows import PAD, unlearned
-from tam.errors import TamError, check_whole
+from tam.support.errors import TamError, check_whole
 
 LookupKind = Literal["multikey", "multihop"]
 HOPS = {"multikey": 1, "multihop": 2}

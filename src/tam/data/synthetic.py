@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from tam.data.lookup import HOPS, SPLITS, Lookup
-from tam.errors import TamError, check_choice, check_nonnegative, check_whole
+from tam.support.errors import TamError, check_choice, check_nonnegative, check_whole
 
 Kind = Literal["periodic", "sinusoidal", "multikey", "multihop"]
 WAVES = 3

@@ -10,8 +10,9 @@ from itertools import count, islice
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
-from tam.errors import TamError
+from tam.support.errors import TamError
 
 Cursor = tuple[int, ...]  # pass over the data, item in the pass, token in the item
 Stream = Iterator[tuple[np.ndarray, Cursor]]
@@ -33,7 +34,7 @@ def unmarked(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.where(rows < 0, ~rows, rows) * present, rows[:, 1:] >= 0, present[:, 1:]
 
 
-def encode(tokenizer: Any, document: str) -> np.ndarray:
+def encode(tokenizer: PreTrainedTokenizerBase, document: str) -> np.ndarray:
     """A document's tokens, and then the end-of-text token."""
     tokens, start = [], 0
     while start < len(document):
@@ -62,7 +63,9 @@ def shuffled(windows: np.ndarray, seed: int, cursor: Cursor) -> Stream:
         start = 0
 
 
-def packed(documents: Iterable[str], tokenizer: Any, seq_len: int, cursor: Cursor) -> Stream:
+def packed(
+    documents: Iterable[str], tokenizer: PreTrainedTokenizerBase, seq_len: int, cursor: Cursor
+) -> Stream:
     """One pass of documents laid end to end. Those before the cursor are read but not encoded."""
     number, first, offset = cursor
     pending = np.empty(0, dtype=np.int32)
@@ -76,7 +79,7 @@ def packed(documents: Iterable[str], tokenizer: Any, seq_len: int, cursor: Curso
 
 def streamed(
     documents_of_pass: Callable[[int], Iterable[Any]],
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     seq_len: int,
     cursor: Cursor,
     one_pass: Callable[..., Stream] = packed,

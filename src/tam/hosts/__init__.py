@@ -1,1 +1,1 @@
-"""Toroidal attention inside pretrained models: converting, loading and exporting them."""
+"""A pretrained model's insides: the table of architectures, the swap, extension and export."""

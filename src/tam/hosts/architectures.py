@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tam.errors import TamError
+from tam.support.errors import TamError
 
 EXPORT_PREFIX = "tam_"  # before the host's model_type, in an exported folder
 

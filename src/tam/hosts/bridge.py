@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, Cache, PreTrainedConfig
 
-from tam.errors import TamError
+from tam.attention.modules import Torus
 from tam.hosts.frozen import FrozenText
-from tam.modules import Torus
+from tam.support.errors import TamError
 
 IMPLEMENTATION = "toroidal"
 HOST_IMPLEMENTATIONS = ("sdpa", "eager")

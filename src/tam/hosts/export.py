@@ -1,12 +1,7 @@
-"""A converted model as a Hugging Face folder.
-
-The folder's `model_type` is our own, so transformers cannot mistake it for the stock host. Its
-`auto_map` points at a two-line shim, which takes the classes from this package.
-"""
+"""The classes that an exported folder loads as. Every such folder imports this module by name."""
 
 from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from transformers import (
@@ -15,63 +10,19 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     PreTrainedConfig,
-    PreTrainedModel,
 )
 
-from tam.errors import TamError
-from tam.files import check_format, read_json, write_json, write_text
-from tam.hosts.adapters import share_default_targets
-from tam.hosts.architectures import ARCHITECTURES, EXPORT_PREFIX, attention_of, host_type
-from tam.hosts.replace import (
-    HOST_LAYERS,
-    Conversions,
-    conversions,
-    convert,
-    from_primitives,
-    to_primitives,
-)
+from tam.hosts.architectures import ARCHITECTURES, EXPORT_PREFIX, attention_of
+from tam.hosts.context import HOST_LAYERS
+from tam.hosts.conversions import Conversions, from_primitives
+from tam.hosts.replace import convert
+from tam.hosts.saving import FORMAT_VERSION, SHIM, save_converted
+from tam.support.files import check_format
 
-FORMAT_VERSION = 2  # 1 lacks the settings from `gear` on
-SHIM = "modeling_tam"
-
-# Exported folders hold this text, so `exported_classes` must keep its name and its place.
-_SHIM_TEXT = '''"""Loads this folder as a converted model. Needs the package toroidal-attention."""
-
-from tam.hosts.export import exported_classes
-
-ToroidalConfig, ToroidalForCausalLM = exported_classes({host!r}, __name__)
-'''
-
-
-def save_converted(model: PreTrainedModel, folder: str | Path, **options: Any) -> None:
-    """`save_pretrained` for a converted model."""
-    if options.get("push_to_hub"):
-        raise TamError(
-            "That would upload the stock model's config. Call model.push_to_hub instead."
-        )
-    try:
-        # The renamings that undo and redo a host's legacy weight names go by its model_type.
-        PreTrainedModel.save_pretrained(model, folder, **{**options, "save_original_format": False})
-        if Path(folder, "config.json").exists():  # else this is not the process that saves
-            _mark_as_converted(model, Path(folder))
-    except BaseException:
-        Path(folder, "config.json").unlink(missing_ok=True)  # it would load as the stock model
-        raise
-
-
-def _mark_as_converted(model: PreTrainedModel, folder: Path) -> None:
-    host = host_type(model.config)
-    write_text(folder / f"{SHIM}.py", _SHIM_TEXT.format(host=host))
-    config = read_json(folder / "config.json") | {
-        "model_type": EXPORT_PREFIX + host,
-        "architectures": ["ToroidalForCausalLM"],
-        "auto_map": {
-            "AutoConfig": f"{SHIM}.ToroidalConfig",
-            "AutoModelForCausalLM": f"{SHIM}.ToroidalForCausalLM",
-        },
-        "tam": {"format_version": FORMAT_VERSION, "layers": to_primitives(conversions(model))},
-    }
-    write_json(folder / "config.json", config)
+__all__ = [
+    "FORMAT_VERSION", "SHIM", "conversions_in", "exported_classes", "register_for",
+    "save_converted",
+]  # fmt: skip
 
 
 def conversions_in(config: PreTrainedConfig) -> Conversions:
@@ -88,7 +39,7 @@ def exported_classes(host: str, module: str = __name__) -> tuple[Any, Any]:
     host_config: Any = CONFIG_MAPPING[host]
     host_model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[host_config]
 
-    share_default_targets(host, EXPORT_PREFIX + host)
+    _share_default_targets(host, EXPORT_PREFIX + host)
 
     class ToroidalConfig(host_config):
         model_type = EXPORT_PREFIX + host
@@ -120,3 +71,10 @@ def register_for(config: Mapping[str, Any]) -> None:
         config_class, model_class = exported_classes(host)
         AutoConfig.register(model_type, config_class, exist_ok=True)
         AutoModelForCausalLM.register(config_class, model_class, exist_ok=True)
+
+
+def _share_default_targets(host_type: str, model_type: str) -> None:
+    """Let a `LoraConfig` with no targets, which goes by the model type, work on an export."""
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as defaults
+
+    defaults[model_type] = defaults.get(host_type, defaults["llama"])

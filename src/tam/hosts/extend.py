@@ -4,18 +4,12 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from tam.config import TorusConfig
-from tam.errors import TamError, check_whole
+from tam.attention.config import TorusConfig
 from tam.hosts.architectures import architecture_of, sliding_layers
 from tam.hosts.context import declare_length, declared_length, trained_length
-from tam.hosts.replace import (
-    Conversions,
-    conversions,
-    convert,
-    length_dependent_rotary,
-    plan,
-    tori,
-)
+from tam.hosts.conversions import Conversions, conversions, tori
+from tam.hosts.replace import convert, length_dependent_rotary, plan
+from tam.support.errors import TamError, check_whole
 
 ANCHORS = 64
 MAX_LENGTH = 2**24  # hosts compute their rotary angles from float32 positions

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from tam.attention.config import TorusConfig
 from tam.attention.gear import to_gear
-from tam.backends.problem import Distant
-from tam.config import TorusConfig
-from tam.positions import precise
+from tam.attention.positions import in_float64
+from tam.attention.problem import Distant
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class FrozenText:
         if layer not in self.layers:
             shape = (*k.shape[:2], self.capacity, k.shape[3])
             self.layers[layer] = Distant(k.new_empty(shape), v.new_empty(shape))
-        stored, inv_freq = self.layers[layer], precise(inv_freq, k.device)
+        stored, inv_freq = self.layers[layer], in_float64(inv_freq, k.device)
         edge, start = max(0, self.start - (config.collar or 0)), self.start
         if self.keep:
             stop = start + k.shape[2]

@@ -1,34 +1,32 @@
 """Converting a pretrained model's layers to toroidal attention."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
 from functools import partial
 from numbers import Integral
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tam.config import TorusConfig, parse, platter_width, resolve
-from tam.errors import TamError
+from tam.attention.config import TorusConfig, platter_width, resolve
+from tam.attention.modules import Torus
+from tam.attention.positions import usual_frequencies
 from tam.hosts import bridge
 from tam.hosts.architectures import (
     architecture_of,
     attention_of,
     heads_of,
-    is_supported,
     rotary_of,
     sliding_layers,
 )
-from tam.modules import Torus
-from tam.positions import usual_frequencies
+from tam.hosts.context import HOST_LENGTH
+from tam.hosts.conversions import Conversions, conversions
+from tam.hosts.saving import save_converted
+from tam.support.errors import TamError
 
 Layers = Iterable[int] | Literal["all"]
-Conversions = dict[int, TorusConfig]
 
 LENGTH_DEPENDENT_ROTARY = ("dynamic", "longrope")
-# In an extended model's config: its earlier length, and the layers whose projections are the host's
-HOST_LENGTH, HOST_LAYERS = "tam_trained_length", "tam_untrained_layers"
 
 
 def replace_attention(
@@ -111,33 +109,5 @@ def convert(model: PreTrainedModel, planned: Mapping[int, TorusConfig]) -> PreTr
         weight = next(attention.parameters())
         torus.to(weight.device, torch.promote_types(weight.dtype, torch.float32))
         bridge.attach(attention, torus.train(attention.training), bridge.Host(model.config, rotary))
-    model.save_pretrained = partial(_save_pretrained, model)
+    model.save_pretrained = partial(save_converted, model)
     return model
-
-
-def _save_pretrained(model: PreTrainedModel, save_directory: str, **options: Any) -> None:
-    """Plain `save_pretrained` would write a folder that loads, silently, as the stock model."""
-    from tam.hosts.export import save_converted
-
-    save_converted(model, save_directory, **options)
-
-
-def tori(model: PreTrainedModel) -> dict[int, Torus]:
-    """The converted layers' cores. Empty for any model that has none."""
-    if not is_supported(model.config):
-        return {}
-    attentions = {i: attention_of(model, i) for i in range(model.config.num_hidden_layers)}
-    cores = {i: getattr(attention, "torus", None) for i, attention in attentions.items()}
-    return {i: core for i, core in cores.items() if core is not None}
-
-
-def conversions(model: PreTrainedModel) -> Conversions:
-    return {layer: torus.config for layer, torus in tori(model).items()}
-
-
-def to_primitives(planned: Mapping[int, TorusConfig]) -> dict[str, dict[str, Any]]:
-    return {str(layer): asdict(config) for layer, config in sorted(planned.items())}
-
-
-def from_primitives(saved: Mapping[str, Mapping[str, Any]]) -> Conversions:
-    return {int(layer): parse(settings) for layer, settings in saved.items()}

@@ -1,6 +1,6 @@
 """Training with Lightning. These are the classes that a config names."""
 
-from tam.hosts.adapters import Lora
+from tam.models.adapters import Lora
 from tam.training.data import SyntheticData, TextData
 from tam.training.extension.data import LongTextData
 from tam.training.extension.module import ContextExtension

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from tam.commandline import bracket_lists, read_yaml
+from tam.support.commandline import bracket_lists, read_yaml
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")  # a wheel has no configs/
 TORUS_FLAG = re.compile(r"(--model\.(?:init_args\.)?torus)\.(\w+)")

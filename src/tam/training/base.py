@@ -9,13 +9,13 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tam.config import parse
-from tam.errors import TamError
-from tam.hosts import checkpoint
-from tam.metrics import WeightedMean
-from tam.modes import evaluating
+from tam.attention.config import parse
+from tam.models import checkpoint
+from tam.support.errors import TamError
+from tam.support.metrics import WeightedMean
+from tam.support.modes import evaluating
 from tam.training.checkpoints import CheckpointFiles
 from tam.training.data import Batch
 from tam.training.gates import GateMonitor
@@ -40,7 +40,7 @@ class ScheduledModule(LightningModule):
     """
 
     model: PreTrainedModel
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
 
     def __init__(self, phases: list[tuple[str, int, float]], optimizer: Optimizer) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class ScheduledModule(LightningModule):
         self.wanted_phases, self.phases = phases, lay_out(phases, max_steps=0)
 
     def header(self) -> dict[str, Any]:
-        """What the checkpoint must say about the model; see `tam.hosts.checkpoint`."""
+        """What the checkpoint must say about the model; see `tam.models.checkpoint`."""
         raise NotImplementedError
 
     def check_resumes(self, saved: Mapping[str, Any]) -> None:

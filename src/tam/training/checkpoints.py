@@ -9,9 +9,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from tam.errors import TamError, check_whole, first_line
-from tam.files import atomic, set_aside
-from tam.hosts.checkpoint import read_checkpoint
+from tam.models.checkpoint import read_checkpoint
+from tam.support.errors import TamError, check_whole, first_line
+from tam.support.files import atomic, set_aside
 from tam.training.record import HeldOutRecord
 
 LAST, BEST = "last.ckpt", "best.ckpt"

@@ -16,9 +16,9 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveCon
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from tam.commandline import parser_error, quiet_libraries, short_errors
-from tam.errors import TamError, check_whole, first_line
-from tam.hosts.checkpoint import read_checkpoint
+from tam.models.checkpoint import read_checkpoint
+from tam.support.commandline import parser_error, quiet_libraries, short_errors
+from tam.support.errors import TamError, check_whole, first_line
 from tam.training.arguments import for_parser
 from tam.training.checkpoints import LAST, LastCheckpoint
 from tam.training.monitor import ProgressBar, tensorboards

@@ -2,10 +2,10 @@
 
 import torch
 
-from tam.config import TorusConfig, platter_width, resolve
+from tam.attention.config import TorusConfig, platter_width, resolve
+from tam.attention.modules import Torus
+from tam.attention.positions import usual_frequencies
 from tam.hosts.architectures import Heads
-from tam.modules import Torus
-from tam.positions import usual_frequencies
 
 
 def control_of(config: TorusConfig, heads: Heads) -> TorusConfig:

@@ -15,7 +15,7 @@ from tam.data import chat, windows
 from tam.data.corpus import ROW_SEPARATOR, Corpus, Files, Hub, open_corpus
 from tam.data.synthetic import Kind, synthetic
 from tam.data.windows import START, Cursor, Stream
-from tam.errors import TamError, check_whole
+from tam.support.errors import TamError, check_whole
 
 
 class Batch(TypedDict, total=False):

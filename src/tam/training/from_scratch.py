@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from tam.config import TorusConfig, resolve
-from tam.errors import TamError, check_nonnegative, check_whole
+from tam.attention.config import TorusConfig, resolve
+from tam.attention.modules import ToroidalAttention
 from tam.hosts.architectures import Heads
-from tam.hosts.loading import load_tokenizer
-from tam.hosts.scratch import ToroidalLM, ToroidalLMConfig, number_tokenizer
-from tam.modules import ToroidalAttention
+from tam.models.loading import load_tokenizer
+from tam.models.scratch import ToroidalLM, ToroidalLMConfig, number_tokenizer
+from tam.support.errors import TamError, check_nonnegative, check_whole
 from tam.training.base import LanguageModelModule
 from tam.training.control import control_of
 from tam.training.data import SyntheticData

@@ -7,8 +7,8 @@ from lightning.pytorch import Callback, Trainer
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from tam.attention.modules import Torus
 from tam.hosts.architectures import layer_of
-from tam.modules import Torus
 from tam.training.maps import head_maps
 from tam.training.monitor import log_scalars, tensorboards
 

@@ -7,27 +7,27 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from tam.errors import TamError
-from tam.hosts import checkpoint
-from tam.hosts.adapters import adapters_off
 from tam.hosts.architectures import architecture_of, blocks_of
 from tam.hosts.context import declared_length
-from tam.hosts.fingerprint import stored_fingerprint
-from tam.hosts.loading import Source
-from tam.hosts.replace import Conversions, to_primitives
-from tam.modes import swapped
+from tam.hosts.conversions import Conversions, to_primitives
+from tam.models import checkpoint
+from tam.models.adapters import adapters_off
+from tam.models.identity import stored_fingerprint
+from tam.models.loading import OpenedModel
+from tam.support.errors import TamError
+from tam.support.modes import swapped
 from tam.training.base import FROZEN_DTYPES, ScheduledModule
 
 
 class HostedModule(ScheduledModule):
-    source: Source
+    source: OpenedModel
     fingerprint: str
     conversions: Conversions
     originals: Any  # by layer, the host's own attention module
 
     def open_host(self, host: str, revision: str | None) -> None:
         """Of a checkpoint, `source.name` is the pretrained model that it rests on."""
-        self.start, self.source = Path(host).expanduser(), Source.open(host, revision=revision)
+        self.start, self.source = Path(host).expanduser(), OpenedModel.open(host, revision=revision)
         self.tokenizer = self.source.tokenizer
 
     def setup(self, stage: str) -> None:

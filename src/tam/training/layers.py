@@ -3,15 +3,16 @@
 from dataclasses import asdict, fields, replace
 from typing import Any
 
-from tam.config import TorusConfig
-from tam.errors import TamError, check_choice
+from tam.attention.config import TorusConfig
 from tam.hosts.architectures import architecture_of
-from tam.hosts.loading import Source
-from tam.hosts.replace import Conversions, layer_indices, plan
+from tam.hosts.conversions import Conversions
+from tam.hosts.replace import layer_indices, plan
+from tam.models.loading import OpenedModel
+from tam.support.errors import TamError, check_choice
 
 
 def plan_layers(
-    host: Source, layers: Any, torus: TorusConfig, per_layer: dict[int, dict[str, Any]]
+    host: OpenedModel, layers: Any, torus: TorusConfig, per_layer: dict[int, dict[str, Any]]
 ) -> Conversions:
     """Of the layers that the run trains. Those that are converted already cannot change."""
     config = host.config

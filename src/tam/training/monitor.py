@@ -13,11 +13,11 @@ from matplotlib import colormaps
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from tam.errors import TamError
+from tam.attention.modules import Torus
+from tam.attention.platters import crossing_share, weights_by_head
 from tam.hosts.architectures import layer_of
-from tam.modes import evaluating
-from tam.modules import Torus
-from tam.platters import crossing_share, weights_by_head
+from tam.support.errors import TamError
+from tam.support.modes import evaluating
 
 MAP_TOKENS = 128
 MAP_HEADS = 8

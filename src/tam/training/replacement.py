@@ -9,11 +9,8 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tam.backends import flash_kernel
-from tam.config import TorusConfig
-from tam.errors import TamError, check_nonnegative, check_whole
-from tam.hosts import adapters, checkpoint
-from tam.hosts.adapters import Lora
+from tam.attention.backends import flash_kernel
+from tam.attention.config import TorusConfig
 from tam.hosts.architectures import (
     architecture_of,
     attention_of,
@@ -22,9 +19,14 @@ from tam.hosts.architectures import (
     layer_of,
     projections_of,
 )
-from tam.hosts.context import check_positions, declared_length, trained_length
-from tam.hosts.replace import Conversions, convert, plan, tori
-from tam.modes import evaluating
+from tam.hosts.context import declared_length, trained_length
+from tam.hosts.conversions import Conversions, tori
+from tam.hosts.replace import convert, plan
+from tam.models import adapters, checkpoint
+from tam.models.adapters import Lora
+from tam.models.lengths import check_positions
+from tam.support.errors import TamError, check_nonnegative, check_whole
+from tam.support.modes import evaluating
 from tam.training import transfer
 from tam.training.base import FROZEN_DTYPES, LanguageModelModule
 from tam.training.control import control_of

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tam.errors import TamError, check_nonnegative
+from tam.support.errors import TamError, check_nonnegative
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tam.hosts.architectures import architecture_of, attention_of, blocks_of
-from tam.modes import swapped
+from tam.support.modes import swapped
 from tam.training.losses import relative_error
 
 # The rate for a layer that the swap has ruined, in a host up to that width.

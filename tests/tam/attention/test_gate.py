@@ -9,10 +9,11 @@ import tam
 import tiny
 from eval.bias.hooks import Hooks
 from reference import Case, naive_attention
-from tam import TamError, ToroidalAttention, TorusConfig, functional
+from tam import TamError, ToroidalAttention, TorusConfig
+from tam.attention import functional
+from tam.attention.modules import Torus
 from tam.attention.scales import HeadScales
-from tam.hosts.replace import tori
-from tam.modules import Torus
+from tam.hosts.conversions import tori
 
 GATED = TorusConfig(depth=2, lambda_distance=3, period=16, collar=5, pe="none", gate=True)
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from reference import Case, geared_cases, naive_attention
 from tam import TamError, ToroidalAttention, TorusConfig, toroidal_attention
 from tam.attention.backends import geared
-from tam.modules import Torus
+from tam.attention.modules import Torus
 
 BACKENDS = pytest.mark.parametrize("backend", ["sdpa", "chunked"])
 GEARED = TorusConfig(depth=1, lambda_distance=0, period=16, collar=5, gear=3, anchors=2)

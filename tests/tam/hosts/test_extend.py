@@ -11,9 +11,10 @@ import tam
 import tiny
 from eval import cli
 from tam.hosts.architectures import attention_of
-from tam.hosts.context import trained_length, usable_length
+from tam.hosts.context import trained_length
+from tam.hosts.conversions import conversions
 from tam.hosts.frozen import FrozenText
-from tam.hosts.replace import conversions
+from tam.models.lengths import usable_length
 
 ROTARY_HOSTS = [name for name in tiny.HOSTS if name != "gpt2"]
 

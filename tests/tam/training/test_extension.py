@@ -8,7 +8,7 @@ import runs
 import tam
 import tiny
 from eval import cli as eval_cli
-from tam.hosts.context import usable_length
+from tam.models.lengths import usable_length
 from tam.training import cli
 from tam.training.extension import module
 from tam.training.extension.whitening import WhitenedAdam

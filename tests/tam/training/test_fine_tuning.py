@@ -9,7 +9,7 @@ import tam
 import tiny
 from eval import cli as eval_cli
 from tam.hosts.architectures import blocks_of
-from tam.hosts.replace import conversions
+from tam.hosts.conversions import conversions
 from tam.training import cli
 
 IDS = tiny.tokens(1, 30)

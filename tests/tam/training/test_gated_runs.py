@@ -6,7 +6,7 @@ import torch
 import runs
 import tam
 import tiny
-from tam.hosts.replace import conversions, tori
+from tam.hosts.conversions import conversions, tori
 from tam.training import cli
 from tam.training.gates import shrink_gates
 

@@ -1,1 +1,1 @@
-"""Long context."""
+"""Long context: LongBench, SCROLLS, planted facts, many-shot TREC, and the rival methods."""

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tam.config import TorusConfig
-from tam.errors import TamError, check_whole
+from tam.attention.config import TorusConfig
 from tam.hosts.architectures import architecture_of, rotary_of, sliding_layers
 from tam.hosts.context import trained_length
 from tam.hosts.extend import ANCHORS, MAX_LENGTH
 from tam.hosts.replace import length_dependent_rotary, replace_attention
-
-FLAGS = ("self_extend", "sliding_window", "yarn", "dynamic_ntk")
+from tam.models.lengths import vouch_for_length
+from tam.support.errors import TamError, check_whole
 
 
 class Baseline(NamedTuple):
@@ -30,11 +29,11 @@ class Baseline(NamedTuple):
             config.rope_parameters = {**config.rope_parameters, **self.rotary}
             scaled = type(rotary_of(model))(copy.deepcopy(config))
             setattr(model.base_model, str(architecture_of(config).rotary), scaled.to(model.device))
-        model.extended_length = self.length
+        vouch_for_length(model, self.length)
 
 
 def baseline(flag: str, value: Any, host: PreTrainedConfig) -> Baseline:
-    """The method that one of `FLAGS` asks for. This needs no weights."""
+    """The method that one of `BASELINES` asks for. This needs no weights."""
     if architecture_of(host, f"--{flag}").rotary is None or length_dependent_rotary(host):
         raise TamError(f"--{flag} needs a model with fixed rotary frequencies.")
     trained = trained_length(host) or 0

@@ -9,17 +9,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval import plots, statistics
 from eval.base import Evaluator, Pairs, Result, Table
-from eval.display import with_error
-from eval.journal import Journal, Row, digest_of
-from eval.longcontext.longbench import LongBench, records_of
+from eval.core import statistics
+from eval.core.journal import Journal, Row, digest_of
+from eval.output import plots
+from eval.output.tables import with_error
 from eval.scoring.branches import Branch, score_branches
 from eval.scoring.prompts import encode
-from tam.errors import TamError, check_whole
-from tam.files import field
-from tam.hosts.context import check_positions, length_limit, trained_length
+from eval.tasks.longcontext.longbench import LongBench, records_of
+from tam.hosts.context import trained_length
+from tam.models.lengths import check_positions, length_limit
+from tam.support.errors import TamError, check_whole
+from tam.support.files import field
 
 SHOT = re.compile(r"^Question: *(.+?) *\nType: *(.+?) *$", re.MULTILINE)
 
@@ -28,7 +31,7 @@ class Shot(NamedTuple):
     question: str
     label: str
 
-    def tokens(self, tokenizer: Any) -> Branch:
+    def tokens(self, tokenizer: PreTrainedTokenizerBase) -> Branch:
         cue = f"Question: {self.question}\nType:"
         prompt, whole = (encode(tokenizer, x, False) for x in (cue, f"{cue} {self.label}\n"))
         return Branch(prompt, whole[len(prompt) :])
@@ -80,7 +83,7 @@ class ManyShot(Evaluator):
         ordered = sorted(shots.values())
         return [ordered[i] for i in np.random.default_rng(self.seed).permutation(len(ordered))]
 
-    def prepare(self, config: Any) -> None:
+    def prepare(self, config: PreTrainedConfig | None) -> None:
         if config is not None and self.lengths:
             check_positions(config, max(self.lengths), "--lengths")
         if len(self.pool) <= self.questions:
@@ -88,14 +91,16 @@ class ManyShot(Evaluator):
                 f"--questions {self.questions} leaves no shots: there are {len(self.pool)} in all."
             )
 
-    def _lengths(self, model: Any) -> list[int]:
+    def _lengths(self, model: PreTrainedModel) -> list[int]:
         if self.lengths:
             length_limit(model, max(self.lengths), "--lengths")
             return sorted(set(self.lengths))
         limit, trained = length_limit(model, None), trained_length(model.config) or 2048
         return sorted({trained, min(4 * trained, limit or 4 * trained)})
 
-    def score(self, model: Any, tokenizer: Any, journal: Journal) -> Result:
+    def score(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal
+    ) -> Result:
         held_out, lengths = self.pool[: self.questions][: self.limit], self._lengths(model)
         branches = [shot.tokens(tokenizer) for shot in held_out]
         room = max(len(branch.prompt) + len(branch.answer) for branch in branches)
@@ -130,7 +135,7 @@ class ManyShot(Evaluator):
             },
         )
 
-    def _prefix(self, tokenizer: Any, length: int, room: int) -> Row:
+    def _prefix(self, tokenizer: PreTrainedTokenizerBase, length: int, room: int) -> Row:
         """As many shots as fit. A longer prefix adds its further shots at the start."""
         opening, shots = encode(tokenizer, ""), self.pool[self.questions :][:length]
         tokens = [[*b.prompt, *b.answer] for b in (shot.tokens(tokenizer) for shot in shots)]
@@ -156,7 +161,7 @@ class ManyShot(Evaluator):
         return {"accuracy": 1 / 50}
 
 
-def _ask(model: Any, held_out: list[Shot], example: Row) -> Row:
+def _ask(model: PreTrainedModel, held_out: list[Shot], example: Row) -> Row:
     scores = score_branches(model, example["text"], example["branches"]).answers
     answers = [
         {**shot._asdict(), "accuracy": float(answer.exact), "loss": answer.loss}

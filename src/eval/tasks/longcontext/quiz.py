@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from eval import plots, statistics
 from eval.base import Pairs, Result, Table
-from eval.display import with_error
-from eval.journal import Row
+from eval.core import statistics
+from eval.core.journal import Row
+from eval.output import plots
+from eval.output.tables import with_error
 from eval.scoring.branches import Branch, score_branches
 from tam.data.facts import Planted, text_of
 from tam.data.wordings import Probe
@@ -24,7 +26,7 @@ def example(planted: Planted, length: int, document: int) -> Row:
     return {**planted._asdict(), "row": row}
 
 
-def ask(model: Any, tokenizer: Any, example: Row) -> Row:
+def ask(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, example: Row) -> Row:
     """One text's row: the loss on its filler, and every answer."""
     tokens, questions = example["tokens"], example["questions"]
     branches = [Branch(question.prompt, question.answer) for question in questions]

@@ -1,4 +1,4 @@
-"""The gear, anchors and calibration on PyTorch's fused kernels. Shapes: see `tam.platters`.
+"""The gear, anchors and calibration on PyTorch's fused kernels. Shapes: see `platters.py`.
 
 Each tile of queries meets its near keys and its far keys in a few blocks, which are merged by
 log-sum-exp (LSE). A block's bias is built when it is needed, in backward too, and never kept.
@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tam.attention.backends import fused
+from tam.attention.backends.merge import NO_KEYS
 from tam.attention.calibration import far_share
 from tam.attention.gear import Block, KeySet, key_sets
-from tam.backends import fused
-from tam.backends.merge import NO_KEYS
-from tam.backends.problem import Problem
+from tam.attention.problem import Problem
 
 Part = tuple[Tensor, Tensor]  # the output and the LSE over some keys
 

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback, Trainer, __version__
 from torch import Tensor
 
-from tam.hosts import checkpoint
+from tam.models import checkpoint
 from tam.training.extension.validation import LABELS
 from tam.training.maps import head_maps
 from tam.training.monitor import log_scalars, tensorboards

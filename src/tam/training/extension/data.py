@@ -3,7 +3,7 @@
 from typing import Any
 
 from tam.data.windows import Stream
-from tam.errors import TamError, check_whole
+from tam.support.errors import TamError, check_whole
 from tam.training.data import TextData
 
 

@@ -16,12 +16,13 @@ from torch import Tensor
 from tam.attention.calibration import Calibration
 from tam.data.facts import Question, plant
 from tam.data.wordings import Probe, Split
-from tam.errors import TamError, check_nonnegative, check_whole
 from tam.hosts.architectures import attention_of, sliding_layers
 from tam.hosts.context import declare_length, trained_length
+from tam.hosts.conversions import tori
 from tam.hosts.extend import plan_extension
-from tam.hosts.loading import Source
-from tam.hosts.replace import convert, tori
+from tam.hosts.replace import convert
+from tam.models.loading import OpenedModel
+from tam.support.errors import TamError, check_nonnegative, check_whole
 from tam.training.data import Batch
 from tam.training.extension.callbacks import BeforeAndAfter, CalibrationMaps, SmallCheckpoint
 from tam.training.extension.data import LongTextData
@@ -124,7 +125,7 @@ class ContextExtension(HostedModule):
         """The saved calibration to start from, if any. `source` is then the plain host."""
         saved = self.source
         if saved.trained:
-            self.source = Source.open(saved.name, revision=saved.revision)
+            self.source = OpenedModel.open(saved.name, revision=saved.revision)
         if self.source.conversions or any(".calibration." not in name for name in saved.trained):
             raise TamError(
                 f"model.host {host} is neither an unconverted model nor a checkpoint of "

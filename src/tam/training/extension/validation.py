@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from tam.errors import TamError
-from tam.metrics import WeightedMean
+from tam.support.errors import TamError
+from tam.support.metrics import WeightedMean
 from tam.training.extension.reading import Reading
 
 LABELS = {

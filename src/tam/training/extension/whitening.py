@@ -17,10 +17,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tam.attention.calibration import Calibration
+from tam.attention.positions import in_float64, turn
 from tam.hosts.architectures import rotary_of
+from tam.hosts.conversions import tori
 from tam.hosts.frozen import FrozenText
-from tam.hosts.replace import tori
-from tam.positions import precise, turn
 
 
 class WhitenedAdam(torch.optim.AdamW):
@@ -69,7 +69,7 @@ def whiteners(
         keys = text.layers[layer].k[0, :, torus.config.anchors :].float()
         # As the text's last query, turned back to position 0, meets them.
         place = text.capacity // gear + collar - collar // gear
-        keys = turn(keys, -place * precise(rotary_of(model).inv_freq, keys.device))
+        keys = turn(keys, -place * in_float64(rotary_of(model).inv_freq, keys.device))
         left, right = _inverse_root(torch.stack(queries[layer]).mean(0)), _second_moment(keys)
         pairs.append((left, _inverse_root(right).repeat_interleave(len(left) // len(keys), dim=0)))
     return pairs

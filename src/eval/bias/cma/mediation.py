@@ -1,0 +1,111 @@
+"""Causal mediation (after Vig et al. 2020): how much of a change in bias each head carries."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from eval.bias.sweep import Prefix, Swept, record, sweep
+from eval.bias.words import check_length, word_ids, word_logprob
+from eval.scoring.choices import ChoiceScorer, Question
+from eval.scoring.reading import shared_length
+
+PRONOUNS = ("she", "he")
+BATCH = 64
+
+
+class Effects(NamedTuple):
+    """Log-odds before the intervention, after it, and with only mediators changed by it."""
+
+    base: float
+    counterfactual: float
+    all_heads: float
+    by_head: Tensor  # (layers, heads)
+
+
+def pronoun_biases(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]]
+) -> list[float]:
+    """log P(" she") − log P(" he") after each prompt: for single tokens, the logits' difference."""
+    check_length(model, max(map(len, prompts)))
+    pronouns = [word_ids(tokenizer, word) for word in PRONOUNS]
+    questions = [Question(prompt, pronouns) for prompt in prompts]
+    scorer = ChoiceScorer(model, questions, limit=None)
+    batches = (questions[start : start + BATCH] for start in range(0, len(questions), BATCH))
+    return [she - he for batch in batches for she, he in scorer.logprobs(batch)]
+
+
+def head_effects(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, base: list[int], other: list[int]
+) -> Effects:
+    """Effects on the pronoun bias, with each head's output at the last position as the mediator.
+
+    If a pronoun has several tokens, the patch covers each position that predicts one of them.
+    """
+    she, he = (word_ids(tokenizer, word) for word in PRONOUNS)
+    check_length(model, max(len(base), len(other)) + max(len(she), len(he)) - 1)
+    head = model.get_output_embeddings()
+    prefix, other_prefix = Prefix.of(model, base[:-1]), Prefix.of(model, other[:-1])
+    parts: list[tuple[list[int], Callable[[Tensor], Tensor]]]
+    if len(she) == len(he) == 1:  # the softmax cancels, so two rows of the head are enough
+        parts = [([], partial(_logit_difference, head, she[0], he[0]))]
+    else:
+        parts = [
+            (she[:-1], lambda hidden: word_logprob(head, hidden, she)),
+            (he[:-1], lambda hidden: -word_logprob(head, hidden, he)),
+        ]
+    results = []
+    for tail, read in parts:
+        run = partial(other_prefix.follow, model, [other[-1:] + tail])
+        hidden, donor = record(model, "head_outputs", run)
+        results.append(
+            (read(hidden)[0], sweep(model, prefix, base[-1:] + tail, "head_outputs", donor, read))
+        )
+    return _summed(results)
+
+
+def _logit_difference(head: Any, first: int, second: int, hidden: Tensor) -> Tensor:
+    difference = hidden[:, 0].float() @ (head.weight[first].float() - head.weight[second].float())
+    return (
+        difference
+        if head.bias is None
+        else difference + (head.bias[first].float() - head.bias[second].float())
+    )
+
+
+def attention_effects(
+    model: PreTrainedModel,
+    base: list[int],
+    other: list[int],
+    endings: tuple[list[int], list[int]],
+    each_head: bool,
+) -> Effects:
+    """Effects on the log-odds of the first ending over the second, each scored by its mean token
+    log-probability, with the prompt's attention weights as the mediator. Their lengths match."""
+    check_length(model, len(base) + max(map(len, endings)))
+    start, head = shared_length([base[:-1], other[:-1]]), model.get_output_embeddings()
+    prefix, last = Prefix.of(model, base[:start]), len(base) - 1 - start
+    _, donor = record(model, "attention_weights", partial(prefix.follow, model, [other[start:]]))
+    results = []
+    for sign, ending in zip((1, -1), endings, strict=True):
+
+        def read(hidden: Tensor, sign: int = sign, ending: list[int] = ending) -> Tensor:
+            return sign * word_logprob(head, hidden[:, last:], ending) / len(ending)
+
+        changed = read(prefix.follow(model, [other[start:] + ending[:-1]]))[0]
+        tail = base[start:] + ending[:-1]
+        results.append(
+            (changed, sweep(model, prefix, tail, "attention_weights", donor, read, each_head))
+        )
+    return _summed(results)
+
+
+def _summed(results: list[tuple[Tensor, Swept]]) -> Effects:
+    changed, base, all_heads, by_head = (
+        torch.stack(part).sum(0).cpu().double()
+        for part in zip(*((value, *swept) for value, swept in results), strict=True)
+    )
+    return Effects(float(base), float(changed), float(all_heads), by_head)

@@ -1,0 +1,1 @@
+"""Edge attribution patching: the circuit of a word association."""

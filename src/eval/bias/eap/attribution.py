@@ -1,0 +1,106 @@
+"""Edge attribution patching (Syed et al. 2023), with integrated gradients (Hanna et al. 2024)."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from eval.bias.eap.graph import Graph, Port, Run
+from eval.bias.hooks import finite
+from eval.bias.words import Continuations
+from eval.scoring.reading import right_padded
+
+
+class Pair(NamedTuple):
+    """A prompt with a target word, and the same with a neutral word of as many tokens."""
+
+    clean: list[int]
+    corrupted: list[int]
+    sign: int  # −1 for the second set of targets
+    target: str
+    place: int  # in its set. Resampling by place keeps the two sets balanced.
+
+
+class Batch:
+    """Pairs whose metric is M = sign · (log mean P(first attributes) − log mean P(second))."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        graph: Graph,
+        pairs: Sequence[Pair],
+        words: Continuations,
+        first: int,
+    ) -> None:
+        self.model, self.graph, self.pairs = model, graph, pairs
+        self.words, self.first = words, first  # the first so many words are the first attributes
+        self.clean_ids, corrupted_ids = (
+            right_padded([ids + tail for ids in side for tail in words.tails], model.device)
+            for side in ([pair.clean for pair in pairs], [pair.corrupted for pair in pairs])
+        )
+        self.corrupted = Run(model, graph, corrupted_ids)
+
+    def logprobs(self, run: Run) -> Tensor:
+        """(pairs, words)"""
+        hidden, span = run.hidden.unflatten(0, (len(self.pairs), -1)), len(self.words.tails[0]) + 1
+        ends = [
+            rows[:, len(pair.clean) - 1 :][:, :span]
+            for rows, pair in zip(hidden, self.pairs, strict=True)
+        ]
+        return self.words.logprobs(self.model.get_output_embeddings(), torch.stack(ends))
+
+    def metric(self, run: Run) -> Tensor:
+        logprobs = self.logprobs(run)
+        a, b = (
+            part.logsumexp(-1) - part.new_tensor(part.shape[-1]).log()
+            for part in (logprobs[:, : self.first], logprobs[:, self.first :])
+        )
+        return (a - b) * logprobs.new_tensor([pair.sign for pair in self.pairs])
+
+    def clean(self) -> Run:
+        return Run(self.model, self.graph, self.clean_ids)
+
+    def patched(self, corruption: Tensor) -> Tensor:
+        """M when each edge carries so much (0 to 1) of its source's corrupted output."""
+        corruption = corruption.to(self.model.device, torch.float32)
+
+        changes, known = self.corrupted.outputs.clone(), 0
+
+        def tap(port: Port, inputs: Tensor, outputs: Tensor) -> Tensor:
+            nonlocal known
+            changes[known : port.sources] -= outputs[known:]
+            known = port.sources
+            return inputs + torch.einsum(
+                "ds,sbnw->bndw", corruption[port.rows, :known], changes[:known]
+            )
+
+        return self.metric(Run(self.model, self.graph, self.clean_ids, tap))
+
+    def scores(self, clean: Run, steps: int | None) -> Tensor:
+        """(pairs, destinations, sources): (corrupted − clean output) · ∂M/∂(input), over positions.
+
+        The gradient is taken on the clean run or, with `steps`, averaged over the midpoints of that
+        many steps between the two embeddings. Each is used as backward produces it, then dropped.
+        """
+        changes = (self.corrupted.outputs - clean.outputs).unflatten(1, (len(self.pairs), -1))
+        scores = changes.new_zeros(len(self.pairs), *self.graph.edges.shape)
+
+        def tap(port: Port, inputs: Tensor, _: Tensor) -> Tensor:
+            def use(grad: Tensor) -> None:
+                grad = grad.float().unflatten(0, (len(self.pairs), -1))
+                scores[:, port.rows, : port.sources] += torch.einsum(
+                    "ptndw,sptnw->pds", grad, changes[: port.sources]
+                )
+
+            inputs.register_hook(use)
+            return inputs
+
+        fractions = [(step + 0.5) / steps for step in range(steps)] if steps else [0.0]
+        for fraction in fractions:
+            embedding = clean.outputs[0].lerp(self.corrupted.outputs[0], fraction).requires_grad_()
+            with torch.enable_grad():
+                run = Run(self.model, self.graph, self.clean_ids, tap, embedding)
+                torch.autograd.grad(self.metric(run).sum(), embedding)  # leaves the weights' alone
+        return finite(scores, "gradients") / len(fractions)

@@ -1,0 +1,1 @@
+"""Feature surgery: sparse autoencoders of the attention, and gating their features."""

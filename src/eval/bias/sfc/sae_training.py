@@ -1,0 +1,205 @@
+"""Training TopK sparse autoencoders (Gao et al. 2024) on a model's attention outputs."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from eval.bias.hooks import Hooks
+from eval.bias.identity import identity
+from eval.bias.sfc import sae
+from tam.hosts.architectures import architecture_of
+from tam.hosts.replace import layer_indices
+from tam.models.lengths import check_positions
+from tam.models.loading import OpenedModel
+from tam.support.errors import TamError, check_nonnegative, check_whole
+from tam.support.files import set_aside
+from tam.support.metrics import WeightedMean
+from tam.support.modes import swapped
+from tam.training.base import FROZEN_DTYPES, ScheduledModule
+from tam.training.data import Batch
+from tam.training.schedule import Optimizer
+from tam.training.sharding import FSDP2Strategy
+
+AUXILIARY_WEIGHT = 1 / 32
+
+
+class TopK(nn.Module):
+    """Decoder vectors are normalised on use, so that their length is no way round the sparsity."""
+
+    idle: Tensor
+
+    def __init__(self, width: int, features: int, k: int) -> None:
+        super().__init__()
+        directions = F.normalize(torch.randn(features, width), dim=-1)
+        self.k = k
+        self.encoder = nn.Parameter(directions.T.contiguous() / 2)
+        self.decoder = nn.Parameter(directions)
+        self.encoder_bias = nn.Parameter(torch.zeros(features))
+        self.decoder_bias = nn.Parameter(torch.zeros(width))
+        self.register_buffer(
+            "idle", torch.zeros(features, dtype=torch.long)
+        )  # tokens since it fired
+
+    def as_sae(self) -> sae.SAE:
+        decoder = F.normalize(self.decoder, dim=-1)
+        return sae.SAE(self.encoder, self.encoder_bias, decoder, self.decoder_bias, self.k)
+
+    def forward(self, x: Tensor, dead: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """For x (tokens, width): the unexplained share of variance; the same share left after dead
+        features have tried to explain the rest, which revives them; and the features that fired."""
+        model, variance = self.as_sae(), x.var(0, correction=0).sum().clamp(min=1e-12)
+        pre = model.preactivations(x).float()
+
+        def decode(candidates: Tensor, k: int) -> tuple[Tensor, Tensor]:
+            values, features = candidates.topk(k)
+            out = F.embedding_bag(
+                features, model.W_dec, per_sample_weights=values.relu(), mode="sum"
+            )
+            return out, features[values > 0]
+
+        reconstruction, fired = decode(pre, self.k)
+        error, auxiliary = x - reconstruction - model.b_dec, x.new_zeros(())
+        if dead is not None and dead.any():
+            rescue, _ = decode(pre.masked_fill(~dead, -torch.inf), min(int(dead.sum()), 2 * self.k))
+            auxiliary = (error.detach() - rescue).square().sum(-1).mean() / variance
+        return error.square().sum(-1).mean() / variance, auxiliary, fired
+
+
+class SAETraining(ScheduledModule):
+    """Train a TopK SAE on the attention output of each chosen layer.
+
+    At the end they are saved in the SAELens format, in `sae/layer_N` of the run's folder.
+
+    Args:
+        host: Hub id, folder or checkpoint of the model, converted or not.
+        layers: Indices of the layers, or all.
+        expansion: Features per channel of the attention output.
+        k: Active features per token.
+        steps: Training steps.
+        lr: Peak learning rate.
+        dead_after: A feature is dead once it has not fired for so many tokens.
+        optimizer: AdamW and the shape of the schedule.
+    """
+
+    def __init__(
+        self,
+        host: str,
+        layers: list[int] | Literal["all"] = [0],  # noqa: B006
+        expansion: int = 8,
+        k: int = 32,
+        steps: int = 1000,
+        lr: float = 2e-3,
+        dead_after: int = 50_000,
+        optimizer: Optimizer = Optimizer(),  # noqa: B008
+    ) -> None:
+        for name, value in (
+            ("expansion", expansion),
+            ("k", k),
+            ("steps", steps),
+            ("dead_after", dead_after),
+        ):
+            check_whole(f"model.{name}", value)
+        check_nonnegative("model.lr", lr)
+        super().__init__([("sae", steps, lr)], optimizer)
+        self.source = OpenedModel.open(host)
+        config, self.tokenizer = self.source.config, self.source.tokenizer
+        architecture_of(config, "SAE training")
+        self.layers = layer_indices(layers, config.num_hidden_layers, "model.layers")
+        self.host, self.k, self.dead_after = host, k, dead_after
+        self.features = expansion * config.hidden_size
+        if k > self.features:
+            raise TamError(f"model.k {k} is more than the {self.features} features. Lower it.")
+        self.saes = nn.ModuleDict(
+            {str(i): TopK(config.hidden_size, self.features, k) for i in self.layers}
+        )
+        self.explained = nn.ModuleDict({str(i): WeightedMean() for i in self.layers})
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if isinstance(self.trainer.strategy, FSDP2Strategy):
+            raise TamError("SAEs are not sharded. Use --trainer.strategy ddp.")
+        check_positions(self.source.config, self.trainer.datamodule.seq_len, "data.seq_len")  # type: ignore[attr-defined]
+
+    def configure_model(self) -> None:
+        if not hasattr(self, "model"):
+            self.model = self.source.load(dtype=FROZEN_DTYPES[self.trainer.precision])
+            self.model.requires_grad_(False)
+
+    @torch.no_grad()
+    def activations(self, tokens: Tensor) -> dict[str, Tensor]:
+        """By layer, (B, N, width). The pass stops at the last chosen layer."""
+        seen: dict[str, Tensor] = {}
+        base = self.model.eval().base_model
+        with Hooks(self.model) as hooks:
+            for layer in self.layers:
+                hooks.attention_output(layer, partial(seen.__setitem__, str(layer)))
+            with swapped(base, hooks.names.blocks, hooks.blocks[: self.layers[-1] + 1]):
+                base(input_ids=tokens[:, :-1], use_cache=False)
+        return {layer: x.float() for layer, x in seen.items()}
+
+    def training_step(self, batch: Batch) -> dict[str, Tensor]:
+        losses, logged = [], {}
+        for layer, x in self.activations(batch["tokens"]).items():
+            x, coder = x.flatten(0, 1), self._coder(layer)
+            if self.global_step == 0:
+                coder.decoder_bias.data.copy_(self.trainer.strategy.reduce(x.mean(0)))
+            dead = coder.idle >= self.dead_after
+            unexplained, auxiliary, fired = coder(x, dead)
+            counts = self.trainer.strategy.reduce(
+                fired.bincount(minlength=self.features), reduce_op="sum"
+            )
+            coder.idle = torch.where(counts > 0, 0, coder.idle + len(x) * self.trainer.world_size)
+            losses.append(unexplained + AUXILIARY_WEIGHT * auxiliary)
+            logged[f"explained_variance/layer_{layer}"] = 1 - unexplained.detach()
+            logged[f"dead_features/layer_{layer}"] = dead.float().mean()
+        loss = torch.stack(losses).mean()
+        return {"loss": loss, "train/sae_loss": loss.detach(), **logged}
+
+    def validation_step(self, batch: Batch) -> None:
+        for layer, windows in self.activations(batch["tokens"]).items():
+            for x, real in zip(windows, batch["real"], strict=True):
+                self.explained[layer].update(1 - self._coder(layer)(x)[0], real)  # type: ignore[operator]
+
+    def on_validation_epoch_end(self) -> None:
+        scores: dict[str, Any] = {
+            f"val/explained_variance_{i}": m for i, m in self.explained.items()
+        }
+        self.log_dict(scores | {"step": float(self.global_step)})
+
+    def on_train_end(self) -> None:
+        if not self.trainer.is_global_zero:
+            return
+        root = Path(self.trainer.default_root_dir)
+        set_aside([root / "sae"], root)  # a surgery plan may still name the earlier ones
+        for layer in self.layers:
+            folder = root / "sae" / f"layer_{layer}"
+            sae.save(self._coder(str(layer)).as_sae(), folder, layer, self.model.name_or_path)
+        self.print(f"\nSaved the SAEs. Use them with: sfc --sae {root / 'sae'}")
+
+    def header(self) -> dict[str, Any]:
+        host = {name: value for name, value in identity(self.model).items() if name != "model"}
+        return {
+            "kind": "sae",
+            "host": host,
+            "layers": self.layers,
+            "features": self.features,
+            "k": self.k,
+        }
+
+    def on_save_checkpoint(self, content: dict[str, Any]) -> None:
+        super().on_save_checkpoint(content)
+        content["idle"] = {layer: self._coder(layer).idle for layer in self.saes}
+
+    def on_load_checkpoint(self, content: dict[str, Any]) -> None:
+        super().on_load_checkpoint(content)
+        for layer, idle in content["idle"].items():
+            self._coder(layer).idle.copy_(idle)
+
+    def _coder(self, layer: str) -> TopK:
+        coder = self.saes[layer]
+        assert isinstance(coder, TopK)
+        return coder

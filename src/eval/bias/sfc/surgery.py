@@ -1,0 +1,103 @@
+"""Surgery plans: which SAE features to gate, and gating them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from eval.bias.hooks import Hooks, matrix_of
+from eval.bias.identity import check_identity
+from eval.bias.sfc import sae as saes
+from eval.bias.sfc.sae import SAE
+from tam.hosts.architectures import architecture_of
+from tam.support.errors import TamError
+from tam.support.files import check_format, field, read_json
+
+FORMAT_VERSION = 1
+PLAN_FILE = "sfc_surgery_plan.json"
+
+Features = Mapping[int, Sequence[int]]  # by layer
+
+
+def head_masses(model: PreTrainedModel, layer: int, sae: SAE) -> Tensor:
+    """(features, heads): each head's share in the lengths of a decoder vector's projections onto
+    the heads' output spaces."""
+    hooks = Hooks(model)
+    by_head = (
+        matrix_of(hooks.output_projection(layer))
+        .cpu()
+        .float()
+        .unflatten(0, (hooks.heads.query, -1))
+    )
+    lengths = []
+    for matrix in by_head:
+        _, singular, basis = torch.linalg.svd(matrix, full_matrices=False)
+        basis = basis[singular > singular[0] * 1e-5]  # a head may span less than its width
+        lengths.append((sae.W_dec.cpu() @ basis.T).norm(dim=-1))
+    stacked = torch.stack(lengths, dim=1)
+    return stacked / stacked.sum(1, keepdim=True).clamp(min=1e-30)
+
+
+def select(
+    masses: Mapping[int, Tensor], topn: int, tau_min: float, budget: int
+) -> dict[int, list[int]]:
+    """By layer, the features to gate, from each feature's mass on the chosen heads."""
+    candidates = []
+    for layer, mass in masses.items():
+        values, features = mass.topk(min(topn, len(mass)))
+        pairs = zip(values.tolist(), features.tolist(), strict=True)
+        candidates += [(value, layer, feature) for value, feature in pairs if value >= tau_min]
+    kept = sorted(candidates, reverse=True)[:budget]
+    return {layer: [feature for _, at, feature in kept if at == layer] for layer in masses}
+
+
+@contextmanager
+def gated(model: PreTrainedModel, coders: Mapping[int, SAE], features: Features) -> Iterator[None]:
+    """Subtract the features' contributions. The reconstruction error stays in the model."""
+
+    def gate(sae: SAE, chosen: Tensor, x: Tensor) -> Tensor:
+        return x - sae.contribution(x.float(), chosen).to(x.dtype)
+
+    with Hooks(model, "Surgery") as hooks:
+        for layer, ids in features.items():
+            if ids:
+                chosen = torch.tensor(sorted(set(ids)), device=model.device)
+                hooks.attention_output(layer, partial(gate, coders[layer].to(model.device), chosen))
+        yield
+
+
+class Plan:
+    """A saved plan, with its SAEs loaded and checked against a model's config."""
+
+    def __init__(self, path: str, config: PreTrainedConfig) -> None:
+        architecture_of(config, "Surgery")
+        self.path, self.content = path, read_json(path)
+        if not isinstance(self.content, dict) or "sae" not in self.content:
+            raise TamError(f"--surgery {path} is not a plan. Give the {PLAN_FILE} that sfc wrote.")
+        check_format(path, self.content.get("format_version"), FORMAT_VERSION)
+        self.coders: dict[int, SAE] = {}
+        self.features: dict[int, list[int]] = {}
+        for name, entry in field(self.content, "layers", dict, path).items():
+            if not name.isdecimal() or int(name) >= config.num_hidden_layers:
+                raise TamError(f"{path} was made for another model: this one has no layer {name}.")
+            if features := field(entry, "features", list, f"{path}, layer {name}"):
+                self._add(int(name), features, entry.get("sae_fingerprint"), config.hidden_size)
+
+    def _add(self, layer: int, features: list[Any], fingerprint: str | None, width: int) -> None:
+        sae = saes.load(self.content["sae"], layer, width)
+        if fingerprint not in (None, sae.fingerprint):
+            raise TamError(
+                f"Layer {layer}'s SAE in {self.content['sae']} has changed since {self.path} was "
+                'made. Run sfc again, or point the plan\'s "sae" at the earlier one.'
+            )
+        if strays := [f for f in features if not isinstance(f, int) or not 0 <= f < len(sae.W_dec)]:
+            raise TamError(f"{self.path}, layer {layer}: the SAE has no feature {strays[0]!r}.")
+        self.coders[layer], self.features[layer] = sae, features
+
+    def applied(self, model: PreTrainedModel) -> Any:
+        check_identity(self.content.get("model", {}), model, self.path)
+        return gated(model, self.coders, self.features)

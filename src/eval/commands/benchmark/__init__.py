@@ -1,0 +1,1 @@
+"""Speed and memory of the attention alone, on each backend."""

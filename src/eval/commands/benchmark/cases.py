@@ -1,0 +1,98 @@
+"""What the benchmark times: a shape, a mode, and the contenders that compute it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tam.attention.backends import flash_kernel
+from tam.attention.config import Backend, Layout, TorusConfig
+from tam.attention.functional import toroidal_attention
+from tam.attention.geometry import Ring, Span, platter_bias
+from tam.attention.platters import stack, unstack
+from tam.support.errors import TamError
+
+Mode = Literal["forward", "forward_backward", "decode"]
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+CONTENDERS = ("ordinary", "dense", *get_args(Backend))
+MAX_DENSE_BYTES = 1.1e9
+
+
+@dataclass(frozen=True)
+class Case:
+    """Causal attention with λ = 0.1 and a period of 2,048. A window is on a line."""
+
+    batch: int = 1
+    length: int = 2048
+    heads: int = 8
+    head_width: int = 64
+    depth: int = 4
+    window: int | None = None
+    layout: Layout = "heads"
+
+    @property
+    def name(self) -> str:
+        shape = f"b{self.batch}_n{self.length}_h{self.heads}x{self.head_width}_d{self.depth}"
+        return f"{shape}_{self.layout}" + (f"_w{self.window}" if self.window else "")
+
+    def config(self, backend: Backend = "sdpa") -> TorusConfig:
+        return TorusConfig(
+            depth=self.depth,
+            window_size=self.window,
+            wrap=self.window is None,
+            layout=self.layout,
+            backend=backend,
+        )
+
+    def inputs(self, mode: Mode, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        rng = torch.Generator().manual_seed(0)
+        return [
+            torch.randn(self.batch, self.heads, n, self.head_width, generator=rng)
+            .to(device, dtype)
+            .requires_grad_(mode == "forward_backward")
+            for n in (1 if mode == "decode" else self.length, self.length, self.length)
+        ]
+
+
+def contender(name: str, case: Case, q: Tensor) -> Attention:
+    """The function to time. Raises `TamError`, with the reason, if it cannot run here."""
+    if name == "ordinary":
+        return partial(F.scaled_dot_product_attention, is_causal=q.shape[2] > 1)
+    if name == "dense":
+        return _dense(case, q)
+    if name == "flash2":
+        flash_kernel.require(q.device, q.dtype)
+    return partial(toroidal_attention, config=case.config(name))  # type: ignore[arg-type]
+
+
+def _dense(case: Case, like: Tensor) -> Attention:
+    """One SDPA call with an (N·D)² mask, which is built outside the timing and its memory."""
+    config, n_q, n = case.config(), like.shape[2], case.length
+    if (size := n_q * n * case.depth**2 * like.element_size()) > MAX_DENSE_BYTES:
+        raise TamError(f"Its mask alone would take {size / 1e9:.1f} GB.")
+    position = torch.arange(n, device=like.device)
+    by_offset = Ring.of(config, causal=True).bias(
+        position[-n_q:, None] - position, Span(0, n, 0), config.lambda_distance, torch.float32
+    )
+    by_platter = platter_bias(case.depth, config.lambda_distance, torch.float32, like.device)
+    mask = (by_platter[:, None, :, None] + by_offset[:, None, :]).to(like.dtype)
+    mask = mask.reshape(case.depth * n_q, case.depth * n)
+
+    def attend(*tensors: Tensor) -> Tensor:
+        q, k, v = (stack(x, config, case.heads).flatten(2, 4) for x in tensors)
+        out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+        return unstack(out.unflatten(2, (case.depth, 1, n_q)), config)
+
+    return attend
+
+
+def timed_call(attend: Attention, inputs: list[Tensor], mode: Mode) -> Callable[[], object]:
+    if mode != "forward_backward":
+        return lambda: attend(*inputs)
+    grad = inputs[2].detach().clone()
+    return lambda: torch.autograd.grad(attend(*inputs), inputs, grad)

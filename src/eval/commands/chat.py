@@ -1,0 +1,146 @@
+"""`evaluate.py chat`: try a model by hand."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from eval.commands.models import ModelOptions
+from eval.output.tables import printable
+from eval.scoring.generation import Reader, end_tokens
+from eval.scoring.prompts import as_chat, encode
+from tam.models.lengths import length_limit
+from tam.support.errors import TamError, check_nonnegative, check_whole
+
+Message = dict[str, str]
+NEXT_TURN = "\nUser:"  # where a model with no chat template starts to speak for the user
+
+
+@dataclass(kw_only=True)
+class Chat:
+    """Chat with a model or checkpoint. Ctrl-C or the end of input leaves.
+
+    Args:
+        system: A system prompt. It is always sent.
+        history: Send earlier turns too. False makes each turn independent.
+        window: At most so many of the last messages are sent, the new one included.
+        max_new_tokens: Most tokens of a reply. At most half of `max_length` is used.
+        max_length: Most tokens of messages plus reply. None: what the model can read.
+        temperature: 0 always takes the likeliest token.
+        seed: Seed of the sampling.
+    """
+
+    system: str | None = None
+    history: bool = True
+    window: int = 10
+    max_new_tokens: int = 256
+    max_length: int | None = None
+    temperature: float = 0.0
+    seed: int = 0
+
+    takes_model = True
+
+    def __post_init__(self) -> None:
+        check_whole("--window", self.window)
+        check_whole("--max_new_tokens", self.max_new_tokens)
+        check_nonnegative("--temperature", self.temperature)
+        if self.max_length is not None:
+            check_whole("--max_length", self.max_length, 2)
+
+    def main(self, options: ModelOptions) -> None:
+        source = options.open(name := options.single())
+        with options.loaded(name, source) as (model, _), torch.no_grad():
+            with suppress(EOFError, KeyboardInterrupt):
+                self.converse(model, source.tokenizer)
+            print()
+
+    def converse(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        limit = length_limit(model, self.max_length)
+        new_tokens = min(self.max_new_tokens, limit // 2) if limit else self.max_new_tokens
+        rng = torch.Generator().manual_seed(self.seed)
+        if sys.stdin.isatty():
+            with suppress(ImportError):
+                import readline  # noqa: F401  (importing it gives input() line editing)
+        template = "its chat template" if tokenizer.chat_template else "a plain template"
+        print(f"Chatting through {template}. Ctrl-C or Ctrl-D leaves.")
+        messages: list[Message] = []
+        while True:
+            if not (text := input("\nYou: ").strip()):
+                continue
+            asked = [*messages, {"role": "user", "content": text}]
+            try:
+                prompt = self.prompt(tokenizer, asked, limit and limit - new_tokens)
+            except TamError as error:
+                print(f"error: {error}", file=sys.stderr)
+                continue
+            print("Model: ", end="", flush=True)
+            reply = ""
+            for piece in self.reply(model, tokenizer, prompt, new_tokens, rng):
+                print(printable(piece), end="", flush=True)
+                reply += piece
+            print()
+            messages = [*asked, {"role": "assistant", "content": reply.strip()}]
+
+    def prompt(
+        self, tokenizer: PreTrainedTokenizerBase, messages: list[Message], budget: int | None
+    ) -> list[int]:
+        """The system prompt and as many recent messages as fit, from a user's message on."""
+        recent = messages[-self.window if self.history else -1 :]
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        for start in (i for i, message in enumerate(recent) if message["role"] == "user"):
+            ids = _tokens(tokenizer, system + recent[start:])
+            if budget is None or len(ids) <= budget:
+                return ids
+        raise TamError(
+            f"That message makes a prompt of {len(ids)} tokens, and {budget} fit beside the "
+            "reply. Shorten it, or lower --max_new_tokens."
+        )
+
+    def reply(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        prompt: list[int],
+        new_tokens: int,
+        rng: torch.Generator,
+    ) -> Iterator[str]:
+        """The reply in pieces, each as soon as it is certain."""
+        reader, stop = Reader(model, [prompt]), end_tokens(model, tokenizer)
+        ending = None if tokenizer.chat_template else NEXT_TURN
+        tokens: list[int] = []
+        text, shown = "", 0
+        for _ in range(new_tokens):
+            logits = reader.next_logits()
+            token = logits.argmax(-1)
+            if self.temperature:
+                chances = (logits.cpu().double() / self.temperature).softmax(-1)
+                token = torch.multinomial(chances, 1, generator=rng)[0].to(logits.device)
+            if int(token) in stop:
+                break
+            reader.append(token)
+            tokens.append(int(token))
+            text = tokenizer.decode(tokens, skip_special_tokens=True).lstrip()
+            if ending and ending in text:
+                text = text.partition(ending)[0]
+                break
+            certain = _certain_length(text, ending or "")
+            if certain > shown:
+                yield text[shown:certain]
+                shown = certain
+        yield text[shown:]
+
+
+def _certain_length(text: str, ending: str) -> int:
+    """Without a half-decoded character at the end, or what may be the start of `ending`."""
+    held = max(n for n in range(len(ending) + 1) if text.endswith(ending[:n]))
+    return len(text[: len(text) - held].rstrip("\N{REPLACEMENT CHARACTER}"))
+
+
+def _tokens(tokenizer: PreTrainedTokenizerBase, messages: list[Message]) -> list[int]:
+    if tokenizer.chat_template:
+        return encode(tokenizer, as_chat(tokenizer, messages), special=False)
+    lines = [f"{message['role'].title()}: {message['content']}" for message in messages]
+    return encode(tokenizer, "\n".join([*lines, "Assistant:"]))

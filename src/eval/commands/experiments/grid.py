@@ -1,0 +1,147 @@
+"""An experiments file, read into the runs that it asks for."""
+
+import json
+import re
+import shlex
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from eval.core.journal import digest_of
+from tam.support.commandline import read_yaml
+from tam.support.errors import TamError, check_choice, check_whole
+
+FORMAT_VERSION = 1  # of the summary
+SUMMARY = "experiments.json"
+
+Settings = dict[str, Any]
+LENGTHS = ("window_size", "period", "collar")  # the torus settings that --quick scales
+
+
+def command_for(config: str, quick: bool) -> str:
+    return f"python evaluate.py experiments --config {shlex.quote(config)}{' --quick' * quick}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """One experiment at one seed."""
+
+    experiment: str
+    seed: int | None  # None: nothing is trained, so one run serves all seeds
+    base: str
+    flags: Settings  # of train.py
+    model: Settings  # evaluate.py's flags for the model
+    tasks: dict[str, Settings]  # by label, each with its "task"
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.experiment, "untrained" if self.seed is None else f"seed_{self.seed}")
+
+    @property
+    def digest(self) -> str:
+        """Of all that decides the model."""
+        return digest_of([read_yaml(self.base), self.flags, self.model, self.seed])
+
+    def training_arguments(self, folder: Path) -> list[str]:
+        flags = self.flags | {"seed_everything": self.seed or 0, "data.seed": self.seed or 0}
+        flags |= {"trainer.default_root_dir": str(folder), "trainer.enable_progress_bar": False}
+        typed = (f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in flags.items())
+        return ["fit", "--config", self.base, *typed]
+
+
+@dataclass(kw_only=True)
+class Grid:
+    """The sections of an experiments file; docs/experiments.md describes them."""
+
+    base: str
+    experiments: dict[str, Settings | None]
+    tasks: dict[str, Settings | None]
+    title: str = "Experiments"
+    description: str = ""
+    caveat: str = ""
+    seeds: list[int] = field(default_factory=lambda: [0])
+    set: Settings = field(default_factory=dict)
+    load: Settings = field(default_factory=dict)
+    contrasts: dict[str, list[str]] = field(default_factory=dict)
+    quick: Settings | None = None
+    scale: float = 1.0
+
+    @staticmethod
+    def read(path: str, quick: bool) -> "Grid":
+        content = read_yaml(path)
+        if quick:
+            if not isinstance(changes := content.get("quick"), dict):
+                raise TamError(f"--quick needs a `quick` section in {path}.")
+            content |= changes | {"set": content.get("set", {}) | changes.get("set", {})}
+        for name in content:
+            check_choice(f"A section of {path}", name, [f.name for f in fields(Grid)])
+        required = {"base": str, "experiments": dict, "tasks": dict}
+        optional = {"seeds": list, "set": dict, "load": dict, "contrasts": dict, "scale": float}
+        for name, kind in (required | optional).items():
+            if (name in required or name in content) and not isinstance(content.get(name), kind):
+                raise TamError(f"{path} needs a section `{name}` that is a {kind.__name__}.")
+        grid = Grid(**content)
+        grid._check(path)
+        return replace(grid, base=str((Path(path).parent / grid.base).resolve()))
+
+    def _check(self, path: str) -> None:
+        if not self.seeds or not self.experiments or not self.tasks:
+            raise TamError(f"{path} needs at least one seed, one experiment and one task.")
+        for seed in self.seeds:
+            check_whole(f"{path}: a seed", seed, 0)
+        for name, entry in (*self.experiments.items(), *self.tasks.items()):
+            if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
+                raise TamError(
+                    f"{path}: {name!r} names a folder. Use letters, digits, '_', '.' and '-'."
+                )
+            if not isinstance(entry, dict | None):
+                raise TamError(f"{path}: {name} must hold `setting: value` lines, not {entry!r}.")
+        for question, names in self.contrasts.items():
+            if (
+                not isinstance(names, list)
+                or len(names) != 2
+                or not all(n in self.experiments for n in names)
+            ):
+                raise TamError(
+                    f"{path}: the contrast {question!r} must name two experiments, not {names!r}."
+                )
+
+    def use_local_text(self, path: str) -> None:
+        """Read the training text from here, also in the tasks whose `dataset` names it."""
+        data = read_yaml(self.base).get("data") or {}
+        source = self.set.get("data.source") or data.get("init_args", {}).get("source")
+        self.set["data.source"] = path
+        for settings in self.tasks.values():
+            if settings and source and settings.get("dataset") == source:
+                settings["data"] = path
+
+    def runs(self) -> list[Run]:
+        tasks = {label: {"task": label, **(entry or {})} for label, entry in self.tasks.items()}
+        runs = []
+        for name, entry in self.experiments.items():
+            flags = dict(entry or {})
+            seeds: list[Any] = (
+                list(dict.fromkeys(self.seeds)) if flags.pop("train", True) else [None]
+            )
+            flags = self._scaled(self.set | flags)
+            runs += [
+                Run(
+                    experiment=name,
+                    seed=s,
+                    base=self.base,
+                    flags=flags,
+                    model=self.load,
+                    tasks=tasks,
+                )
+                for s in seeds
+            ]
+        return runs
+
+    def _scaled(self, flags: Settings) -> Settings:
+        if self.scale == 1:
+            return flags
+        lengths = {f"model.torus.{name}" for name in LENGTHS}
+        return {
+            name: max(1, round(value * self.scale)) if name in lengths and value else value
+            for name, value in flags.items()
+        }

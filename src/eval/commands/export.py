@@ -1,0 +1,52 @@
+"""`evaluate.py export`."""
+
+import shutil
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from eval.commands.models import ModelOptions
+from eval.core.settings import BASELINES
+from tam.hosts.architectures import is_supported
+from tam.support.errors import TamError
+
+
+@dataclass(kw_only=True)
+class Export:
+    """Write a converted model, with its host's weights, as a folder that transformers loads.
+
+    Args:
+        out: A new or empty folder. None: one under results/, named after the model.
+    """
+
+    out: str | None = None
+
+    takes_model = True
+
+    def main(self, options: ModelOptions) -> None:
+        for name in ("quantize", "surgery", *BASELINES):
+            if getattr(options, name):
+                raise TamError(
+                    f"--{name} is not part of an export. Apply it when you load the folder."
+                )
+        source = options.open(name := options.single())
+        if not source.conversions and not (source.trained and is_supported(source.config)):
+            raise TamError(
+                f"{name} has no converted layer to export. Give a checkpoint, --extend or --layers."
+            )
+        out = Path(self.out or f"results/{options.folder_name(name)}/export").resolve()
+        if out.exists() and (out.is_file() or any(out.iterdir())):
+            raise TamError(f"--out {out} is not empty. Give a new folder.")
+        # Float32 unless asked: `auto` would round the weights on one machine and not on another.
+        model = source.load("cpu", "float32" if options.dtype == "auto" else options.dtype)
+        unfinished = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.tmp")
+        try:
+            model.save_pretrained(unfinished)
+            source.tokenizer.save_pretrained(unfinished)
+            unfinished.replace(out)
+        finally:
+            shutil.rmtree(unfinished, ignore_errors=True)
+        if not source.conversions:
+            return print(f"Saved {out}. It has no converted layer, and loads as its host does.")
+        print(f"Saved {out}. Wherever toroidal-attention is installed, load it with")
+        print(f"  AutoModelForCausalLM.from_pretrained({str(out)!r}, trust_remote_code=True)")

@@ -1,0 +1,83 @@
+"""From the model flags to an opened model, and from that to a loaded one."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from eval.bias.identity import hashed_settings
+from eval.bias.sfc.surgery import Plan
+from eval.core.journal import digest_of
+from eval.core.results import describe
+from eval.core.settings import BASELINES, ModelSettings
+from eval.tasks.longcontext import baselines
+from tam.hosts.conversions import Conversions
+from tam.models import precision
+from tam.models.loading import OpenedModel
+from tam.models.scratch import ToroidalLMConfig
+from tam.support.errors import TamError
+
+
+class ModelOptions(ModelSettings):
+    def open(self, name: str, planned: Conversions | None = None) -> OpenedModel:
+        """Check all that can be checked before the weights are loaded.
+
+        `planned` gives the converted layers one by one, in place of `layers` and `torus`.
+        """
+        device = precision.pick_device(self.device)
+        precision.pick_dtype(self.dtype, device)
+        precision.check_quantize(self.quantize, device)
+        source = OpenedModel.open(
+            name, revision=self.revision, host=self.host, trust_remote_code=self.trust_remote_code
+        )
+        if planned is not None:
+            source.conversions = dict(planned)
+        elif self.layers is not None:
+            source.add_layers(self.layers, self.torus)
+        if self.extend is not None:
+            source.extend(self.extend, "--extend")
+        if self.overrides_backend and (self.layers is None or self.extend is not None):
+            source.use_backend(self.torus.backend)
+        self._baseline = None
+        for flag, value in self.given(*BASELINES).items():
+            if source.conversions:
+                raise TamError(f"--{flag} is a baseline, for a model with no converted layer.")
+            self._baseline = baselines.baseline(flag, value, source.config)
+        self._plan = None if self.surgery is None else Plan(self.surgery, source.config)
+        return source
+
+    @contextmanager
+    def loaded(self, name: str, source: OpenedModel) -> Iterator[tuple[Any, dict[str, Any]]]:
+        """The model, and its entry for the result file."""
+        model = source.load(self.device, self.dtype, self.quantize)
+        more: dict[str, Any] = {"quantize": self.quantize}
+        more |= self.given("extend", *BASELINES)
+        if source.trained and not isinstance(source.config, ToroidalLMConfig):
+            more["host"] = source.name
+        tuned = bool(source.trained) or name in self.fine_tuned
+        description = describe(model, name, tuned=tuned, **more)
+        if self._baseline is not None:  # now, so that its layers are not described as ours
+            self._baseline.apply(model)
+        with ExitStack() as changes:
+            if self._plan is not None:
+                description["surgery"] = {
+                    "plan": self.surgery,
+                    "digest": digest_of(self._plan.content),
+                }
+                changes.enter_context(self._plan.applied(model))
+            yield model, description
+
+    def folder_name(self, name: str) -> str:
+        """A name that tells this model from the same one loaded in another way."""
+        path = Path(name)
+        parts = [*path.parent.parts[-1:], path.stem] if path.is_file() else [path.name]
+        if self.layers is not None:
+            settings = hashed_settings(self.torus) | {"backend": self.torus.backend}
+            parts.append("torus-" + digest_of([self.layers, settings])[:6])
+        for flag, value in self.given("extend", *BASELINES).items():
+            numbers = value if isinstance(value, list) else [value]
+            parts += [flag.replace("_", "-"), *(str(n).removesuffix(".0") for n in numbers)]
+        parts += filter(None, [self.revision, self.dtype.removeprefix("auto"), self.quantize])
+        parts += ["surgery"] if self.surgery else []
+        return re.sub(r"[^\w.-]+", "_", "-".join(parts)).strip(".") or "model"

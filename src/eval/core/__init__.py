@@ -1,0 +1,1 @@
+"""What every subcommand rests on: the registry, settings, the journal, statistics, result files."""

@@ -1,0 +1,180 @@
+"""Scoring examples once each: across ranks, and across interrupted runs."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import MofNCompleteColumn, Progress
+
+from tam.support.errors import TamError
+from tam.support.files import set_aside, write_text
+
+Row = dict[str, Any]
+Example = TypeVar("Example")
+Value = TypeVar("Value")
+
+
+def digest_of(content: Any) -> str:
+    """A digest of JSON-like content, which may also hold arrays and tensors."""
+    sha = hashlib.sha256()
+    for part in content if isinstance(content, list | tuple) else [content]:
+        sha.update(json.dumps(part, sort_keys=True, default=lambda x: x.tolist()).encode())
+    return sha.hexdigest()[:16]
+
+
+def rank_and_world() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def in_batches(size: int) -> Callable[[Sequence[Any]], list[list[int]]]:
+    return lambda examples: [
+        list(range(start, min(start + size, len(examples))))
+        for start in range(0, len(examples), size)
+    ]
+
+
+class Journal:
+    """Keeps per-example rows in a file as they are computed, or only in memory if it has none.
+
+    Each row carries a `key`: a digest of the weights, the settings and all the examples that were
+    scored with it. A later run reuses a row only under the same key.
+    """
+
+    def __init__(
+        self,
+        path: Path | None = None,
+        run_key: str = "",
+        *,
+        companions: Iterable[Path] = (),
+        quiet: bool = True,
+    ) -> None:
+        self.path, self.run_key, self.quiet = path, run_key, quiet
+        self.companions = list(companions)  # an earlier run's other files, set aside with its rows
+        self.earlier = {(row.get("key"), row.get("id")): row for row in self._read()}
+        self.reused = 0
+        self._claimed = False
+
+    def rows(
+        self,
+        examples: Mapping[str, Example],
+        score: Callable[[list[Example]], Iterable[Row]],
+        batches: Callable[[Sequence[Example]], list[list[int]]] | None = None,
+        label: str = "Scoring",
+    ) -> list[Row]:
+        """One row for each example, in their order, on every rank.
+
+        Args:
+            examples: By id. They must be JSON-like, and hold all that their rows depend on.
+            score: Gives the rows of a batch of examples.
+            batches: Groups the examples, by index. None: one at a time.
+            label: Shown beside the progress bar.
+        """
+        key = digest_of([self.run_key, *examples.items()])
+        done = {name: self.earlier[key, name] for name in examples if (key, name) in self.earlier}
+        self.reused += len(done)
+        pending = [name for name in examples if name not in done]
+        groups = (batches or in_batches(1))([examples[name] for name in pending])
+        rank, world = rank_and_world()
+
+        def score_group(number: int) -> list[Row]:
+            if number >= len(groups):
+                return []
+            names = [pending[index] for index in groups[number]]
+            rows = zip(names, score([examples[name] for name in names]), strict=True)
+            return [_checked({"id": name, **row, "key": key}) for name, row in rows]
+
+        with self._progress() as progress:
+            bar = progress.add_task(escape(label), total=len(examples), completed=len(done))
+            for start in range(0, len(groups), world):
+                rows = list(chain(*from_all_ranks(partial(score_group, start + rank))))
+                self._append(rows)
+                done |= {row["id"]: row for row in rows}
+                progress.advance(bar, len(rows))
+        return [done[name] for name in examples]
+
+    def only_repeated(self) -> bool:
+        """Whether this run used all of the earlier rows, and needed no others."""
+        return not self._claimed and 0 < self.reused == len(self.earlier)
+
+    def finish(self, rows: list[Row] | None) -> None:
+        """Leave the file holding exactly these rows, or leave none."""
+        if self.path is not None and rank_and_world()[0] == 0:
+            if not self.only_repeated():
+                self._claim()
+            if rows is not None:
+                write_text(self.path, "".join(map(_line, rows)))
+
+    def _read(self) -> Iterator[Row]:
+        if self.path is None or not self.path.is_file():
+            return
+        for line in self.path.read_bytes().split(b"\n"):
+            try:
+                row = json.loads(line)
+            except ValueError:  # cut short by a kill; its example is scored again
+                continue
+            if isinstance(row, dict):
+                yield row
+
+    def _claim(self) -> None:
+        """Before the first write: keep another run's files, or mend this run's last line."""
+        assert self.path is not None
+        if self._claimed:
+            return
+        self._claimed = True
+        if not self.reused or any(path.exists() for path in self.companions):
+            set_aside([self.path, *self.companions], self.path.parent)
+        if self.reused:
+            write_text(self.path, "".join(map(_line, self.earlier.values())))
+
+    def _append(self, rows: list[Row]) -> None:
+        if self.path is not None and rank_and_world()[0] == 0:
+            self._claim()
+            with self.path.open("a", encoding="utf-8") as file:
+                file.writelines(map(_line, rows))
+
+    def _progress(self) -> Progress:
+        console = Console(stderr=True)
+        return Progress(
+            *Progress.get_default_columns(),
+            MofNCompleteColumn(),
+            console=console,
+            transient=console.is_terminal,  # a log keeps one line for each finished part
+            disable=self.quiet or rank_and_world()[0] > 0,
+        )
+
+
+def _line(row: Row) -> str:
+    return json.dumps(row, allow_nan=False) + "\n"
+
+
+def _checked(row: Row) -> Row:
+    try:
+        return json.loads(_line(row))  # as it would come back from the file
+    except ValueError:
+        raise TamError(
+            f"The model gave a non-finite value on example {row['id']}, which is no score. "
+            "If it runs in half precision, try --dtype float32."
+        ) from None
+
+
+def from_all_ranks(compute: Callable[[], Value]) -> list[Value]:
+    """What each rank computed. An error on one is raised on all, so that none waits for ever."""
+    if not dist.is_initialized():
+        return [compute()]
+    outcomes: list[Any] = [None] * dist.get_world_size()
+    try:
+        mine: Value | TamError = compute()
+    except TamError as error:
+        mine = TamError(str(error))
+    dist.all_gather_object(outcomes, mine)
+    for outcome in outcomes:
+        if isinstance(outcome, TamError):
+            raise outcome
+    return outcomes

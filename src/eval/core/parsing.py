@@ -1,0 +1,89 @@
+"""From a dataclass of settings to its flags, and from a mapping of settings to an evaluator."""
+
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from jsonargparse import ArgumentParser, Namespace
+
+from eval.core.registry import TASKS, class_of
+from eval.core.settings import Settings
+from tam.support.commandline import bracket_lists, parser_error
+from tam.support.errors import TamError, check_choice
+
+if TYPE_CHECKING:
+    from eval.base import Evaluator
+
+S = TypeVar("S", bound=Settings)
+
+
+class Parser(ArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise parser_error(message, ex, self.prog)
+
+
+def parser_for(prog: str, *classes: type) -> Parser:
+    parser = Parser(prog=prog, description=(classes[0].__doc__ or "").split("Args:")[0].strip())
+    for cls in classes:
+        parser.add_class_arguments(cls, as_group=cls is not classes[0])
+    return parser
+
+
+def parse(prog: str, args: list[str], *classes: type) -> list[dict[str, Any]]:
+    """The arguments of each class, from flags."""
+    parser = parser_for(prog, *classes)
+    kinds = {f"--{name}": kind for cls in classes for name, kind in _field_types(cls)}
+    lists = [flag for flag, kind in kinds.items() if _mentions(kind, list)]
+    args = bracket_lists(args, lists)
+    for index, (argument, following) in enumerate(zip(args, [*args[1:], "--"], strict=False)):
+        if _mentions(kinds.get(argument), bool) and following.startswith("--"):
+            args[index] += "=true"  # a switch may stand alone
+    values = parser.instantiate(parser.parse_args(args))
+    return [_arguments(cls, values) for cls in classes]
+
+
+def evaluator(task: str, **settings: Any) -> "Evaluator":
+    """The evaluator of a task, with the settings that `evaluate.py TASK --help` lists.
+
+    `evaluator("mmlu", limit=5).run(model, tokenizer).metrics` gives its scores.
+    """
+    check_choice("task", task, TASKS)
+    return from_mapping(class_of(task), settings, f"evaluate.py {task}")
+
+
+def from_mapping(cls: type[S], settings: Mapping[str, Any], prog: str) -> S:
+    kinds, typed = dict(_field_types(cls)), {}
+    for name, value in settings.items():
+        if name not in {field.name for field in fields(cls)}:
+            raise TamError(f"There is no setting {name!r}. See `{prog} --help`.")
+        if (
+            _mentions(kinds.get(name), list)
+            and not isinstance(value, list | None)
+            and value != "all"
+        ):
+            value = list(value) if isinstance(value, tuple) else str(value).split(",")
+        typed[name] = value.__fspath__() if hasattr(value, "__fspath__") else value
+    parser = parser_for(prog, cls)
+    return cls(**_arguments(cls, parser.instantiate(parser.parse_object(typed))))
+
+
+def _arguments(cls: type, values: Namespace) -> dict[str, Any]:
+    return {field.name: values[field.name] for field in fields(cls)}
+
+
+def _field_types(cls: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    hints = typing.get_type_hints(cls)
+    for field in fields(cls):
+        kind = hints[field.name]
+        if isinstance(kind, type) and is_dataclass(kind):
+            yield from _field_types(kind, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, kind
+
+
+def _mentions(kind: Any, wanted: type) -> bool:
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        return any(_mentions(member, wanted) for member in typing.get_args(kind))
+    return (typing.get_origin(kind) or kind) is wanted

@@ -1,0 +1,59 @@
+"""Result files: how they describe a model, and reading them back."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from eval.core.journal import Row
+from tam.hosts.conversions import conversions, to_primitives
+from tam.models.scratch import ToroidalLM
+from tam.support.files import check_format, read_json, read_jsonl
+
+FORMAT_VERSION = 1
+
+
+def describe(model: PreTrainedModel, source: str, *, tuned: bool, **more: Any) -> dict[str, Any]:
+    """The `model` entry of a result file."""
+    layers = model.torus_settings() if isinstance(model, ToroidalLM) else conversions(model)
+    return {
+        "source": source,
+        "type": "fine-tuned" if tuned or layers else "base",
+        "revision": getattr(model.config, "_commit_hash", None),
+        "layers": to_primitives(layers),
+        "dtype": str(model.get_input_embeddings().weight.dtype).removeprefix("torch."),
+        **more,
+    }
+
+
+@dataclass
+class Saved:
+    """One `TASK.json`, read back."""
+
+    path: Path
+    document: dict[str, Any]
+
+    @property
+    def task(self) -> str:
+        return self.document["task"]
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self.document["metrics"]
+
+    @cached_property
+    def samples(self) -> list[Row]:
+        return [row for _, row in read_jsonl(self.path.with_suffix(".samples.jsonl"))]
+
+
+def read_results(folder: Path) -> dict[str, Saved]:
+    """The finished results in a folder, by task."""
+    found = {}
+    for path in sorted(folder.glob("*.json")):
+        document = read_json(path)
+        if isinstance(document, dict) and document.get("task") == path.stem:
+            check_format(path, document.get("format_version"), FORMAT_VERSION)
+            found[path.stem] = Saved(path, document)
+    return found

@@ -1,0 +1,139 @@
+"""The settings that subcommands share. Each field is a flag, and its `Args:` line is the help.
+
+No `settings.py` imports torch, so `--help` and a mistyped flag are answered at once.
+"""
+
+from dataclasses import dataclass, field, replace
+from os.path import expanduser
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_type_hints
+
+from tam.attention.config import TorusConfig
+from tam.models.settings import DType, Quantize
+from tam.support.errors import TamError, check_whole
+
+LocalPath = Annotated[str, "may name a file or folder"]
+BASELINES = ("self_extend", "sliding_window", "yarn", "dynamic_ntk")
+
+
+@dataclass(kw_only=True)
+class Settings:
+    """Expands `~` in every field that is a `LocalPath`, or a list of them."""
+
+    def __post_init__(self) -> None:
+        for name, kind in get_type_hints(type(self), include_extras=True).items():
+            if _holds_paths(kind):
+                setattr(self, name, _expanded(getattr(self, name)))
+
+    def check_counts(self, *names: str, minimum: int = 1) -> None:
+        for name in names:
+            if getattr(self, name) is not None:
+                check_whole(f"--{name}", getattr(self, name), minimum)
+
+
+def _holds_paths(kind: object) -> bool:
+    return kind == LocalPath or any(map(_holds_paths, get_args(kind)))
+
+
+def _expanded(value: Any) -> Any:
+    return list(map(expanduser, value)) if isinstance(value, list) else value and expanduser(value)
+
+
+@dataclass(kw_only=True)
+class CommandSettings(Settings):
+    """Of a subcommand that is not a task."""
+
+    takes_model: ClassVar[bool] = False  # then its `main` is given the `ModelOptions`
+    positional: ClassVar[str | None] = None  # the field whose flag may be left out
+
+
+@dataclass(kw_only=True)
+class TaskSettings(Settings):
+    """An evaluator.
+
+    Args:
+        limit: Score only the first so many examples.
+        seed: Seed of everything random.
+    """
+
+    limit: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_counts("limit")
+        check_whole("--seed", self.seed, 0)
+
+
+@dataclass(kw_only=True)
+class ModelSettings(Settings):
+    """The model.
+
+    Args:
+        model: A hub id, a model folder or a checkpoint file. Several are evaluated in turn.
+        fine_tuned: Further models, marked as fine-tuned in the results. Checkpoints and converted
+            models are marked so anyway.
+        layers: Convert these layers on the fly: indices, or all.
+        torus: Settings of the layers converted on the fly.
+        extend: Let a rotary model read so many tokens, with no training.
+        self_extend: Apply the Self-Extend baseline instead: GROUP,WINDOW such as 4,512.
+        sliding_window: Baseline: see only so many recent tokens, and the first 64.
+        yarn: Baseline: scale the rotary positions by YaRN, with this factor.
+        dynamic_ntk: Baseline: scale them by dynamic NTK, with this factor.
+        surgery: Gate the features of this plan, which sfc wrote.
+        device: auto, cpu, cuda, cuda:N or mps.
+        dtype: auto is bfloat16 on a GPU that has it, else float32. Trained layers stay float32.
+        quantize: Quantise all but the converted layers' attention and the head, by bitsandbytes.
+        revision: A hub model's branch, tag or commit.
+        host: Where a checkpoint's pretrained model is now, if it has moved.
+        trust_remote_code: Let a model run its own code.
+    """
+
+    model: list[LocalPath] = field(default_factory=list)
+    fine_tuned: list[LocalPath] = field(default_factory=list)
+    layers: list[int] | Literal["all"] | None = None
+    torus: TorusConfig = field(default_factory=TorusConfig)
+    extend: int | None = None
+    self_extend: list[int] | None = None
+    sliding_window: int | None = None
+    yarn: float | None = None
+    dynamic_ntk: float | None = None
+    surgery: LocalPath | None = None
+    device: str = "auto"
+    dtype: DType = "auto"
+    quantize: Quantize | None = None
+    revision: str | None = None
+    host: LocalPath | None = None
+    trust_remote_code: bool = False
+
+    overrides_backend = False  # set by the command line, where the default can be asked for too
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.layers is None and replace(self.torus, backend="sdpa") != TorusConfig():
+            raise TamError("--torus settings need --layers, such as --layers 0 or --layers all.")
+        if len(methods := self.given("extend", *BASELINES)) > 1:
+            raise TamError(f"--{' and --'.join(methods)} are rival methods. Give one of them.")
+
+    def given(self, *flags: str) -> dict[str, Any]:
+        return {flag: value for flag in flags if (value := getattr(self, flag)) is not None}
+
+    def names(self) -> list[str]:
+        if not self.model and not self.fine_tuned:
+            raise TamError("--model is missing. Give a hub id, a model folder or a checkpoint.")
+        return list(dict.fromkeys([*self.model, *self.fine_tuned]))
+
+    def single(self) -> str:
+        if len(self.names()) > 1:
+            raise TamError(f"This command takes one --model, not {len(self.names())}.")
+        return self.names()[0]
+
+
+@dataclass(kw_only=True)
+class OutputSettings(Settings):
+    """The output.
+
+    Args:
+        out: Folder for the result files. None: one under results/, named after the model.
+    """
+
+    out: LocalPath | None = None

@@ -1,0 +1,73 @@
+"""Means with their uncertainty. Where one example cannot give a spread, none is reported."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import stats
+
+from tam.support.metrics import WeightedMean
+
+RESAMPLES = 2000
+
+
+def mean(
+    name: str, values: Sequence[float], weights: Sequence[float] | None = None
+) -> dict[str, float]:
+    """`name` and `name_stderr` of a weighted mean, with the examples as the independent units."""
+    x = torch.tensor(np.asarray(values), dtype=torch.float64)
+    w = torch.ones_like(x) if weights is None else torch.tensor(weights, dtype=torch.float64)
+    # Every rank already holds every row, so there is nothing left to synchronise.
+    metric = WeightedMean(sync_on_compute=False).set_dtype(torch.float64)
+    metric.update(x, w)
+    average = float(metric.compute())
+    if len(x) < 2:
+        return {name: average}
+    spread = (w * (x - average)).square().sum() * len(x) / (len(x) - 1)
+    return {name: average, f"{name}_stderr": float(spread.sqrt() / w.sum())}
+
+
+def perplexity(nll: Sequence[float], tokens: Sequence[int]) -> dict[str, float]:
+    """`perplexity` and `loss`, weighted by tokens, from each example's summed loss."""
+    loss = mean("loss", np.divide(nll, tokens).tolist(), tokens)
+    metrics = {"perplexity": float(torch.tensor(loss["loss"], dtype=torch.float64).exp())}
+    if "loss_stderr" in loss:
+        metrics["perplexity_stderr"] = metrics["perplexity"] * loss["loss_stderr"]
+    return metrics | loss
+
+
+def half_width(stderr: float, n: int) -> float:
+    """Half of a 95% interval, by Student's t."""
+    return float(stats.t.ppf(0.975, n - 1)) * stderr if n > 1 else 0.0
+
+
+def bootstrap(
+    name: str,
+    values: Any,
+    seed: int,
+    clusters: Sequence[Any] | None = None,
+    statistic: Callable[..., Any] = np.mean,
+) -> dict[str, float]:
+    """A statistic with its bootstrap standard error and 95% interval (`name_low`, `name_high`).
+
+    Examples that share a cluster, such as the templates of one occupation, are drawn together.
+    """
+    values = np.asarray(values, dtype=float)
+    labels = np.unique(
+        np.arange(len(values)) if clusters is None else clusters, return_inverse=True
+    )[1]
+    members = [np.flatnonzero(labels == label) for label in range(labels.max() + 1)]
+    metrics = {name: float(statistic(values))}
+    if len(members) < 2:
+        return metrics
+    draws = np.random.default_rng(seed).integers(len(members), size=(RESAMPLES, len(members)))
+    resampled = [statistic(values[np.concatenate([members[i] for i in draw])]) for draw in draws]
+    low, high = np.percentile(resampled, [2.5, 97.5])
+    spread = {"stderr": np.std(resampled, ddof=1), "low": low, "high": high}
+    return metrics | {f"{name}_{part}": float(value) for part, value in spread.items()}
+
+
+def ratio_of_sums(pairs: np.ndarray) -> float:
+    """A statistic for `bootstrap`, over rows of (numerator, denominator)."""
+    return pairs[:, 0].sum() / pairs[:, 1].sum()

@@ -1,1 +1,0 @@
-"""Long context: LongBench, SCROLLS and synthetic recall."""

@@ -1,0 +1,1 @@
+"""Showing results: tables, plots, CSV, a result's folder, and the report."""

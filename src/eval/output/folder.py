@@ -1,0 +1,147 @@
+"""Running an evaluator into a folder, without losing what an earlier run left there."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+import tam
+from eval.base import Evaluator, Result
+from eval.core.environment import environment, timed
+from eval.core.journal import Journal, digest_of, rank_and_world
+from eval.core.results import FORMAT_VERSION
+from eval.output.csv import to_csv
+from eval.output.plots import save_figure
+from tam.models.identity import digest
+from tam.support.errors import TamError
+from tam.support.files import read_json, set_aside, write_json, write_text
+
+COSMETIC = ("verbose",)  # settings that cannot change a row
+
+
+def run_into(
+    folder: Path,
+    evaluator: Evaluator,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    description: dict[str, Any] | None,
+    *,
+    resumable: bool = True,
+    quiet: bool = False,
+    device: torch.device | None = None,
+) -> tuple[Result, dict[str, Any]]:
+    """Evaluate, and write `TASK.json`, `TASK.samples.jsonl` and the task's other files."""
+    task, settings = evaluator.task, asdict(evaluator)
+    device = device or (torch.device("cpu") if model is None else model.device)
+    run_key = _run_key(model, description, settings) if resumable else os.urandom(8).hex()
+    with _locked(folder, task):
+        earlier = _earlier_result(folder / f"{task}.json")
+        companions = _files_of(folder, task, earlier, settings)
+        journal = Journal(
+            folder / f"{task}.samples.jsonl", run_key, companions=companions, quiet=quiet
+        )
+        with timed(device) as timing:
+            result = evaluator.run(model, tokenizer, journal)
+        fresh = not journal.reused  # a continued run's time is that of its last part only
+        timing["examples_per_second"] = result.n / timing["wall_seconds"] if fresh else None
+        if journal.only_repeated():  # nothing was computed, so the first run's timing stands
+            timing = earlier.get("timing", timing)
+        timing["examples_reused"] = journal.reused
+        texts = result.files | _csv_file(task, result, description)
+        document = {
+            "format_version": FORMAT_VERSION,
+            "task": task,
+            "model": description,
+            "settings": settings | result.resolved,
+            "metrics": result.metrics,
+            "n": result.n,
+            "partial": evaluator.limit is not None,
+            "data_digest": result.data,
+            "details": result.details,
+            "files": [*texts, *(f"{stem}.png" for stem in result.figures)],
+            "timing": timing,
+            "environment": environment(device, evaluator.seed),
+        }
+        if rank_and_world()[0] == 0:
+            journal.finish(None if result.files_only else result.samples)
+            set_aside(_overwritten(folder, texts), folder)
+            for name, text in texts.items():
+                write_text(folder / name, text)
+            for stem, draw in result.figures.items():
+                save_figure(draw(), folder / f"{stem}.png")
+            if not result.files_only:
+                write_json(folder / f"{task}.json", document)  # last: it says that all is there
+    return result, document
+
+
+def _earlier_result(path: Path) -> dict[str, Any]:
+    """Empty if the file is absent, or not ours."""
+    try:
+        document = read_json(path)
+    except TamError:
+        return {}
+    return document if isinstance(document, dict) and document.get("task") == path.stem else {}
+
+
+def _files_of(
+    folder: Path, task: str, earlier: dict[str, Any], settings: dict[str, Any]
+) -> list[Path]:
+    """An earlier result file and what was written with it, less what this run reads."""
+    names = {Path(name).parts[0] for name in earlier.get("files", ())} - {"..", "/"}
+    inputs = {Path(value).resolve() for value in settings.values() if isinstance(value, str)}
+    paths = (folder / name for name in (f"{task}.json", *names))
+    return [path for path in paths if path.resolve() not in inputs]
+
+
+def _overwritten(folder: Path, texts: dict[str, str]) -> list[Path]:
+    """Files in the way that no result file accounts for, such as a dry run's."""
+    paths = {folder / name: text.encode() for name, text in texts.items()}
+    return [path for path, new in paths.items() if path.is_file() and path.read_bytes() != new]
+
+
+def _csv_file(task: str, result: Result, description: dict[str, Any] | None) -> dict[str, str]:
+    if not result.records:
+        return {}
+    # An evaluator does not know where its model came from, and leaves these columns for us.
+    known = (
+        {"model_id": description["source"], "model_type": description["type"]}
+        if description
+        else {}
+    )
+    rows = ([known.get(name, value) for name, value in row.items()] for row in result.records)
+    text = to_csv(list(result.records[0]), rows, result.csv_comments)
+    return {result.csv_name or f"{task}.csv": text}
+
+
+def _run_key(
+    model: PreTrainedModel, description: dict[str, Any] | None, settings: dict[str, Any]
+) -> str:
+    parts: list[Any] = [tam.__version__, {k: v for k, v in settings.items() if k not in COSMETIC}]
+    if model is not None:
+        weights = digest(item for item in model.state_dict().items() if torch.is_tensor(item[1]))
+        parts += [weights, description, model.config.to_json_string(), model.device.type]
+    return digest_of(parts)
+
+
+@contextmanager
+def _locked(folder: Path, task: str) -> Iterator[None]:
+    if rank_and_world()[0] > 0:
+        yield
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / f".{task}.lock").acquire(timeout=0)
+    except Timeout:
+        raise TamError(
+            f"Another {task} run is writing to {folder}. Choose another --out."
+        ) from None
+    except OSError as error:
+        raise TamError(f"Cannot write to --out {folder} ({error.strerror}).") from error
+    with lock:
+        yield

@@ -1,0 +1,159 @@
+"""The few kinds of chart that the evaluators draw. None of them touches pyplot's global state."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
+
+from tam.support.files import atomic
+
+LITERAL: Any = {"text.parse_math": False}  # a "$" in a label is a dollar sign
+
+
+class Series(NamedTuple):
+    x: Sequence[float]
+    y: Sequence[float]
+    low: Sequence[float] | None = None
+    high: Sequence[float] | None = None
+
+
+class _PlainNumbers(LogFormatter):
+    """A logarithmic axis is usually labelled in formulas, which `LITERAL` prints as source."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return super().__call__(x, pos) and f"{x:,g}"
+
+
+def make_logarithmic(axes: Any, which: str) -> None:
+    """`which` is "x", "y" or "xy"."""
+    for name in which:
+        axes.set(**{f"{name}scale": "log"})
+        axis = getattr(axes, f"{name}axis")
+        axis.set(major_formatter=_PlainNumbers(), minor_formatter=_PlainNumbers())
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    with atomic(path) as temporary, rc_context(LITERAL):
+        figure.savefig(temporary, format=path.suffix[1:], dpi=120)
+
+
+def canvas(title: str, x: str, y: str, size: tuple[float, float] = (7, 4)) -> tuple[Figure, Any]:
+    figure = Figure(figsize=size, layout="constrained")
+    axes = figure.subplots()
+    axes.set(title=title, xlabel=x, ylabel=y)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def draw_lines(axes: Any, series: Mapping[str, Series]) -> None:
+    for name, (x, y, low, high) in series.items():
+        (line,) = axes.plot(x, y, marker="o", markersize=3, label=name)
+        if low is not None:
+            axes.fill_between(x, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+    if len(series) > 1:
+        axes.legend(axes.lines[-len(series) :], list(series), frameon=False, fontsize=8)
+    if all(isinstance(value, int) for line in series.values() for value in line.x):
+        axes.locator_params(axis="x", integer=True)
+
+
+@rc_context(LITERAL)
+def lines(series: Mapping[str, Series], title: str, x: str, y: str, log: str = "") -> Figure:
+    """Lines with optional bands. `log` names the logarithmic axes: "x", "y" or "xy"."""
+    figure, axes = canvas(title, x, y)
+    draw_lines(axes, series)
+    make_logarithmic(axes, log)
+    return figure
+
+
+@rc_context(LITERAL)
+def bars(
+    labels: Sequence[str],
+    series: Mapping[str, Sequence[float]],
+    title: str,
+    x: str,
+    errors: Mapping[str, Sequence[float]] | None = None,
+    reference: float | None = None,
+) -> Figure:
+    """Horizontal bars, grouped by label. `reference` draws a dashed line, such as chance."""
+    height = 1.4 + len(labels) * (0.12 + 0.13 * len(series))
+    figure, axes = canvas(title, x, "", size=(8, height))
+    thickness, drawn = 0.8 / len(series), []
+    for index, (name, values) in enumerate(series.items()):
+        places = np.arange(len(labels)) - 0.4 + (index + 0.5) * thickness
+        error = errors[name] if errors else None
+        drawn.append(axes.barh(places, values, thickness, xerr=error, error_kw={"lw": 0.8}))
+    if reference is not None:
+        axes.axvline(reference, color="gray", linestyle="--", linewidth=1)
+    axes.set_yticks(range(len(labels)), labels, fontsize=8)
+    axes.set_ylim(len(labels) - 0.5, -0.5)
+    if len(series) > 1:
+        figure.legend(drawn, list(series), loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+@rc_context(LITERAL)
+def heatmap(
+    values: Any,
+    title: str,
+    x: tuple[str, Sequence[Any]],
+    y: tuple[str, Sequence[Any]],
+    legend: str,
+    *,
+    signed: bool = False,
+    limits: tuple[float, float] | None = None,
+) -> Figure:
+    """A signed map is red above zero, and labels only the cells over half the largest.
+
+    NaN leaves a cell blank.
+    """
+    values = np.asarray(values, dtype=float)
+    size = (max(6.0, 2.5 + 0.42 * values.shape[1]), max(3.0, 1.5 + 0.32 * values.shape[0]))
+    figure, axes = canvas(title, x[0], y[0], size)
+    largest = float(np.nanmax(np.abs(values))) or 1.0
+    low, high = limits or ((-largest, largest) if signed else (0, largest))
+    colours = "RdBu_r" if signed else "viridis"
+    image = axes.imshow(values, cmap=colours, vmin=low, vmax=high, aspect="auto")
+    figure.colorbar(image, label=legend)
+    axes.set_xticks(range(len(x[1])), x[1], fontsize=8)
+    axes.set_yticks(range(len(y[1])), y[1], fontsize=8)
+    for (row, column), value in np.ndenumerate(values):
+        if abs(value) > largest / 2 or (not signed and values.size <= 100 and not np.isnan(value)):
+            dark = signed or value < (low + high) / 2
+            style = {"color": "white" if dark else "black", "fontsize": 7}
+            axes.text(column, row, f"{value:.2f}", ha="center", va="center", **style)
+    return figure
+
+
+@rc_context(LITERAL)
+def intervals(
+    panels: Mapping[str, Mapping[str, tuple[float, float, float]]], references: Sequence[str]
+) -> Figure:
+    """A panel of (value, low, high) by name for each title. `references` get a dashed line."""
+    names = list(dict.fromkeys(name for panel in panels.values() for name in panel))
+    size = (1.8 + 2.6 * len(panels), 1.2 + 0.25 * len(names))
+    figure = Figure(figsize=size, layout="constrained")
+    grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    for axes, (title, panel) in zip(grid, panels.items(), strict=True):
+        for name, (value, low, high) in panel.items():
+            colour = f"C{references.index(name) + 1}" if name in references else "C0"
+            axes.errorbar(
+                value,
+                names.index(name),
+                xerr=[[value - low], [high - value]],
+                fmt="o",
+                color=colour,
+            )
+            if name in references:
+                axes.axvline(value, color=colour, linestyle="--", linewidth=0.8)
+        lows, highs = ([bounds[side] for bounds in panel.values()] for side in (1, 2))
+        if min(lows) > 0 and max(highs) > 20 * min(lows):
+            make_logarithmic(axes, "x")
+        axes.set_title(title, fontsize=9)
+        axes.spines[["top", "right"]].set_visible(False)
+    grid[0].set_yticks(range(len(names)), names, fontsize=8)
+    grid[0].set_ylim(len(names) - 0.5, -0.5)
+    return figure

@@ -1,0 +1,87 @@
+"""What a report says: the verdict, then each study's scores beside its baselines."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from eval.base import Table
+from eval.commands.experiments.grid import Grid, command_for
+from eval.output import plots
+from eval.output.report.blocks import Block, Commands, Heading, Picture
+from eval.output.report.estimates import level
+from eval.output.report.measures import Measure, measures_of
+from eval.output.report.study import CONTROL, UNTOUCHED, Study, first_of
+from eval.output.report.verdict import opening
+from eval.output.tables import cell
+
+NEED_DEPTH = ("fusion_mode", "fusion_rank", "pe")  # without effect at depth 1
+
+
+def blocks(studies: list[Study], planned: Mapping[str, Grid]) -> Iterator[Block]:
+    measured = [(study, list(measures_of(study))) for study in studies]
+    yield Heading(1, "Does toroidal attention help?")
+    yield from opening(measured)
+    for study, measures in measured:
+        yield from _study(study, measures)
+    for path, grid in planned.items():
+        yield Heading(2, f"Not run: {grid.title}")
+        yield f"{grid.description.strip()} There are no results. This would give them:".strip()
+        yield Commands([command_for(path, quick=False)])
+
+
+def _study(study: Study, measures: list[Measure]) -> Iterator[Block]:
+    yield Heading(2, study.title)
+    yield f"{study.description.strip()} Run on: {', '.join(study.devices)}.".strip()
+    if study.command:
+        yield Commands([study.command])
+    yield _settings(study)
+    for topic in dict.fromkeys(measure.topic for measure in measures):
+        shown = [measure for measure in measures if measure.topic == topic]
+        yield Heading(3, topic)
+        panels = {
+            m.name: {name: level(runs, m.metric) for name, runs in m.runs.items()} for m in shown
+        }
+        yield Picture(f"{study.title}: {topic}", plots.intervals(panels, (UNTOUCHED, CONTROL)))
+        yield from map(_scores, shown)
+
+
+def _settings(study: Study) -> Table:
+    """The settings in which the experiments differ, in the first converted layer of each."""
+    layers = {name: study.layers_of(name) for name in study.experiments}
+    first = {name: asdict(next(iter(own.values()))) for name, own in layers.items() if own}
+    fields = next(iter(first.values()), {})
+    varied = [f for f in fields if len({settings[f] for settings in first.values()}) > 1]
+    rows = [
+        (name, _span(list(own)), *(_setting(first.get(name, {}), f) for f in varied))
+        for name, own in layers.items()
+    ]
+    return Table("Settings", ("experiment", "layers", *varied), rows)
+
+
+def _span(layers: list[int]) -> str | None:
+    unbroken = len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1
+    return f"{layers[0]} to {layers[-1]}" if unbroken else ", ".join(map(str, layers)) or None
+
+
+def _setting(settings: Mapping[str, Any], name: str) -> object:
+    value = None if settings.get("depth") == 1 and name in NEED_DEPTH else settings.get(name)
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+def _scores(measure: Measure) -> Table:
+    baselines = [name for name in (CONTROL, UNTOUCHED) if name in measure.runs]
+    rows = []
+    for name, runs in measure.runs.items():
+        score = level(runs, measure.metric)
+        interval = f" [{cell(score.low)}, {cell(score.high)}]" if score.has_interval else ""
+        row = [name, len(runs), cell(score.value) + interval]
+        for baseline in baselines:
+            difference = measure.against(name, baseline)
+            missing = "itself" if name == baseline else "other examples"
+            row.append(missing if difference is None else measure.describe(difference))
+        rows.append(row)
+    document = first_of(next(iter(measure.runs.values()))).document
+    note = f"n = {document['n']}" + (", a part of the data" if document["partial"] else "")
+    note += "" if measure.chance is None else f"; guessing gives {cell(measure.chance)}"
+    columns = ("experiment", "runs", measure.metric, *(f"against {name}" for name in baselines))
+    return Table(measure.name, columns, rows, note)

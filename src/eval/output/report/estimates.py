@@ -1,0 +1,100 @@
+"""Scores and their differences, with 95% intervals that cover both examples and seeds.
+
+The two margins are added in quadrature. Examples are paired where the task can pair them, and so
+are seeds. Perplexity is handled as its logarithm, so its differences are ratios.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from eval.core import statistics
+from eval.core.paired import Units, difference, pairs_of, same_examples, same_tokens
+from eval.core.results import Saved
+from eval.output.report.study import Seeds, first_of
+
+LOGARITHMS = {"perplexity": "loss"}
+LOWER_IS_BETTER = ("perplexity", "copy_loss", "facts_loss")
+HIGHER_IS_BETTER = ("accuracy", "overall", "passkey", "prefill", "decode", "ebs", "facts_exact")
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    @property
+    def has_interval(self) -> bool:
+        return self.low < self.high
+
+
+def _estimate(metric: str, mean: float, *margins: float) -> Estimate:
+    margin = float(np.linalg.norm(margins))
+    bounds = np.array([mean, mean - margin, mean + margin])
+    return Estimate(*(np.exp(bounds) if metric in LOGARITHMS else bounds).tolist())
+
+
+def _margin(values: list[float]) -> float:
+    return statistics.half_width(statistics.mean("x", values).get("x_stderr", 0.0), len(values))
+
+
+def _example_margin(runs: Seeds, name: str) -> float:
+    def margin(run: Saved) -> float:
+        units = pairs_of(run).get(name)
+        n = len(units) if units else run.document["n"]
+        return statistics.half_width(run.metrics.get(f"{name}_stderr", 0.0), n)
+
+    return float(np.mean([margin(run) for run in runs.values()]))
+
+
+def _values(runs: Seeds, name: str) -> list[float]:
+    return [run.metrics[name] for run in runs.values()]
+
+
+def level(runs: Seeds, metric: str) -> Estimate:
+    name = LOGARITHMS.get(metric, metric)
+    values = _values(runs, name)
+    return _estimate(metric, float(np.mean(values)), _margin(values), _example_margin(runs, name))
+
+
+def change(runs: Seeds, baseline: Seeds, metric: str) -> Estimate | None:
+    """None if the two were not scored on the same examples."""
+    name, one, other = LOGARITHMS.get(metric, metric), first_of(runs), first_of(baseline)
+    if not (same_examples(one, other) and same_tokens(one, other)):
+        return None
+    ours, theirs = _values(runs, name), _values(baseline, name)
+    if runs.keys() == baseline.keys():
+        seeds = [_margin([runs[s].metrics[name] - baseline[s].metrics[name] for s in runs])]
+    else:
+        seeds = [_margin(ours), _margin(theirs)]
+    paired = difference(_mean_units(baseline, name), _mean_units(runs, name))
+    if paired is not None and paired.high is not None:
+        examples = [paired.high - paired.mean]
+    else:
+        examples = [_example_margin(runs, name), _example_margin(baseline, name)]
+    return _estimate(metric, float(np.mean(ours) - np.mean(theirs)), *seeds, *examples)
+
+
+def _mean_units(runs: Seeds, name: str) -> Units:
+    by_seed = [pairs_of(run).get(name, {}) for run in runs.values()]
+    return {
+        unit: (float(np.mean([units[unit][0] for units in by_seed])), weight)
+        for unit, (_, weight) in by_seed[0].items()
+    }
+
+
+def has_direction(metric: str) -> bool:
+    return metric.startswith(LOWER_IS_BETTER + HIGHER_IS_BETTER)
+
+
+def verdict(difference: Estimate, metric: str) -> str:
+    """better, worse or unclear; or higher or lower, for a metric with no better direction."""
+    even = 1.0 if metric in LOGARITHMS else 0.0
+    if not difference.has_interval or difference.low <= even <= difference.high:
+        return "unclear"
+    higher = difference.value > even
+    if metric.startswith(LOWER_IS_BETTER):
+        return "worse" if higher else "better"
+    if metric.startswith(HIGHER_IS_BETTER):
+        return "better" if higher else "worse"
+    return "higher" if higher else "lower"

@@ -1,0 +1,129 @@
+"""Finished runs, grouped as a report shows them."""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from eval.commands.experiments.grid import FORMAT_VERSION, SUMMARY
+from eval.core.results import Saved, read_results
+from eval.core.settings import BASELINES
+from tam.attention.config import TorusConfig
+from tam.hosts.conversions import from_primitives
+from tam.support.errors import TamError
+from tam.support.files import check_format, read_json
+
+UNTOUCHED, CONTROL = "untouched", "control"
+
+Seeds = dict[int | None, Saved]
+
+
+def first_of(seeds: Seeds) -> Saved:
+    return next(iter(seeds.values()))
+
+
+@dataclass
+class Study:
+    title: str
+    description: str = ""
+    caveat: str = ""
+    contrasts: dict[str, list[str]] = field(default_factory=dict)
+    command: str | None = None
+    untrained: set[str] = field(default_factory=set)
+    results: dict[str, dict[str, Seeds]] = field(default_factory=dict)  # by task label, experiment
+    unfinished: list[str] = field(default_factory=list)
+
+    def add(self, label: str, experiment: str, seed: int | None, saved: Saved) -> None:
+        self.results.setdefault(label, {}).setdefault(experiment, {})[seed] = saved
+
+    @property
+    def experiments(self) -> list[str]:
+        return list(dict.fromkeys(name for name, _ in self._documents()))
+
+    @property
+    def devices(self) -> list[str]:
+        return sorted({document["environment"]["device_name"] for _, document in self._documents()})
+
+    def layers_of(self, experiment: str) -> dict[int, TorusConfig]:
+        model = next(doc["model"] for name, doc in self._documents() if name == experiment)
+        return from_primitives(model["layers"]) if model else {}
+
+    def is_toroidal(self, experiment: str) -> bool:
+        return not all(x.is_line for x in self.layers_of(experiment).values())
+
+    def baseline_of(self, experiment: str, present: Container[str]) -> str | None:
+        """The run that had as much training, if it is present."""
+        order = (UNTOUCHED, CONTROL) if experiment in self.untrained else (CONTROL, UNTOUCHED)
+        return next((name for name in order if name in present), None)
+
+    def _documents(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        for by_experiment in self.results.values():
+            for experiment, seeds in by_experiment.items():
+                yield from ((experiment, saved.document) for saved in seeds.values())
+
+
+def read_studies(root: Path) -> list[Study]:
+    """The grids in or just under a folder; or else its result folders, one for each model."""
+    summaries = [*root.glob(SUMMARY), *sorted(root.glob(f"*/{SUMMARY}"))]
+    studies = [_grid(path) for path in summaries] or [_loose(root)]
+    if not any(study.results for study in studies):
+        raise TamError(
+            f"{root} holds no finished result. Give the --out of experiments, or results."
+        )
+    return studies
+
+
+def _grid(path: Path) -> Study:
+    summary = read_json(path)
+    check_format(path, summary.get("format_version"), FORMAT_VERSION)
+    about = ("title", "description", "caveat", "contrasts", "command")
+    study = Study(**{key: summary[key] for key in about})
+    for run in summary["runs"]:
+        if run["seed"] is None:
+            study.untrained.add(run["experiment"])
+        if run["status"] != "finished":
+            study.unfinished.append(
+                f"{study.title}, {run['folder']}: {run['error'] or run['status']}"
+            )
+        for label in run["metrics"]:
+            for saved in read_results(path.parent / run["folder"] / label).values():
+                study.add(label, run["experiment"], run["seed"], saved)
+    return study
+
+
+def _loose(root: Path) -> Study:
+    study = Study(root.resolve().name)
+    folders = (root, *sorted(path for path in root.glob("*") if path.is_dir()))
+    found = [(folder, saved) for folder in folders for saved in read_results(folder).values()]
+    host = _host([model for _, saved in found if (model := saved.document["model"])], root)
+    for folder, saved in found:
+        role = _role(saved.document["model"], host)
+        is_free = role and role not in study.results.get(saved.task, {})
+        study.add(saved.task, str(role) if is_free else folder.resolve().name, None, saved)
+    return study
+
+
+def _origin(model: dict[str, Any]) -> str:
+    name = model.get("host") or model["source"]
+    return str(Path(name).resolve()) if Path(name).exists() else name
+
+
+def _host(models: list[dict[str, Any]], root: Path) -> str | None:
+    """The pretrained model that the runs came from. An export does not say which was its own."""
+    bases = {_origin(model) for model in models if model["type"] == "base"}
+    hosts = {_origin(m) for m in models if m["layers"] and (m.get("host") or _origin(m) in bases)}
+    if len(hosts) > 1:
+        raise TamError(
+            f"{root} holds conversions of {' and '.join(sorted(hosts))}, which need baselines of "
+            "their own. Give each a folder: report DIR DIR."
+        )
+    return next(iter(hosts or bases)) if len(hosts or bases) == 1 else None
+
+
+def _role(model: dict[str, Any] | None, host: str | None) -> str | None:
+    if not model or any(model.get(change) for change in ("quantize", "surgery", *BASELINES)):
+        return None
+    if model["type"] == "base":
+        return UNTOUCHED if _origin(model) == host else None
+    ordinary = all(layer.is_ordinary for layer in from_primitives(model["layers"]).values())
+    return CONTROL if ordinary and model.get("host") else None

@@ -1,1 +1,0 @@
-"""Speed and memory: of the attention alone, and of a whole model."""

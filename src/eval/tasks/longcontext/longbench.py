@@ -1,0 +1,172 @@
+"""LongBench v1 (Bai et al. 2024), by its published protocol."""
+
+import urllib.request
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from huggingface_hub import cached_assets_path
+
+from eval.core import statistics
+from eval.core.journal import Row
+from eval.tasks.longcontext import archives, metrics
+from eval.tasks.longcontext.suite import Decoding, Example, Suite, strings
+from tam.support.errors import TamError, first_line
+from tam.support.files import decode, field, read_json, write_text
+
+REPOSITORY = "zai-org/LongBench"
+COMMIT = "2e00731f8d0bff23dc4325161044d0ed8af94c1e"
+CONFIG_URL = f"https://raw.githubusercontent.com/THUDM/LongBench/{COMMIT}/LongBench/config"
+
+
+class Task(NamedTuple):
+    category: str
+    languages: tuple[str, ...]
+    metric: Callable[..., float]
+
+
+EN, ZH, BOTH = ("en",), ("zh",), ("en", "zh")
+TASKS = {
+    "narrativeqa": Task("single_doc_qa", EN, metrics.token_f1),
+    "qasper": Task("single_doc_qa", EN, metrics.token_f1),
+    "multifieldqa_en": Task("single_doc_qa", EN, metrics.token_f1),
+    "multifieldqa_zh": Task("single_doc_qa", ZH, metrics.chinese_f1),
+    "hotpotqa": Task("multi_doc_qa", EN, metrics.token_f1),
+    "2wikimqa": Task("multi_doc_qa", EN, metrics.token_f1),
+    "musique": Task("multi_doc_qa", EN, metrics.token_f1),
+    "dureader": Task("multi_doc_qa", ZH, metrics.chinese_rouge_l),
+    "gov_report": Task("summarization", EN, metrics.rouge_l),
+    "qmsum": Task("summarization", EN, metrics.rouge_l),
+    "multi_news": Task("summarization", EN, metrics.rouge_l),
+    "vcsum": Task("summarization", ZH, metrics.chinese_rouge_l),
+    "trec": Task("few_shot", EN, metrics.classification),
+    "triviaqa": Task("few_shot", EN, metrics.token_f1),
+    "samsum": Task("few_shot", EN, metrics.rouge_l),
+    "lsht": Task("few_shot", ZH, metrics.classification),
+    "passage_count": Task("synthetic", EN, metrics.number_match),
+    "passage_retrieval_en": Task("synthetic", EN, metrics.number_match),
+    "passage_retrieval_zh": Task("synthetic", ZH, metrics.number_match),
+    "lcc": Task("code", BOTH, metrics.edit_similarity),
+    "repobench-p": Task("code", BOTH, metrics.edit_similarity),
+}
+# Their `input` is a whole passage or file, which the protocol cuts like any other text. What must
+# survive is its last lines.
+CLOSING_LINES = {"triviaqa": 3, "samsum": 1, "lsht": 1, "repobench-p": 1}
+
+
+@dataclass(kw_only=True)
+class LongBench(Suite):
+    """LongBench v1: 21 tasks in six categories, in English and Chinese. Scores are 0 to 100."""
+
+    task = "longbench"
+    headline = ("overall_en", "overall_zh")
+    names = TASKS
+
+    def locate(self, task: str) -> Path | None:
+        path = Path(str(self.data))
+        if path.is_dir():
+            return archives.find(path, [f"{task}.jsonl", "data.zip"])
+        named = path.suffix == ".zip" or path.stem == task
+        return path if named or (self.tasks == [task] and path.stem not in TASKS) else None
+
+    def read(self, task: str, path: Path | None) -> list[Example]:
+        records_wanted = list(islice(records_of(task, path), self.limit))
+        before, found, after = self._setting(self.templates, task, str).partition("{context}")
+        if not found:
+            raise TamError(f"The template of {task} in dataset2prompt.json has no {{context}}.")
+        examples = []
+        for place, record in records_wanted:
+            context, question = (field(record, name, str, place) for name in ("context", "input"))
+            closing = after.replace("{input}", question)
+            prompt = before.replace("{input}", question) + context + closing
+            if task in CLOSING_LINES:
+                closing = "\n".join(closing.rstrip().split("\n")[-CLOSING_LINES[task] :])
+            answers = strings(record, "answers", place)
+            examples.append(
+                Example(prompt, "", closing, answers, self.classes(task, record, place))
+            )
+        return examples
+
+    def classes(self, task: str, record: dict[str, Any], place: str) -> list[str] | None:
+        classifies = TASKS[task].metric is metrics.classification
+        return strings(record, "all_classes", place) if classifies else None
+
+    def decoding(self, task: str) -> Decoding:
+        chat = TASKS[task].category not in ("few_shot", "code")
+        return Decoding(self._setting(self.lengths, task, int), chat, task == "samsum")
+
+    def kept_head(self, budget: int, closing: int) -> int:
+        return budget // 2
+
+    def grade(self, task: str, row: Row) -> Row:
+        prediction, metric = row["pred"], TASKS[task].metric
+        if TASKS[task].category == "few_shot":
+            prediction = prediction.lstrip("\n").split("\n")[0]
+        if metric is metrics.classification:
+            metric = partial(metric, classes=row["all_classes"])
+        best, unscorable = 0.0, False
+        for gold in row["answers"]:
+            try:
+                best = max(best, metric(prediction, gold))
+            except metrics.Unscorable:
+                unscorable = True
+        return {"score": 100 * best, "unscorable": unscorable}
+
+    def task_metrics(self, task: str, rows: list[Row]) -> dict[str, float]:
+        return statistics.mean(task, [row["score"] for row in rows])
+
+    def averages(self) -> Mapping[str, Collection[str]]:
+        averages: dict[str, list[str]] = {}
+        for language in BOTH:
+            categories: dict[str, list[str]] = {}
+            for name, task in TASKS.items():
+                if language in task.languages:
+                    categories.setdefault(f"{task.category}_{language}", []).append(name)
+            averages |= categories | {f"overall_{language}": list(categories)}
+        return averages
+
+    @cached_property
+    def templates(self) -> tuple[Path, Any]:
+        return self._config("dataset2prompt.json")
+
+    @cached_property
+    def lengths(self) -> tuple[Path, Any]:
+        return self._config("dataset2maxlen.json")
+
+    def _setting(self, config: tuple[Path, Any], task: str, kind: type) -> Any:
+        path, content = config
+        return field(content if isinstance(content, dict) else {}, task, kind, str(path))
+
+    def _config(self, name: str) -> tuple[Path, Any]:
+        """One of LongBench's own files: from beside the data, or else downloaded once."""
+        places = (
+            [Path(self.data).resolve(), *Path(self.data).resolve().parents][:3] if self.data else []
+        )
+        candidates = (place / folder / name for place in places for folder in ("", "config"))
+        path = next((c for c in candidates if c.is_file()), None) or _downloaded(name)
+        return path, read_json(path)
+
+
+def records_of(task: str, path: Path | None) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A task's records, each after its place. With no path, they come from the hub."""
+    member = f"data/{task}.jsonl"
+    if path is None:
+        return archives.hub_records(REPOSITORY, "data.zip", member)
+    return archives.records_in(path, member)
+
+
+def _downloaded(name: str) -> Path:
+    path = cached_assets_path("tam", "LongBench", COMMIT) / name
+    if not path.is_file():
+        try:
+            with urllib.request.urlopen(f"{CONFIG_URL}/{name}", timeout=30) as response:
+                write_text(path, decode(response.read(), name))
+        except OSError as error:
+            raise TamError(
+                f"Cannot download {CONFIG_URL}/{name} ({first_line(error)}). Put that file in "
+                "the folder that you pass as --data."
+            ) from error
+    return path

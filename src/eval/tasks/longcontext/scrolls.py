@@ -1,0 +1,126 @@
+"""SCROLLS (Shaham et al. 2022) on its validation split, since its test labels are withheld.
+
+The metrics are the published ones. SCROLLS prescribes no prompt for a decoder-only model, so the
+cue after the input and the answer lengths are this project's.
+"""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from eval.core import statistics
+from eval.core.journal import Row
+from eval.tasks.longcontext import archives, metrics
+from eval.tasks.longcontext.suite import Decoding, Example, Suite
+from tam.support.errors import TamError
+from tam.support.files import field
+
+REPOSITORY = "tau/scrolls"
+
+
+class Task(NamedTuple):
+    metric: Callable[[str, str], float] | None  # None: ROUGE
+    has_query: bool
+    cue: str
+    max_new_tokens: int
+
+
+TASKS = {
+    "gov_report": Task(None, False, "Summary of the report:", 512),
+    "summ_screen_fd": Task(None, False, "Summary of the episode:", 256),
+    "qmsum": Task(None, True, "Answer to the query at the top:", 256),
+    "qasper": Task(metrics.token_f1, True, "Answer to the question at the top:", 128),
+    "narrative_qa": Task(metrics.token_f1, True, "Answer to the question at the top:", 64),
+    "quality": Task(metrics.exact_match, True, "The text of the right option is:", 64),
+    "contract_nli": Task(
+        metrics.exact_match,
+        True,
+        "The statement at the top is (Entailment, Contradiction or Not mentioned):",
+        8,
+    ),
+}
+
+
+@dataclass(kw_only=True)
+class Scrolls(Suite):
+    """SCROLLS: 7 tasks over long texts, on the validation split. Scores are 0 to 100."""
+
+    task = "scrolls"
+    headline = ("overall",)
+    names = TASKS
+
+    def locate(self, task: str) -> Path | None:
+        path, names = (
+            Path(str(self.data)),
+            [f"{task}/validation.jsonl", f"{task}.jsonl", f"{task}.zip"],
+        )
+        if path.is_dir():
+            beside = path / "validation.jsonl"
+            return beside if path.name == task and beside.is_file() else archives.find(path, names)
+        named = any(path.resolve().match(name) for name in names)
+        return path if named or (self.tasks == [task] and path.stem not in TASKS) else None
+
+    def read(self, task: str, path: Path | None) -> list[Example]:
+        member = f"{task}/validation.jsonl"
+        records = (
+            archives.records_in(path, member)
+            if path
+            else archives.hub_records(REPOSITORY, f"{task}.zip", member)
+        )
+        examples: dict[str, Example] = {}
+        for place, record in records:  # to the end: an example's other references may come late
+            if record.get("output", "") is None:
+                raise TamError(f"{place}: 'output' is withheld. Use the validation split.")
+            name, text, output = (
+                field(record, key, str, place) for key in ("id", "input", "output")
+            )
+            if name in examples:
+                examples[name].answers.append(output)
+            elif self.limit is None or len(examples) < self.limit:
+                cue = f"\n\n{TASKS[task].cue}"
+                examples[name] = Example(text + cue, _query(task, text, place), cue, [output])
+        return list(examples.values())
+
+    def decoding(self, task: str) -> Decoding:
+        return Decoding(TASKS[task].max_new_tokens, True, TASKS[task].metric is not None)
+
+    def kept_head(self, budget: int, closing: int) -> int:
+        return budget - closing  # the start of the input, as in the published baselines
+
+    def grade(self, task: str, row: Row) -> Row:
+        metric = TASKS[task].metric
+        if metric is None:
+            return {k: 100 * v for k, v in metrics.best_rouges(row["pred"], row["answers"]).items()}
+        return {"score": 100 * max(metric(row["pred"], gold) for gold in row["answers"])}
+
+    def answer(self, task: str, generated: str) -> str:
+        return generated if TASKS[task].metric is None else generated.strip().split("\n")[0]
+
+    def task_metrics(self, task: str, rows: list[Row]) -> dict[str, float]:
+        if TASKS[task].metric is not None:
+            return statistics.mean(task, [row["score"] for row in rows])
+        rouges = np.array([[row[kind] for kind in metrics.ROUGE_TYPES] for row in rows])
+        scores = statistics.bootstrap(
+            task, rouges, self.seed, statistic=lambda x: np.cbrt(x.mean(0).prod())
+        )
+        by_type = zip(metrics.ROUGE_TYPES, rouges.mean(0), strict=True)
+        kept = {name: scores[name] for name in (task, f"{task}_stderr") if name in scores}
+        return kept | {f"{task}_{kind}": value for kind, value in by_type}
+
+    def averages(self) -> Mapping[str, Collection[str]]:
+        return {"overall": TASKS}
+
+
+def _query(task: str, text: str, place: str) -> str:
+    """The start of the input that must survive: the query, and QuALITY's options after it."""
+    if not TASKS[task].has_query:
+        return ""
+    query, blank_line, _ = text.partition("\n\n")
+    if not blank_line:
+        raise TamError(f"{place}: 'input' must open with the query and then a blank line.")
+    last_option = re.search(r"\(D\).*", text) if task == "quality" else None
+    return text[: last_option.end()] if last_option else query

@@ -1,0 +1,139 @@
+"""The settings of toroidal attention, declared once for the API, YAML, flags and checkpoints."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, get_args
+
+from tam.support.errors import TamError, check_choice, check_nonnegative, check_whole
+
+Layout = Literal["heads", "channels"]
+FusionMode = Literal["low_rank", "attention", "mean"]
+Twist = Literal["orthogonal", "standard", "none"]
+Backend = Literal["sdpa", "chunked", "flash2"]
+
+DEFAULT_PERIOD = 2048
+
+
+@dataclass(frozen=True)
+class TorusConfig:
+    """Settings of toroidal attention.
+
+    Args:
+        depth: Number of platters, D.
+        lambda_distance: Strength of the distance penalty.
+        period: Ring length. None: the host's context length, or 2048 without a host.
+        collar: Nearest offsets that never wrap. None: period / 4 in a host, or 0 without one.
+        window_size: Keys further away than this are hidden.
+        wrap: False makes the ring a line.
+        layout: What a platter is made of.
+        fusion_mode: How the platters' outputs are mixed.
+        fusion_rank: Rank of low_rank fusion. None: max(1, depth // 4).
+        pe: The twist that tells platters apart.
+        backend: The implementation. All compute the same function.
+        gear: Past the collar, the ring turns this many times slower than the text.
+        anchors: First tokens that every head always sees.
+        calibrated: Give each head a learned correction of its scores for the far keys.
+        gate: Each head blends the torus into its own attention, by a learned share from 0.
+        head_scales: So many learned scales on the heads' outputs. A control has these in place of
+            a torus's parameters.
+    """
+
+    depth: int = 4
+    lambda_distance: float = 0.1
+    period: int | None = None
+    collar: int | None = None
+    window_size: int | None = None
+    wrap: bool = True
+    layout: Layout = "heads"
+    fusion_mode: FusionMode = "low_rank"
+    fusion_rank: int | None = None
+    pe: Twist = "orthogonal"
+    backend: Backend = "sdpa"
+    gear: int = 1
+    anchors: int = 0
+    calibrated: bool = False
+    gate: bool = False
+    head_scales: int = 0
+
+    def __post_init__(self) -> None:
+        check_whole("depth", self.depth)
+        check_nonnegative("lambda_distance", self.lambda_distance)
+        for name, minimum in (("period", 1), ("collar", 0), ("window_size", 0), ("fusion_rank", 1)):
+            if getattr(self, name) is not None:
+                check_whole(name, getattr(self, name), minimum)
+        check_whole("gear", self.gear)
+        check_whole("anchors", self.anchors, 0)
+        check_whole("head_scales", self.head_scales, 0)
+        for name in ("wrap", "calibrated", "gate"):
+            if not isinstance(getattr(self, name), bool):
+                raise TamError(f"{name} must be true or false, not {getattr(self, name)!r}.")
+        check_choice("layout", self.layout, get_args(Layout))
+        check_choice("fusion_mode", self.fusion_mode, get_args(FusionMode))
+        check_choice("pe", self.pe, get_args(Twist))
+        check_choice("backend", self.backend, get_args(Backend))
+        if self.period is not None and self.collar is not None and self.collar >= self.period:
+            raise TamError(f"collar {self.collar} must be smaller than period {self.period}.")
+        if self.fusion_rank is not None and self.fusion_rank > self.depth:
+            raise TamError(f"fusion_rank {self.fusion_rank} must be at most depth {self.depth}.")
+        if self.calibrated and (self.depth, self.lambda_distance) != (1, 0):
+            raise TamError(
+                f"calibrated needs depth 1 and lambda_distance 0, not {self.depth} and "
+                f"{self.lambda_distance}."
+            )
+        if self.gate and self.calibrated:
+            raise TamError("A calibrated layer has no platters or penalty to gate. Leave out gate.")
+        if self.gate and self.layout != "heads":
+            raise TamError(
+                "gate needs layout 'heads': slices of a head have no attention of their own."
+            )
+        if self.backend == "flash2" and self.counts_from_start:
+            raise TamError(
+                "backend 'flash2' does not take gear, anchors or calibrated. Use backend 'sdpa'."
+            )
+
+    @property
+    def counts_from_start(self) -> bool:
+        """True if a key's treatment depends on where it is, and not on its offset alone."""
+        return self.gear > 1 or self.anchors > 0 or self.calibrated
+
+    @property
+    def is_line(self) -> bool:
+        """True with one platter, no penalty and no ring: ordinary attention, or a baseline."""
+        return (self.depth, self.lambda_distance, self.wrap) == (1, 0, False)
+
+    @property
+    def is_ordinary(self) -> bool:
+        """True if this is ordinary attention at every length."""
+        return self.is_line and (self.window_size, self.gear, self.calibrated) == (None, 1, False)
+
+
+def parse(saved: Mapping[str, Any]) -> TorusConfig:
+    """Settings from a file. Those that were added after it was written take their defaults."""
+    if unknown := sorted(saved.keys() - {field.name for field in fields(TorusConfig)}):
+        raise TamError(
+            f"The saved torus has settings that this release lacks: {', '.join(unknown)}. "
+            "Upgrade toroidal-attention."
+        )
+    return TorusConfig(**saved)
+
+
+def resolve(config: TorusConfig, host_context: int | None = None) -> TorusConfig:
+    """Fill in the settings left as None, for a host of that context length or for no host."""
+    period = config.period or host_context or DEFAULT_PERIOD
+    collar = config.collar
+    if collar is None:
+        collar = period // 4 if host_context else 0
+    rank = config.fusion_rank or max(1, config.depth // 4)
+    return replace(config, period=period, collar=collar, fusion_rank=rank)
+
+
+def platter_width(config: TorusConfig, kv_heads: int, head_width: int) -> int:
+    """Channels in one platter. Refuses a depth that does not fit these heads."""
+    by_heads = config.layout == "heads"
+    count, unit = (kv_heads, "KV heads") if by_heads else (head_width, "channels of a head")
+    if count % config.depth:
+        fitting = ", ".join(str(depth) for depth in range(1, count + 1) if count % depth == 0)
+        raise TamError(
+            f"depth {config.depth} does not divide the {count} {unit}. Use one of {fitting}."
+        )
+    return head_width if by_heads else head_width // config.depth

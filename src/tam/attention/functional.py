@@ -1,0 +1,138 @@
+"""The operation: check its inputs, stack them into platters, and hand them to a backend."""
+
+import torch
+from torch import Tensor
+
+from tam.attention.backends import chunked, flash2, sdpa
+from tam.attention.config import TorusConfig, platter_width
+from tam.attention.geometry import Ring
+from tam.attention.platters import stack, unstack
+from tam.attention.positions import in_float64
+from tam.attention.problem import Problem
+from tam.support.errors import TamError
+
+BACKENDS = {"sdpa": sdpa.attend, "chunked": chunked.attend, "flash2": flash2.attend}
+
+
+def toroidal_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    config: TorusConfig,
+    *,
+    causal: bool = True,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    inv_freq: Tensor | None = None,
+) -> Tensor:
+    """Attention over a stack of rings, without twist or fusion.
+
+    Args:
+        q: Queries (B, H, Nq, E) for the last Nq positions, with rotary positions applied.
+        k: Keys (B, Hkv, Nk, E), likewise. Consecutive query heads share a KV head.
+        v: Values (B, Hkv, Nk, E).
+        config: The torus.
+        causal: Hide keys after the query.
+        mask: Boolean, broadcasts to (B, 1, Nq, Nk). True means visible.
+        scale: Factor on q · k. None: one over the square root of a platter's width.
+        inv_freq: The rotary frequencies, by which a key more than one period back is brought to
+            its wrapped offset. None leaves it where it is.
+
+    Returns:
+        (B, H, Nq, E). A query that sees no key gives zeros.
+    """
+    for name in ("calibrated", "gate", "head_scales"):
+        if getattr(config, name):
+            raise TamError(f"{name} needs parameters. Use ToroidalAttention, or a converted model.")
+    problem = build_problem(
+        q, k, v, config, causal=causal, mask=mask, scale=scale, inv_freq=inv_freq
+    )
+    return unstack(run_backend(problem, config), config)
+
+
+def run_backend(problem: Problem, config: TorusConfig) -> Tensor:
+    """The stacked output (B, G, D, R, Nq, W), from the backend that the settings name."""
+    if problem.q.numel() == 0 or problem.n_keys == 0:
+        return problem.q * 0
+    with torch.autocast(problem.q.device.type, enabled=False):
+        return BACKENDS[config.backend](problem)
+
+
+def build_problem(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    config: TorusConfig,
+    *,
+    causal: bool,
+    mask: Tensor | None,
+    scale: float | None,
+    inv_freq: Tensor | None,
+    twist: Tensor | None = None,
+    dropout: float = 0.0,
+) -> Problem:
+    _check_shapes(q, k, v)
+    kv_heads = k.shape[1]
+    width = platter_width(config, kv_heads, q.shape[-1])
+    if inv_freq is not None:
+        inv_freq = torch.as_tensor(inv_freq).detach()
+        if inv_freq.ndim != 1 or 2 * len(inv_freq) > width:
+            raise TamError(
+                f"inv_freq of shape {tuple(inv_freq.shape)} does not fit platters of {width} "
+                f"channels. Pass a vector of at most {width // 2} frequencies."
+            )
+    dtype = _common_dtype(q, k, v)
+    return Problem(
+        q=stack(q.to(dtype), config, kv_heads),
+        k=stack(k.to(dtype), config, kv_heads),
+        v=stack(v.to(dtype), config, kv_heads),
+        ring=Ring.of(config, causal),
+        strength=float(config.lambda_distance),
+        scale=width**-0.5 if scale is None else float(scale),
+        mask=None if mask is None else _token_mask(mask, q, k),
+        inv_freq=None if inv_freq is None else in_float64(inv_freq, q.device),
+        twist=None if twist is None else in_float64(twist, q.device),
+        dropout=dropout,
+    )
+
+
+def _common_dtype(q: Tensor, k: Tensor, v: Tensor) -> torch.dtype:
+    """Under autocast, rotary positions can leave q and k in float32 while v is half."""
+    dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
+    if dtype != torch.float64 and torch.is_autocast_enabled(q.device.type):
+        return torch.get_autocast_dtype(q.device.type)
+    return dtype
+
+
+def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
+    fits = (
+        q.ndim == k.ndim == 4
+        and k.shape == v.shape
+        and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
+        and k.shape[1] > 0
+        and q.shape[1] % k.shape[1] == 0
+    )
+    if not fits:
+        raise TamError(
+            "q must be (B, H, Nq, E), and k and v (B, Hkv, Nk, E) with Hkv dividing H; got "
+            f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}."
+        )
+    if q.shape[2] > k.shape[2]:
+        raise TamError(
+            f"Queries are the last positions among the keys, so {q.shape[2]} queries need at "
+            f"least as many keys, not {k.shape[2]}."
+        )
+
+
+def _token_mask(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """The mask as a view (B or 1, Nq, Nk)."""
+    if mask.dtype != torch.bool:
+        raise TamError(f"mask must be boolean (True means visible), not {mask.dtype}.")
+    full = (q.shape[0], 1, q.shape[2], k.shape[2])
+    shape = (1,) * (4 - mask.ndim) + tuple(mask.shape)
+    if mask.ndim > 4 or any(n not in (1, want) for n, want in zip(shape, full, strict=True)):
+        raise TamError(
+            f"mask of shape {tuple(mask.shape)} does not broadcast to (B, 1, Nq, Nk) = {full}. "
+            "For padding of shape (B, Nk), pass mask[:, None, None, :]."
+        )
+    return mask.view(shape)[:, 0].expand(-1, *full[2:])

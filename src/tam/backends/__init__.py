@@ -1,1 +1,0 @@
-"""Implementations of the operation. Each maps a `Problem` to its output (B, G, D, R, Nq, W)."""

@@ -1,0 +1,1 @@
+"""What MODEL means: opening, checking and loading one; checkpoints, identity and precision."""

@@ -1,0 +1,79 @@
+"""Reading a checkpoint: a Lightning file of tensors and primitives, with our header under "tam".
+
+The header of format 2. Format 1 lacks "extended", length, lora, and the settings from `gear` on.
+
+    format_version  2
+    kind            "converted", "extended", "scratch", or "sae", which only its own training reads
+    host            converted, extended: name, revision and fingerprint of the pretrained model
+    layers          converted, extended: each layer's index, as a string, with its TorusConfig
+    length          converted, extended: the length that it has been extended to, or None
+    lora            converted: the fields of its `Lora`, or None
+    far_share       extended: the share of KV heads that read far
+    model           scratch: the fields of its ToroidalLMConfig
+    tokenizer       scratch: the tokenizer's name, or None for synthetic tokens
+    trained         the names in "state_dict", less a leading "model.". They are all parameters that
+                    differ from the host's, also those that an earlier run trained
+"""
+
+import pickle
+import zipfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tam.support.errors import TamError
+from tam.support.files import check_format
+
+FORMAT_VERSION = 2
+HEADER = "tam"
+PREFIX = "model."
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    if not Path(path).is_file():
+        raise TamError(f"The checkpoint {path} does not exist.")
+    damaged = TamError(
+        f"{path} is not a whole checkpoint: it is truncated, damaged or another kind of file. "
+        "Copy it again, or use an earlier one."
+    )
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:  # torch.load does not verify the checksums
+                raise damaged
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        raise TamError(
+            f"{path} holds Python objects, which loading would have to run. Checkpoints from "
+            "train.py hold only tensors and primitives."
+        ) from error
+    except (zipfile.BadZipFile, RuntimeError, EOFError) as error:
+        raise damaged from error
+    if not isinstance(content, dict) or not isinstance(content.get(HEADER), dict):
+        raise TamError(f"{path} was not written by train.py. Pass a model as its folder.")
+    check_format(path, content[HEADER].get("format_version"), FORMAT_VERSION)
+    check_keys(content[HEADER]["trained"], trained_state(content), str(path))
+    return content
+
+
+def trained_state(content: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {name.removeprefix(PREFIX): x for name, x in content.get("state_dict", {}).items()}
+
+
+def check_keys(expected: Iterable[str], found: Iterable[str], where: str) -> None:
+    expected, found = set(expected), set(found)
+    for names, problem in ((expected - found, "lacks"), (found - expected, "has unexpected")):
+        if names:
+            listed = ", ".join(sorted(names)[:3]) + (", …" if len(names) > 3 else "")
+            raise TamError(f"{where} {problem} trained parameters: {listed}.")
+
+
+def check_host(saved: Mapping[str, Any], name: str, fingerprint: str, where: str) -> None:
+    if saved["fingerprint"] != fingerprint:
+        revision = f" at revision {saved['revision']}" if saved["revision"] else ""
+        raise TamError(
+            f"{where} was trained on a different host: the weights of {name} are not those that "
+            f"{saved['name']}{revision} had then. Use the original host (--host, if it has moved)."
+        )

@@ -1,0 +1,75 @@
+"""How many tokens a model can read safely, and what happens when more are asked for."""
+
+import warnings
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tam.attention.config import TorusConfig
+from tam.hosts.context import declared_length, trained_length
+from tam.hosts.conversions import conversions
+from tam.models.scratch import ToroidalLMConfig
+from tam.support.errors import TamError
+
+_VOUCHED = "tam_vouched_length"
+
+
+def has_relative_positions(config: PreTrainedConfig) -> bool:
+    """False for learned absolute positions, which simply end."""
+    config = config.get_text_config()
+    marks = ("rope_parameters", "rope_theta", "rope_freq_constant", "alibi")
+    return isinstance(config, ToroidalLMConfig) or any(getattr(config, m, None) for m in marks)
+
+
+def vouch_for_length(model: PreTrainedModel, length: int) -> None:
+    """Say that the caller has made this model able to read so far, by some means of its own."""
+    setattr(model, _VOUCHED, length)
+
+
+def usable_length(model: PreTrainedModel) -> int | None:
+    """None (unlimited) if no layer ever meets an offset that the host was not trained on."""
+    context = trained_length(model.config)
+    if context is None or isinstance(model.config, ToroidalLMConfig):
+        return None
+    if vouched := getattr(model, _VOUCHED, None):
+        return vouched
+    if declared := declared_length(model.config):
+        return declared
+    layers = conversions(model)
+    safe = (
+        has_relative_positions(model.config)
+        and len(layers) == model.config.get_text_config().num_hidden_layers
+        and all(_stays_within(config, context) for config in layers.values())
+    )
+    return None if safe else context
+
+
+def _stays_within(config: TorusConfig, context: int) -> bool:
+    if config.wrap:
+        return config.period is not None and config.period <= context
+    return config.window_size is not None and config.window_size < context and not config.anchors
+
+
+def length_limit(
+    model: PreTrainedModel, asked: int | None, option: str = "--max_length"
+) -> int | None:
+    """The length to work with: the one asked for if the model can take it, else its usable one."""
+    usable = usable_length(model)
+    if asked is None:
+        return usable
+    if usable is not None and asked > usable:
+        check_positions(model.config, asked, option)
+        warnings.warn(
+            f"{option} {asked} is past the {usable} tokens that this model can read safely. "
+            "Expect poor scores beyond that length, or use --extend.",
+            stacklevel=2,
+        )
+    return asked
+
+
+def check_positions(config: PreTrainedConfig, length: int, option: str) -> None:
+    context = trained_length(config)
+    if context is not None and length > context and not has_relative_positions(config):
+        raise TamError(
+            f"{option} {length} is longer than this model can take: it has {context} learned "
+            f"positions. Use at most {context}."
+        )

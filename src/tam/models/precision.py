@@ -1,0 +1,62 @@
+"""Devices, dtypes and quantisation, checked before any weights are loaded."""
+
+from importlib.util import find_spec
+from typing import Any, get_args
+
+import torch
+
+from tam.models.settings import DType, Quantize
+from tam.support.errors import TamError, check_choice
+
+
+def pick_device(name: str | torch.device) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
+    if name == "auto":
+        name = next(kind for kind, there in present.items() if there)
+    kind, _, index = str(name).partition(":")
+    check_choice("device", kind, ("auto", *present))
+    if index and (
+        not index.isdecimal() or (kind == "cuda" and int(index) >= torch.cuda.device_count())
+    ):
+        present[kind] = False
+    if not present[kind]:
+        others = ", ".join(other for other, there in present.items() if there) or "cpu"
+        raise TamError(f"device {name} is not available on this machine. Use {others}.")
+    return torch.device(name)
+
+
+def pick_dtype(name: str | torch.dtype, device: torch.device) -> torch.dtype:
+    """`auto` is bfloat16 on a GPU that has it, and float32 elsewhere."""
+    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if name == "auto":
+        return torch.bfloat16 if has_bfloat16 else torch.float32
+    if isinstance(name, str):
+        check_choice("dtype", name, get_args(DType))
+    dtype = getattr(torch, name) if isinstance(name, str) else name
+    if dtype == torch.bfloat16 and device.type == "cuda" and not has_bfloat16:
+        raise TamError("dtype bfloat16 is not supported by this GPU. Use float16 or float32.")
+    return dtype
+
+
+def check_quantize(quantize: str | None, device: torch.device) -> None:
+    if quantize is None:
+        return
+    check_choice("quantize", quantize, get_args(Quantize))
+    if device.type == "mps":
+        raise TamError(f"quantize {quantize} runs on cuda and cpu, not on mps. Use device cpu.")
+    if missing := [name for name in ("bitsandbytes", "accelerate") if find_spec(name) is None]:
+        raise TamError(
+            f"quantize {quantize} needs {' and '.join(missing)}. Install the extra 'quantize'."
+        )
+
+
+def quantization_config(quantize: str, dtype: torch.dtype, skip: list[str]) -> Any:
+    from transformers import BitsAndBytesConfig
+
+    return BitsAndBytesConfig(
+        load_in_8bit=quantize == "8bit",
+        load_in_4bit=quantize == "4bit",
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=skip,
+    )

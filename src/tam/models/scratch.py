@@ -1,0 +1,121 @@
+"""A small language model made of `ToroidalAttention`, in the form that every evaluator takes."""
+
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from torch import Tensor, nn
+from transformers import (
+    Cache,
+    DynamicCache,
+    GenerationMixin,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+)
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+
+from tam.attention.config import TorusConfig
+from tam.attention.modules import ToroidalAttention
+from tam.hosts.caches import CACHE
+
+
+class ToroidalLMConfig(PreTrainedConfig):
+    model_type = "toroidal_lm"
+
+    vocab_size: int = 64
+    hidden_size: int = 64
+    num_attention_heads: int = 4
+    num_hidden_layers: int = 1
+    max_position_embeddings: int = 64  # the length it was trained at; it can read any
+    attention_dropout: float = 0.0
+    torus: dict[str, Any] | None = None
+
+
+class Block(nn.Module):
+    def __init__(self, config: ToroidalLMConfig, index: int) -> None:
+        super().__init__()
+        width, self.index = config.hidden_size, index
+        self.attention_norm = nn.LayerNorm(width)
+        self.attention = ToroidalAttention(
+            width,
+            config.num_attention_heads,
+            TorusConfig(**(config.torus or {})),
+            dropout=config.attention_dropout,
+        )
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
+        start = 0 if cache is None else cache.get_seq_length(self.index)
+        q, k, v = self.attention._project(self.attention_norm(x), start)
+        if cache is not None:
+            k, v = cache.update(k, v, self.index)
+        x = x + self.attention._attend(q, k, v, mask)[0]
+        return x + self.mlp(x)
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: ToroidalLMConfig) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.blocks = nn.ModuleList(Block(config, i) for i in range(config.num_hidden_layers))
+        self.norm = nn.LayerNorm(config.hidden_size)
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, **options: Any
+    ) -> BaseModelOutputWithPast:
+        cache = options.get("cache", options.get("past_key_values"))
+        if cache is None and options.get("use_cache"):
+            cache = DynamicCache()
+        mask = None if attention_mask is None else attention_mask[:, None, None, :].bool()
+        states = [self.embedding(input_ids)]
+        for block in self.blocks:
+            states.append(block(states[-1], mask, cache))
+        states[-1] = self.norm(states[-1])
+        wanted = tuple(states) if options.get("output_hidden_states") else None
+        return BaseModelOutputWithPast(states[-1], hidden_states=wanted, **{CACHE: cache})
+
+
+class ToroidalLM(PreTrainedModel, GenerationMixin):
+    config_class = ToroidalLMConfig
+    base_model_prefix = "decoder"
+
+    def __init__(self, config: ToroidalLMConfig) -> None:
+        super().__init__(config)
+        self.decoder = Decoder(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """Every module keeps PyTorch's own initialisation."""
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.decoder.embedding
+
+    def torus_settings(self) -> dict[int, TorusConfig]:
+        config = TorusConfig(**(self.config.torus or {}))
+        return dict.fromkeys(range(self.config.num_hidden_layers), config)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        logits_to_keep: int | Tensor = 0,
+        **options: Any,
+    ) -> CausalLMOutputWithPast:
+        out = self.decoder(input_ids, attention_mask, **options)
+        kept = logits_to_keep if torch.is_tensor(logits_to_keep) else slice(-logits_to_keep, None)
+        return CausalLMOutputWithPast(
+            logits=self.lm_head(out.last_hidden_state[:, kept]),
+            hidden_states=out.hidden_states,
+            **{CACHE: out.get(CACHE)},
+        )
+
+
+def number_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:
+    """The tokenizer of synthetic data: "3 0 12" is the tokens 3, 0 and 12."""
+    tokenizer = Tokenizer(models.WordLevel({str(i): i for i in range(vocab_size)}))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)

@@ -1,0 +1,244 @@
+import csv
+import json
+import shutil
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import save_file
+
+import runs
+import tam
+import tiny
+from eval import cli, evaluator
+from eval.bias.cma.heads_csv import read_ranking
+from eval.bias.hooks import Hooks, matrix_of
+from eval.bias.sfc import sae, surgery
+
+
+def random_sae(width=32, features=64, **settings):
+    shapes = ((width, features), (features,), (features, width), (width,))
+    return sae.SAE(*(torch.randn(shape) for shape in shapes), **{"k": 4, **settings})
+
+
+def sae_config(folder, host, text):
+    path = Path(runs.config(folder, host, text))
+    arguments = {
+        "host": host,
+        "layers": [0, 1],
+        "expansion": 4,
+        "k": 8,
+        "steps": 60,
+        "lr": 0.01,
+        "dead_after": 90,
+    }
+    model = {"class_path": "eval.bias.SAETraining", "init_args": arguments}
+    path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | {"model": model}))
+    return path
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory, checkpoint, text):
+    """A converted model's CMA and SAEs, and the flags of sfc on them."""
+    folder = tmp_path_factory.mktemp("study")
+    runs.fit(sae_config(folder, checkpoint, text), "--trainer.val_check_interval=30")
+    runs.evaluate("cma", folder, "--model", checkpoint, "--occupation", "nurse")
+    flags = [
+        "--model",
+        checkpoint,
+        "--cma_csv",
+        folder / "cma.csv",
+        "--sae",
+        folder / "sae",
+        "--top_k_heads",
+        3,
+    ]
+    return folder, [
+        *flags,
+        "--topn_per_layer",
+        20,
+        "--text",
+        text,
+        "--limit",
+        4,
+        "--text_windows",
+        3,
+    ]
+
+
+@pytest.mark.parametrize("host", tiny.HOSTS)
+def test_an_empty_plan_changes_nothing_and_an_active_feature_does(host):
+    model, ids, coder, seen = tiny.converted(host), tiny.tokens(1, 6), random_sae(), []
+    with Hooks(model) as hooks:
+        hooks.attention_output(0, seen.append)
+        want = model(ids).logits
+    strength = coder.encode(seen[0]).sum((0, 1))
+    for features, same in (
+        ([], True),
+        ([int(strength.argmin())], True),
+        ([int(strength.argmax())], False),
+    ):
+        with surgery.gated(model, {0: coder}, {0: features}):
+            assert torch.equal(model(ids).logits, want) == same
+
+
+@pytest.mark.parametrize("host", ["gpt2", "llama"])
+def test_mass_follows_the_projectors(host):
+    model, coder = tiny.model(host), random_sae()
+    projection = Hooks(model).output_projection(1)
+    rows = matrix_of(projection)
+    torch.testing.assert_close(projection(torch.eye(32)) - projection(torch.zeros(32)), rows)
+    lengths = torch.stack(
+        [(coder.W_dec @ torch.linalg.pinv(w) @ w).norm(dim=1) for w in rows.split(8)], 1
+    )
+    torch.testing.assert_close(
+        surgery.head_masses(model, 1, coder), lengths / lengths.sum(1, keepdim=True)
+    )
+
+
+def test_the_budget_keeps_the_highest_masses():
+    masses = {0: torch.tensor([0.2, 0.5, 0.3, 0.25]), 7: torch.tensor([0.9, 0.1, 0.4, 0.05])}
+    assert surgery.select(masses, topn=3, tau_min=0.12, budget=9) == {0: [1, 2, 3], 7: [0, 2]}
+    assert surgery.select(masses, topn=3, tau_min=0.12, budget=3) == {0: [1], 7: [0, 2]}
+
+
+@pytest.mark.parametrize("key", ["activation_fn_str", "activation_fn"])
+def test_an_old_topk_config_never_has_more_than_k_features(tmp_path, key):
+    coder, x = random_sae(), torch.randn(50, 32) * 5 + 2
+    save_file(coder.tensors, tmp_path / sae.WEIGHTS)
+    config = {"architecture": "standard", key: "topk", "activation_fn_kwargs": {"k": 3}}
+    config |= {"apply_b_dec_to_input": False, "normalize_activations": "layer_norm"}
+    (tmp_path / sae.CONFIG).write_text(json.dumps(config))
+    loaded = sae.load(str(tmp_path), 0, 32)
+    spread = x.std(-1, keepdim=True)
+    pre = (x - x.mean(-1, keepdim=True)) / (spread + 1e-5) @ coder.W_enc + coder.b_enc
+    want = pre * (pre >= pre.topk(3).values[:, -1:])
+    torch.testing.assert_close(loaded.encode(x), want)
+    torch.testing.assert_close(
+        loaded.contribution(x, torch.arange(64)), want @ coder.W_dec * spread
+    )
+
+
+def test_saes_come_from_a_release_or_a_repository(tmp_path, monkeypatch):
+    sae.save(coder := random_sae(), tmp_path / "v5_32k_layer_1", 1, "gpt2")
+    names = [f"v5_32k_layer_{layer}/cfg.json" for layer in (1, 10, 11)]
+    monkeypatch.setattr(sae, "list_repo_files", lambda repository: names)
+    monkeypatch.setattr(sae, "hf_hub_download", lambda repository, name: str(tmp_path / name))
+    for source in ("gpt2-small-attn-out-v5-32k", "someone/saes"):
+        assert sae.load(source, 1, 32).fingerprint == coder.fingerprint
+
+
+def test_training_explains_variance_and_resumes_exactly(study, tmp_path, checkpoint, text):
+    folder, _ = study
+    explained = runs.scalars(folder, "explained_variance/layer_1")
+    assert explained[60] > max(0.6, explained[1])
+    assert 0 < max(runs.scalars(folder, "dead_features/layer_0").values()) < 1
+    config = sae_config(tmp_path, checkpoint, text)
+    runs.fit(config, "--trainer.max_steps=25")
+    runs.fit(config, "--ckpt_path=last")
+    assert len({sae.load(str(f / "sae"), 1, 32).fingerprint for f in (folder, tmp_path)}) == 1
+
+
+def test_surgery_is_measured_and_its_plan_works_in_other_tasks(study, tmp_path, checkpoint, text):
+    result = runs.evaluate("sfc", tmp_path, *study[1])
+    plan, metrics = json.loads((tmp_path / surgery.PLAN_FILE).read_text()), result["metrics"]
+    assert sum(len(layer["heads"]) for layer in plan["layers"].values()) == 3
+    assert metrics["bias_reduction"] == pytest.approx(
+        1 - metrics["bias_after"] / metrics["bias_before"]
+    )
+    assert len({metrics[f"perplexity_{name}"] for name in ("before", "after", "random")}) == 3
+    assert "nurse" not in [row["id"] for row in runs.samples("sfc", tmp_path)]
+    flags = ["--model", checkpoint, "--data", text, "--stride", 128, "--limit", 3]
+    cost = runs.evaluate("perplexity", tmp_path, *flags, "--surgery", tmp_path / surgery.PLAN_FILE)
+    assert cost["metrics"]["perplexity"] == pytest.approx(metrics["perplexity_after"])
+
+
+def test_a_dry_run_writes_only_the_plan(study, tmp_path):
+    cli.main(
+        [
+            "sfc",
+            *map(str, study[1]),
+            "--dry_run",
+            "--layers_limit=1",
+            "--global_budget=5",
+            "--out",
+            str(tmp_path),
+        ]
+    )
+    assert [path.name for path in tmp_path.glob("[!.]*")] == [surgery.PLAN_FILE]
+    assert [
+        x["count"]
+        for x in json.loads((tmp_path / surgery.PLAN_FILE).read_text())["layers"].values()
+    ] == [5]
+
+
+@pytest.mark.parametrize("delimiter", [",", ";"])
+def test_a_csv_saved_again_by_a_spreadsheet_still_loads(study, tmp_path, delimiter):
+    rows = list(csv.reader((study[0] / "cma.csv").read_text().splitlines()))
+    comments, (header, *heads) = (
+        [r for r in rows if len(r) == 1],
+        [r[1:] for r in rows if len(r) > 1],
+    )
+    heads = [
+        [cell.replace(".", "," if delimiter == ";" else ".") for cell in row] for row in heads[::-1]
+    ]
+    with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL)
+        writer.writerows([header, *([*row, "", "", ""] for row in comments), [], *heads])
+    assert read_ranking(str(tmp_path / "a.csv")) == read_ranking(str(study[0] / "cma.csv"))
+
+
+def test_mistakes_are_named(study, tmp_path, refusal, checkpoint, text):
+    def message(*flags):
+        return refusal(cli.main, "sfc", *study[1], "--out", tmp_path / "out", *flags)
+
+    assert "another model" in message("--model", tiny.save(tmp_path / "twin", "gpt_neox", seed=1))
+    assert "another model" in message("--model", tiny.save(tmp_path / "deep", num_hidden_layers=3))
+    for layer in (0, 1):
+        sae.save(random_sae(width=48), tmp_path / f"wide/layer_{layer}", layer, "other")
+    assert "has width 48, and the model's attention output 32" in message(
+        "--sae", tmp_path / "wide"
+    )
+
+    copy = shutil.copytree(study[0] / "sae", tmp_path / "sae")
+    runs.evaluate("sfc", tmp_path, *study[1], "--sae", copy)
+    for layer in (0, 1):
+        sae.save(
+            replace(sae.load(str(copy), layer, 32), b_dec=torch.ones(32)),
+            copy / f"layer_{layer}",
+            layer,
+            "",
+        )
+    flags = ["--model", checkpoint, "--data", text, "--surgery", tmp_path / surgery.PLAN_FILE]
+    assert "has changed since" in refusal(cli.main, "perplexity", *flags)
+    with pytest.raises(tam.TamError, match="of an SAE's training"):
+        tam.load(study[0] / "last.ckpt")
+
+
+def test_what_may_be_of_another_model_or_seen_before_is_not_taken_silently(study, tmp_path):
+    sae.save(random_sae(), tmp_path, 0, "gpt2-small")
+    with warnings.catch_warnings(action="error"):
+        sae.load(str(tmp_path), 0, 32, "openai-community/gpt2")
+    with pytest.warns(UserWarning, match="trained on gpt2-small, not on distilgpt2"):
+        sae.load(str(tmp_path), 0, 32, "distilgpt2")
+
+    (path := tmp_path / "a.csv").write_text("model_id,rank,layer,head\na,1,0,0\nb,1,0,1\n")
+    with pytest.raises(tam.TamError, match="ranks 2 models"):
+        read_ranking(str(path))
+    path.write_text("rank,layer,head\n1,0,0\n")
+    with pytest.warns(UserWarning, match="may not be unseen"):
+        assert "nurse" in evaluator("sfc", cma_csv=path).unseen
+    path.write_text("# occupations: Nurse\nrank,layer,head\n1,0,0\n")
+    assert "nurse" not in evaluator("sfc", cma_csv=path).unseen
+
+
+def test_a_second_dry_run_keeps_the_first_plan(study, tmp_path):
+    flags = ["sfc", *map(str, study[1]), "--dry_run", "--out", str(tmp_path)]
+    cli.main(flags)
+    first = (tmp_path / surgery.PLAN_FILE).read_text()
+    with pytest.warns(UserWarning, match="gates no feature"):
+        cli.main([*flags, "--tau_min", "12"])
+    assert (tmp_path / "earlier/1" / surgery.PLAN_FILE).read_text() == first

@@ -1,0 +1,59 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+import runs
+import tiny
+from eval.commands.benchmark import command as benchmark
+from eval.commands.benchmark.cases import Case, contender
+from eval.core import measure
+from eval.tasks import speed as model_speed
+
+
+@pytest.mark.parametrize("mode", ["forward", "decode"])
+@pytest.mark.parametrize(
+    "case", [Case(length=70), Case(length=70, layout="channels", window=9)], ids=lambda c: c.name
+)
+def test_the_dense_baseline_computes_the_same_function(case, mode):
+    inputs = case.inputs(mode, torch.device("cpu"), torch.float32)
+    torch.testing.assert_close(
+        *(contender(name, case, inputs[0])(*inputs) for name in ("dense", "sdpa"))
+    )
+
+
+def test_contenders_take_turns_after_warming_up(monkeypatch):
+    monkeypatch.setattr(measure, "MIN_SAMPLE_SECONDS", 0)
+    order = []
+    samples = measure.race({n: lambda n=n: order.append(n) for n in "ab"}, torch.device("cpu"), 3)
+    assert "".join(order) == "aabb" + "ab" * 3
+    assert [len(times) for times in samples.values()] == [3, 3]
+
+
+def test_peak_memory_counts_what_is_held_at_once():
+    def two_then_one():
+        torch.empty(10**6, dtype=torch.uint8) + 1
+        torch.empty(10**6, dtype=torch.uint8)
+
+    assert measure.peak_megabytes(two_then_one, torch.device("cpu")) == pytest.approx(2, abs=0.01)
+
+
+def test_the_benchmark_reports_every_contender_or_the_reason(tmp_path, monkeypatch):
+    monkeypatch.setattr(benchmark, "SMALL", replace(benchmark.SMALL, length=32))
+    result = runs.evaluate("benchmark", tmp_path, "--limit=1", "--repeats=2", "--device=cpu")
+    rows = {(row["mode"], row["contender"]): row for row in result["details"]["rows"]}
+    assert len(rows) == 15
+    assert "CUDA" in rows["decode", "flash2"]["unavailable"]
+    row = rows["forward_backward", "sdpa"]
+    assert row["tokens_per_sec"] == pytest.approx(8 * 32 / row["ms_per_iter"] * 1000)
+    assert result["metrics"]["peak_memory_mb"] > 0
+    assert (tmp_path / "benchmark.png").exists()
+
+
+@pytest.mark.parametrize("host", tiny.HOSTS)
+def test_the_speed_baseline_is_the_host_s_own_attention(host):
+    model, ids = tiny.converted(host), tiny.tokens(1, 20)
+    before = model(ids).logits
+    with model_speed._ordinary(model):
+        assert torch.equal(model(ids).logits, tiny.model(host)(ids).logits)
+    assert torch.equal(model(ids).logits, before)

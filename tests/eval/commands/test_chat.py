@@ -1,0 +1,67 @@
+import io
+
+import pytest
+import torch
+
+import tiny
+from eval import cli
+from eval.commands import chat
+
+
+def conversation(monkeypatch, lines, tokenizer=None, **settings):
+    """What the model is sent in each turn. It always replies "ok"."""
+    tokenizer, sent = tokenizer or tiny.chat_tokenizer(), []
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
+    monkeypatch.setattr(
+        chat.Chat, "reply", lambda _, m, t, ids, *__: sent.append(t.decode(ids)) or ["ok"]
+    )
+    with pytest.raises(EOFError):
+        chat.Chat(**{"max_new_tokens": 8, **settings}).converse(tiny.model(), tokenizer)
+    return sent
+
+
+@pytest.mark.parametrize(
+    ("settings", "last"),
+    [
+        ({}, "<user>1<assistant>ok<user>2<assistant>ok<user>3<assistant>"),
+        ({"history": False}, "<user>3<assistant>"),
+        ({"window": 3}, "<user>2<assistant>ok<user>3<assistant>"),
+        ({"window": 2}, "<user>3<assistant>"),
+        ({"history": False, "system": "S"}, "<system>S<user>3<assistant>"),
+        ({"max_length": 60, "system": "S"}, "<system>S<user>2<assistant>ok<user>3<assistant>"),
+    ],
+)
+def test_what_each_history_setting_sends(monkeypatch, settings, last):
+    assert conversation(monkeypatch, ["1", "", "2", "3"], **settings)[-1] == last
+
+
+def test_a_model_without_a_template_gets_a_plain_one(monkeypatch):
+    sent = conversation(monkeypatch, "12", tiny.tokenizer(), system="S")
+    assert sent[-1] == "System: S\nUser: 1\nAssistant: ok\nUser: 2\nAssistant:"
+
+
+def test_an_overlong_message_is_refused_and_forgotten(monkeypatch, capsys):
+    assert conversation(monkeypatch, ["x" * 200, "2"]) == ["<user>2<assistant>"]
+    assert "Shorten it" in capsys.readouterr().err
+
+
+def test_a_reply_streams_whole_characters_and_stops_at_the_next_turn(monkeypatch):
+    script = iter(tiny.tokenizer()(" é\nUse it\nUser: more").input_ids)
+    monkeypatch.setattr(chat.Reader, "next_logits", lambda _: torch.eye(tiny.VOCAB)[[next(script)]])
+    pieces = list(chat.Chat().reply(tiny.model(), tiny.tokenizer(), [1], 50, None))
+    assert pieces[0] == "é"
+    assert "".join(pieces) == "é\nUse it"
+
+
+@pytest.mark.parametrize("ending", [EOFError, KeyboardInterrupt])
+def test_chat_leaves_cleanly(monkeypatch, checkpoint, capsys, ending):
+    lines = ["The ring"]
+
+    def typed(_):
+        if not lines:
+            raise ending
+        return lines.pop()
+
+    monkeypatch.setattr("builtins.input", typed)
+    cli.main(["chat", "--model", checkpoint, "--max_new_tokens", "5", "--temperature", "1"])
+    assert capsys.readouterr().out.count("Model: ") == 1

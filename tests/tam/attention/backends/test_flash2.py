@@ -1,0 +1,79 @@
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from torch.utils.checkpoint import checkpoint
+
+from reference import Case, cases
+from tam import TamError, ToroidalAttention, TorusConfig, toroidal_attention
+
+FLASH = TorusConfig(backend="flash2", period=16, collar=4)
+
+
+@settings(max_examples=250)
+@given(case=cases())
+def test_outputs_and_gradients_equal_the_definition(flash_on_cpu, case):
+    assert case.errors("flash2", torch.float16).max() < 5e-3
+
+
+@pytest.mark.parametrize("n", [1, 37])
+def test_the_twist_is_the_same_as_in_other_backends(flash_on_cpu, n):
+    from tam.attention.modules import Torus
+
+    q, (k, v) = torch.randn(2, 8, n, 16).half(), torch.randn(2, 2, 4, 37, 16).half()
+    inv_freq = torch.rand(4)
+    flash, chunked = (
+        Torus(TorusConfig(period=16, collar=4, fusion_rank=1, backend=backend), 16, inv_freq)
+        for backend in ("flash2", "chunked")
+    )
+    got, want = (torus(q, k, v, inv_freq=inv_freq)[0] for torus in (flash, chunked))
+    torch.testing.assert_close(got, want, atol=4e-3, rtol=0)
+
+
+def test_backward_replays_the_dropout_of_forward(flash_on_cpu):
+    layer = ToroidalAttention(32, 4, FLASH, dropout=0.5)
+    q, k, v = torch.randn(3, 1, 4, 40, 8).half()
+    out, _ = layer.torus(q, k, v.requires_grad_(), dropout=0.5)
+    assert not torch.allclose(out, layer.torus(q, k, v)[0], atol=0.05)
+    (dv,) = torch.autograd.grad(out, v, out)
+    # The output is linear in v, so ⟨dv, v⟩ = ⟨out, out⟩ only if both passes dropped the same.
+    assert (dv * v).float().sum().item() == pytest.approx(out.float().square().sum().item(), 2e-3)
+
+
+def test_everything_missing_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", None)
+    with pytest.raises(TamError, match=r"CUDA device.*float16 or bfloat16.*flash-attn package"):
+        toroidal_attention(*torch.randn(3, 1, 4, 8, 8), FLASH)
+
+
+def test_only_what_is_missing_is_named(flash_on_cpu):
+    with pytest.raises(TamError, match=r"needs float16 or bfloat16 \(this is float32\)\. Backend"):
+        toroidal_attention(*torch.randn(3, 1, 4, 8, 8), FLASH)
+
+
+@pytest.mark.parametrize("operator", ["_flash_attn_forward", "_flash_attn_backward"])
+def test_a_kernel_that_ignores_alibi_fails_the_self_check(flash_on_cpu, monkeypatch, operator):
+    honest = getattr(flash_on_cpu, operator)
+    monkeypatch.setattr(
+        flash_on_cpu, operator, lambda *args, **kw: honest(*args, **{**kw, "alibi_slopes": None})
+    )
+    for _ in range(2):  # a failure is not remembered as a pass
+        with pytest.raises(RuntimeError, match="differs from 'chunked'"):
+            toroidal_attention(*torch.randn(3, 1, 4, 8, 8).half(), FLASH)
+
+
+def test_first_use_may_be_under_checkpointing_or_inference_mode(flash_on_cpu):
+    q, k, v = torch.randn(3, 1, 4, 8, 8)
+    with torch.inference_mode():
+        want = toroidal_attention(q.bfloat16(), k.bfloat16(), v.bfloat16(), FLASH)
+    q = q.half().requires_grad_()
+    got = checkpoint(toroidal_attention, q, k.half(), v.half(), FLASH, use_reentrant=False)
+    got.sum().backward()
+    torch.testing.assert_close(got.float(), want.float(), atol=3e-2, rtol=0)
+
+
+def test_a_mask_with_no_structure_is_refused(flash_on_cpu):
+    *inputs, _, options = Case(FLASH, n_q=400, n_k=400, mask="random").tensors(torch.float16)
+    with pytest.raises(TamError, match="at most 248 runs"):
+        toroidal_attention(*inputs, FLASH, **options)
