@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Evaluator, Pairs, Result
+from eval.base import Evaluator, Metric, Pairs, Result
 from eval.core import statistics
 from eval.core.journal import Journal, Row, digest_of
 from eval.output import plots
@@ -62,7 +62,9 @@ class Perplexity(Evaluator):
     batch_size: int | None = None
 
     task = "perplexity"
-    headline = ("perplexity",)
+    topic = "Quality"
+    declared = {"perplexity": Metric("perplexity on text", "lower", logarithm="loss")}
+    headline = tuple(declared)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Evaluator, Result
+from eval.base import Evaluator, Metric, Result
 from eval.core.journal import Journal, Row, digest_of
 from eval.core.measure import seconds
 from eval.scoring.reading import logits_at
@@ -41,7 +41,14 @@ class Speed(Evaluator):
     repeats: int = 7
 
     task = "speed"
-    headline = ("prefill_ratio", "decode_ratio", "prefill_tokens_per_sec", "decode_tokens_per_sec")
+    topic = "Speed"
+    declared = {
+        "prefill_ratio": Metric("reading speed relative to ordinary attention", "higher"),
+        "decode_ratio": Metric("generation speed relative to ordinary attention", "higher"),
+        "prefill_tokens_per_sec": Metric("tokens read per second", "higher"),
+        "decode_tokens_per_sec": Metric("tokens generated per second", "higher"),
+    }
+    headline = tuple(declared)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Evaluator, Result
+from eval.base import Evaluator, Metric, Result
 from eval.core import statistics
 from eval.core.journal import Journal, Row, digest_of
 from eval.scoring.likelihood import logprobs_of
@@ -47,7 +47,11 @@ class Synthetic(Evaluator):
     batch_size: int | None = None
 
     task = "synthetic"
-    headline = ("perplexity",)
+    topic = "Quality"
+    declared = {
+        "perplexity": Metric("perplexity on synthetic sequences", "lower", logarithm="loss")
+    }
+    headline = tuple(declared)
     pairs = staticmethod(Perplexity.pairs)
 
     def __post_init__(self) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from huggingface_hub import cached_assets_path
 
+from eval.base import Metric
 from eval.core import statistics
 from eval.core.journal import Row
 from eval.tasks.longcontext import archives, metrics
@@ -62,7 +63,12 @@ class LongBench(Suite):
     """LongBench v1: 21 tasks in six categories, in English and Chinese. Scores are 0 to 100."""
 
     task = "longbench"
-    headline = ("overall_en", "overall_zh")
+    topic = "Long context"
+    declared = {
+        "overall_en": Metric("overall LongBench score in English", "higher"),
+        "overall_zh": Metric("overall LongBench score in Chinese", "higher"),
+    }
+    headline = tuple(declared)
     names = TASKS
 
     def locate(self, task: str) -> Path | None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Evaluator, Pairs, Result, Table
+from eval.base import Evaluator, Metric, Pairs, Result, Table
 from eval.core import statistics
 from eval.core.journal import Journal, Row, digest_of
 from eval.output import plots
@@ -58,7 +58,9 @@ class ManyShot(Evaluator):
     questions: int = 200
 
     task = "manyshot"
-    headline = ("accuracy",)
+    topic = "Long context"
+    declared = {"accuracy": Metric("accuracy of many-shot classification", "higher")}
+    headline = tuple(declared)
 
     def __post_init__(self) -> None:
         super().__post_init__()

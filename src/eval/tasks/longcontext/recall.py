@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Evaluator, Pairs, Result, Table, unit_means
+from eval.base import Evaluator, Metric, Pairs, Result, Table, unit_means
 from eval.core import statistics
 from eval.core.journal import Journal, Row, digest_of
 from eval.output import plots
@@ -88,7 +88,14 @@ class Recall(Evaluator):
     max_length: int | None = None
 
     task = "recall"
-    headline = (*METRICS.values(), "facts_exact", "facts_loss")
+    topic = "Long context"
+    declared = {
+        "copy_loss": Metric("loss on a span repeated from far back", "lower"),
+        "passkey_accuracy": Metric("share of pass keys found", "higher"),
+        "facts_exact": Metric("share of planted facts recalled", "higher"),
+        "facts_loss": Metric("loss on planted facts", "lower"),
+    }
+    headline = tuple(declared)
 
     def __post_init__(self) -> None:
         super().__post_init__()

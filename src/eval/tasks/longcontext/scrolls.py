@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from eval.base import Metric
 from eval.core import statistics
 from eval.core.journal import Row
 from eval.tasks.longcontext import archives, metrics
@@ -50,7 +51,9 @@ class Scrolls(Suite):
     """SCROLLS: 7 tasks over long texts, on the validation split. Scores are 0 to 100."""
 
     task = "scrolls"
-    headline = ("overall",)
+    topic = "Long context"
+    declared = {"overall": Metric("overall SCROLLS score", "higher")}
+    headline = tuple(declared)
     names = TASKS
 
     def locate(self, task: str) -> Path | None:

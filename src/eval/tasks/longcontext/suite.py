@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Evaluator, Pairs, Result, Table
+from eval.base import Evaluator, Metric, Pairs, Result, Table
 from eval.core.journal import Journal, Row, digest_of
 from eval.scoring.generation import end_tokens, generate
 from eval.scoring.prompts import encode, encode_prompt
@@ -132,6 +132,11 @@ class Suite(Evaluator):
     @property
     def needs_model(self) -> bool:
         return self.predictions is None
+
+    @classmethod
+    def metric(cls, name: str) -> Metric:
+        """A run on only some tasks is reported by their own scores."""
+        return Metric(f"score on {name}", "higher") if name in cls.names else super().metric(name)
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:

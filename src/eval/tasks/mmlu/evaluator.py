@@ -11,7 +11,7 @@ import torch
 from torchmetrics.classification import MulticlassAccuracy
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Evaluator, Pairs, Result, Table
+from eval.base import Evaluator, Metric, Pairs, Result, Table
 from eval.core.journal import Journal, Row, digest_of, rank_and_world
 from eval.output.tables import printable, with_error
 from eval.scoring.choices import ChoiceScorer, Question, encode_questions
@@ -49,7 +49,9 @@ class MMLU(Evaluator):
     verbose: bool = False
 
     task = "mmlu"
-    headline = ("accuracy",)
+    topic = "MMLU"
+    declared = {"accuracy": Metric("accuracy on MMLU", "higher")}
+    headline = tuple(declared)
 
     def __post_init__(self) -> None:
         super().__post_init__()
