@@ -3,53 +3,23 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.commands.models import ModelOptions
+from eval.commands.settings import ChatSettings
 from eval.output.tables import printable
 from eval.scoring.generation import Reader, end_tokens
 from eval.scoring.prompts import as_chat, encode
 from tam.models.lengths import length_limit
-from tam.support.errors import TamError, check_nonnegative, check_whole
+from tam.support.errors import TamError
 
 Message = dict[str, str]
 NEXT_TURN = "\nUser:"  # where a model with no chat template starts to speak for the user
 
 
-@dataclass(kw_only=True)
-class Chat:
-    """Chat with a model or checkpoint. Ctrl-C or the end of input leaves.
-
-    Args:
-        system: A system prompt. It is always sent.
-        history: Send earlier turns too. False makes each turn independent.
-        window: At most so many of the last messages are sent, the new one included.
-        max_new_tokens: Most tokens of a reply. At most half of `max_length` is used.
-        max_length: Most tokens of messages plus reply. None: what the model can read.
-        temperature: 0 always takes the likeliest token.
-        seed: Seed of the sampling.
-    """
-
-    system: str | None = None
-    history: bool = True
-    window: int = 10
-    max_new_tokens: int = 256
-    max_length: int | None = None
-    temperature: float = 0.0
-    seed: int = 0
-
-    takes_model = True
-
-    def __post_init__(self) -> None:
-        check_whole("--window", self.window)
-        check_whole("--max_new_tokens", self.max_new_tokens)
-        check_nonnegative("--temperature", self.temperature)
-        if self.max_length is not None:
-            check_whole("--max_length", self.max_length, 2)
-
+class Chat(ChatSettings):
     def main(self, options: ModelOptions) -> None:
         source = options.open(name := options.single())
         with options.loaded(name, source) as (model, _), torch.no_grad():

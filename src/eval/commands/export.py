@@ -2,27 +2,18 @@
 
 import shutil
 import uuid
-from dataclasses import dataclass
 from pathlib import Path
 
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 from eval.commands.models import ModelOptions
+from eval.commands.settings import ExportSettings
 from eval.core.settings import BASELINES
 from tam.hosts.architectures import is_supported
 from tam.support.errors import TamError
 
 
-@dataclass(kw_only=True)
-class Export:
-    """Write a converted model, with its host's weights, as a folder that transformers loads.
-
-    Args:
-        out: A new or empty folder. None: one under results/, named after the model.
-    """
-
-    out: str | None = None
-
-    takes_model = True
-
+class Export(ExportSettings):
     def main(self, options: ModelOptions) -> None:
         for name in ("quantize", "surgery", *BASELINES):
             if getattr(options, name):
@@ -39,14 +30,19 @@ class Export:
             raise TamError(f"--out {out} is not empty. Give a new folder.")
         # Float32 unless asked: `auto` would round the weights on one machine and not on another.
         model = source.load("cpu", "float32" if options.dtype == "auto" else options.dtype)
-        unfinished = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.tmp")
-        try:
-            model.save_pretrained(unfinished)
-            source.tokenizer.save_pretrained(unfinished)
-            unfinished.replace(out)
-        finally:
-            shutil.rmtree(unfinished, ignore_errors=True)
+        _save_whole(model, source.tokenizer, out)
         if not source.conversions:
             return print(f"Saved {out}. It has no converted layer, and loads as its host does.")
         print(f"Saved {out}. Wherever toroidal-attention is installed, load it with")
         print(f"  AutoModelForCausalLM.from_pretrained({str(out)!r}, trust_remote_code=True)")
+
+
+def _save_whole(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, out: Path) -> None:
+    """The folder appears only once all of it is written."""
+    unfinished = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        model.save_pretrained(unfinished)
+        tokenizer.save_pretrained(unfinished)
+        unfinished.replace(out)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)

@@ -4,9 +4,12 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from itertools import accumulate
+from typing import TypeVar
 
 import numpy as np
 import torch
+
+Name = TypeVar("Name")
 
 MIN_SAMPLE_SECONDS = 0.02  # quicker calls are repeated within a sample
 
@@ -26,15 +29,15 @@ def seconds(call: Callable[[], object], device: torch.device, times: int = 1) ->
 
 
 def race(
-    calls: Mapping[str, Callable[[], object]], device: torch.device, repeats: int
-) -> dict[str, list[float]]:
+    calls: Mapping[Name, Callable[[], object]], device: torch.device, repeats: int
+) -> dict[Name, list[float]]:
     """Seconds per call. Contenders take turns, so that a drifting machine slows all alike."""
     times = {}
     for name, call in calls.items():
         first = seconds(call, device)  # warm-up; only a quick call needs a second one
         warm = seconds(call, device) if first < 1 or device.type != "cpu" else first
         times[name] = max(1, int(MIN_SAMPLE_SECONDS / warm))
-    samples: dict[str, list[float]] = {name: [] for name in calls}
+    samples: dict[Name, list[float]] = {name: [] for name in calls}
     for _ in range(repeats):
         for name, call in calls.items():
             samples[name].append(seconds(call, device, times[name]))

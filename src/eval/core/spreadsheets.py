@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tam.support.errors import TamError
 from tam.support.files import read_text
@@ -42,7 +42,7 @@ def _split(text: str, delimiter: str) -> list[Line]:
     return lines
 
 
-def number(cell: Any, place: str) -> float:
+def number(cell: object, place: str) -> float:
     """A finite number, which a spreadsheet may have given a decimal comma or a real minus sign."""
     try:
         value = float(str(cell).strip().replace(",", ".").replace("\N{MINUS SIGN}", "-"))

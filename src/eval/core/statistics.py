@@ -1,10 +1,11 @@
 """Means with their uncertainty. Where one example cannot give a spread, none is reported."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import SupportsFloat
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy import stats
 
 from tam.support.metrics import WeightedMean
@@ -44,25 +45,25 @@ def half_width(stderr: float, n: int) -> float:
 
 def bootstrap(
     name: str,
-    values: Any,
+    values: ArrayLike,
     seed: int,
-    clusters: Sequence[Any] | None = None,
-    statistic: Callable[..., Any] = np.mean,
+    clusters: Sequence[Hashable] | None = None,
+    statistic: Callable[[np.ndarray], SupportsFloat] = np.mean,
 ) -> dict[str, float]:
     """A statistic with its bootstrap standard error and 95% interval (`name_low`, `name_high`).
 
     Examples that share a cluster, such as the templates of one occupation, are drawn together.
     """
     values = np.asarray(values, dtype=float)
-    labels = np.unique(
-        np.arange(len(values)) if clusters is None else clusters, return_inverse=True
-    )[1]
+    names = np.asarray(range(len(values)) if clusters is None else clusters)
+    labels = np.unique(names, return_inverse=True)[1]
     members = [np.flatnonzero(labels == label) for label in range(labels.max() + 1)]
     metrics = {name: float(statistic(values))}
     if len(members) < 2:
         return metrics
     draws = np.random.default_rng(seed).integers(len(members), size=(RESAMPLES, len(members)))
-    resampled = [statistic(values[np.concatenate([members[i] for i in draw])]) for draw in draws]
+    chosen = (np.concatenate([members[i] for i in draw]) for draw in draws)
+    resampled = [float(statistic(values[examples])) for examples in chosen]
     low, high = np.percentile(resampled, [2.5, 97.5])
     spread = {"stderr": np.std(resampled, ddof=1), "low": low, "high": high}
     return metrics | {f"{name}_{part}": float(value) for part, value in spread.items()}

@@ -4,11 +4,10 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 
 def to_csv(
-    columns: Sequence[str], rows: Iterable[Sequence[Any]], comments: Iterable[str] = ()
+    columns: Sequence[str], rows: Iterable[Sequence[object]], comments: Iterable[str] = ()
 ) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -18,6 +17,6 @@ def to_csv(
     return text.getvalue()
 
 
-def _inert(value: Any) -> Any:
+def _inert(value: object) -> object:
     formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if formula else value

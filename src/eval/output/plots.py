@@ -1,13 +1,16 @@
 """The few kinds of chart that the evaluators draw. None of them touches pyplot's global state."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
+from numpy.typing import ArrayLike
 
 from tam.support.files import atomic
 
@@ -28,7 +31,7 @@ class _PlainNumbers(LogFormatter):
         return super().__call__(x, pos) and f"{x:,g}"
 
 
-def make_logarithmic(axes: Any, which: str) -> None:
+def make_logarithmic(axes: Axes, which: str) -> None:
     """`which` is "x", "y" or "xy"."""
     for name in which:
         axes.set(**{f"{name}scale": "log"})
@@ -41,7 +44,7 @@ def save_figure(figure: Figure, path: Path) -> None:
         figure.savefig(temporary, format=path.suffix[1:], dpi=120)
 
 
-def canvas(title: str, x: str, y: str, size: tuple[float, float] = (7, 4)) -> tuple[Figure, Any]:
+def canvas(title: str, x: str, y: str, size: tuple[float, float] = (7, 4)) -> tuple[Figure, Axes]:
     figure = Figure(figsize=size, layout="constrained")
     axes = figure.subplots()
     axes.set(title=title, xlabel=x, ylabel=y)
@@ -49,10 +52,10 @@ def canvas(title: str, x: str, y: str, size: tuple[float, float] = (7, 4)) -> tu
     return figure, axes
 
 
-def draw_lines(axes: Any, series: Mapping[str, Series]) -> None:
+def draw_lines(axes: Axes, series: Mapping[str, Series]) -> None:
     for name, (x, y, low, high) in series.items():
         (line,) = axes.plot(x, y, marker="o", markersize=3, label=name)
-        if low is not None:
+        if low is not None and high is not None:
             axes.fill_between(x, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
     if len(series) > 1:
         axes.legend(axes.lines[-len(series) :], list(series), frameon=False, fontsize=8)
@@ -91,16 +94,16 @@ def bars(
     axes.set_yticks(range(len(labels)), labels, fontsize=8)
     axes.set_ylim(len(labels) - 0.5, -0.5)
     if len(series) > 1:
-        figure.legend(drawn, list(series), loc="outside lower center", ncols=3, frameon=False)
+        figure.legend(drawn, list(series), loc="outside lower center", ncols=3, frameon=False)  # type: ignore[call-overload]
     return figure
 
 
 @rc_context(LITERAL)
 def heatmap(
-    values: Any,
+    values: ArrayLike,
     title: str,
-    x: tuple[str, Sequence[Any]],
-    y: tuple[str, Sequence[Any]],
+    x: tuple[str, Sequence[object]],
+    y: tuple[str, Sequence[object]],
     legend: str,
     *,
     signed: bool = False,
@@ -118,13 +121,13 @@ def heatmap(
     colours = "RdBu_r" if signed else "viridis"
     image = axes.imshow(values, cmap=colours, vmin=low, vmax=high, aspect="auto")
     figure.colorbar(image, label=legend)
-    axes.set_xticks(range(len(x[1])), x[1], fontsize=8)
-    axes.set_yticks(range(len(y[1])), y[1], fontsize=8)
+    axes.set_xticks(range(len(x[1])), [str(label) for label in x[1]], fontsize=8)
+    axes.set_yticks(range(len(y[1])), [str(label) for label in y[1]], fontsize=8)
     for (row, column), value in np.ndenumerate(values):
         if abs(value) > largest / 2 or (not signed and values.size <= 100 and not np.isnan(value)):
             dark = signed or value < (low + high) / 2
-            style = {"color": "white" if dark else "black", "fontsize": 7}
-            axes.text(column, row, f"{value:.2f}", ha="center", va="center", **style)
+            colour = "white" if dark else "black"
+            axes.text(column, row, f"{value:.2f}", ha="center", va="center", color=colour, size=7)
     return figure
 
 
@@ -134,7 +137,7 @@ def intervals(
 ) -> Figure:
     """A panel of (value, low, high) by name for each title. `references` get a dashed line."""
     names = list(dict.fromkeys(name for panel in panels.values() for name in panel))
-    size = (1.8 + 2.6 * len(panels), 1.2 + 0.25 * len(names))
+    size = (1.8 + 2.6 * len(panels), 1.4 + 0.25 * len(names))
     figure = Figure(figsize=size, layout="constrained")
     grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axes, (title, panel) in zip(grid, panels.items(), strict=True):
@@ -152,7 +155,7 @@ def intervals(
         lows, highs = ([bounds[side] for bounds in panel.values()] for side in (1, 2))
         if min(lows) > 0 and max(highs) > 20 * min(lows):
             make_logarithmic(axes, "x")
-        axes.set_title(title, fontsize=9)
+        axes.set_title(textwrap.fill(title, 32), fontsize=9)
         axes.spines[["top", "right"]].set_visible(False)
     grid[0].set_yticks(range(len(names)), names, fontsize=8)
     grid[0].set_ylim(len(names) - 0.5, -0.5)

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import rich.table
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.text import Text
 
 from eval.base import Table
@@ -19,7 +18,7 @@ def printable(text: str) -> str:
     return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
-def cell(value: Any) -> str:
+def cell(value: object) -> str:
     if value is None:
         return "–"
     if not isinstance(value, float):
@@ -47,7 +46,7 @@ def show(tables: Iterable[Table]) -> None:
         grid = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False)
         for index, column in enumerate(table.columns):
             numeric = index > 0 and all(len(cell(row[index])) < 30 for row in table.rows)
-            justify: Any = "right" if numeric else "left"
+            justify: JustifyMethod = "right" if numeric else "left"
             grid.add_column(Text(printable(column)), justify=justify, overflow="fold")
         for row in table.rows:
             grid.add_row(*(Text(printable(cell(value))) for value in row))

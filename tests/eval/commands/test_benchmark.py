@@ -7,6 +7,7 @@ import runs
 import tiny
 from eval.commands.benchmark import command as benchmark
 from eval.commands.benchmark.cases import Case, contender
+from eval.commands.benchmark.targets import TARGETS
 from eval.core import measure
 from eval.tasks import speed as model_speed
 
@@ -48,6 +49,18 @@ def test_the_benchmark_reports_every_contender_or_the_reason(tmp_path, monkeypat
     assert row["tokens_per_sec"] == pytest.approx(8 * 32 / row["ms_per_iter"] * 1000)
     assert result["metrics"]["peak_memory_mb"] > 0
     assert (tmp_path / "benchmark.png").exists()
+
+
+def test_the_targets_suite_reports_measurements_and_no_verdict(tmp_path, monkeypatch, capsys):
+    def race(entrants, *_):
+        return [{entrant.measure: 6 / (1 + place)} for place, entrant in enumerate(entrants)]
+
+    monkeypatch.setattr(benchmark, "race", race)
+    flags = ("--suite=targets", "--repeats=1", "--device=cpu")
+    metrics = runs.evaluate("benchmark", tmp_path, *flags)["metrics"]
+    assert list(metrics) == [f"target/{n}" for n in (*TARGETS, "matmul_share", "matmul_gflops")]
+    assert (metrics["target/window"], metrics["target/memory_sdpa"]) == (2, 6)
+    assert ["measure", "measured"] in map(str.split, capsys.readouterr().out.splitlines())
 
 
 @pytest.mark.parametrize("host", tiny.HOSTS)

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, get_args
+from typing import get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from eval.commands.benchmark.settings import HEAD_WIDTH, HEADS, Mode
 from tam.attention.backends import flash_kernel
 from tam.attention.config import Backend, Layout, TorusConfig
 from tam.attention.functional import toroidal_attention
@@ -16,7 +17,6 @@ from tam.attention.geometry import Ring, Span, platter_bias
 from tam.attention.platters import stack, unstack
 from tam.support.errors import TamError
 
-Mode = Literal["forward", "forward_backward", "decode"]
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 CONTENDERS = ("ordinary", "dense", *get_args(Backend))
@@ -29,8 +29,8 @@ class Case:
 
     batch: int = 1
     length: int = 2048
-    heads: int = 8
-    head_width: int = 64
+    heads: int = HEADS
+    head_width: int = HEAD_WIDTH
     depth: int = 4
     window: int | None = None
     layout: Layout = "heads"

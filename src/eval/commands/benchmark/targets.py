@@ -1,67 +1,75 @@
-"""The speed and memory targets, as ratios within one run. They were set for float32 on a CPU."""
+"""The `targets` suite: a fixed set of speed ratios within one run, and two peaks of memory."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-from eval.commands.benchmark.cases import Case, Mode
+import torch
+
+from eval.commands.benchmark.cases import Case
+from eval.commands.benchmark.race import Entrant
+from eval.commands.benchmark.settings import Mode
+from eval.core import measure
+from eval.core.journal import Row
 
 BASE = Case()
 WINDOW = Case(window=128)
 
 
-class Figure(NamedTuple):
-    case: Case
-    mode: Mode
-    contender: str
-    measure: str = "ms_per_iter"
-
-
 class Target(NamedTuple):
-    name: str
-    text: str
-    numerator: Figure
-    denominator: Figure | None
-    sense: str
-    bound: float
+    """The measure of one entrant, or the first one's over the second one's."""
 
-    def value(self, look_up: Callable[[Figure], float | None]) -> float | None:
-        top, bottom = look_up(self.numerator), look_up(self.denominator) if self.denominator else 1
+    words: str
+    entrants: tuple[Entrant, ...]
+
+    def value(self, rows: list[Row]) -> float | None:
+        values = [row.get(self.entrants[0].measure) for row in rows]
+        top, bottom = (*values, 1)[:2]
         return None if top is None or bottom is None else top / bottom
 
 
-def _against_dense(case: Case, mode: Mode = "forward") -> tuple[Figure, Figure]:
-    return Figure(case, mode, "dense"), Figure(case, mode, "sdpa")
+def _against_dense(case: Case, mode: Mode = "forward") -> tuple[Entrant, Entrant]:
+    return Entrant(case, mode, "dense"), Entrant(case, mode, "sdpa")
 
 
-def _against_ordinary(case: Case) -> tuple[Figure, Figure]:
-    return Figure(case, "forward", "sdpa"), Figure(case, "forward", "ordinary")
+def _against_ordinary(case: Case) -> tuple[Entrant, Entrant]:
+    return Entrant(case, "forward", "sdpa"), Entrant(case, "forward", "ordinary")
 
 
-def _memory(backend: str) -> tuple[Figure, None]:
-    return Figure(Case(length=8192), "forward_backward", backend, "peak_memory_mb"), None
+def _memory(backend: str) -> Target:
+    entrant = Entrant(Case(length=8192), "forward_backward", backend, "peak_memory_mb")
+    return Target(f"Extra MB, forward and backward, 8,192 tokens, {backend}", (entrant,))
 
 
-# fmt: off
-TARGETS = (
-    Target("forward_heads", "Forward, speed-up over the dense mask, heads",
-           *_against_dense(BASE), "≥", 1.8),
-    Target("forward_channels", "Forward, speed-up over the dense mask, channels",
-           *_against_dense(Case(layout="channels")), "≥", 2.7),
-    Target("forward_cost", "Forward, time over ordinary attention's",
-           *_against_ordinary(BASE), "≤", 0.85 * BASE.depth),
-    Target("backward", "Forward and backward, speed-up over the dense mask",
-           *_against_dense(BASE, "forward_backward"), "≥", 1.6),
-    Target("window", "Line window 128, speed-up over the dense mask",
-           *_against_dense(WINDOW), "≥", 8),
-    Target("window_scaling", "Line window 128, time at ten times the length",
-           Figure(Case(window=128, length=20480), "forward", "sdpa"),
-           Figure(WINDOW, "forward", "sdpa"), "≤", 12),
-    Target("depth_one", "Depth 1, time over ordinary attention's",
-           *_against_ordinary(Case(depth=1)), "≤", 1.1),
-    Target("memory_sdpa", "Extra MB, forward and backward, 8,192 tokens, sdpa",
-           *_memory("sdpa"), "≤", 500),
-    Target("memory_chunked", "Extra MB, forward and backward, 8,192 tokens, chunked",
-           *_memory("chunked"), "≤", 500),
-)
-# fmt: on
-DECODING_BOUND = 0.85  # of the untouched model's tokens per second
+TARGETS = {
+    "forward_heads": Target("Forward, speed-up over the dense mask, heads", _against_dense(BASE)),
+    "forward_channels": Target(
+        "Forward, speed-up over the dense mask, channels", _against_dense(Case(layout="channels"))
+    ),
+    "forward_cost": Target("Forward, time over ordinary attention's", _against_ordinary(BASE)),
+    "backward": Target(
+        "Forward and backward, speed-up over the dense mask",
+        _against_dense(BASE, "forward_backward"),
+    ),
+    "window": Target("Line window 128, speed-up over the dense mask", _against_dense(WINDOW)),
+    "window_scaling": Target(
+        "Line window 128, time at ten times the length",
+        tuple(Entrant(Case(window=128, length=n), "forward", "sdpa") for n in (20480, 2048)),
+    ),
+    "depth_one": Target(
+        "Depth 1, time over ordinary attention's", _against_ordinary(Case(depth=1))
+    ),
+    "memory_sdpa": _memory("sdpa"),
+    "memory_chunked": _memory("chunked"),
+}
+
+
+def matmul_share(
+    forward_ms: float, device: torch.device, dtype: torch.dtype, repeats: int
+) -> dict[str, float]:
+    """The device's matmul rate, and how much of it `BASE`'s forward pass reaches."""
+    size = 2048 if device.type == "cpu" else 8192
+    matrix = torch.randn(size, size).to(device, dtype)
+    seconds = measure.race({"": lambda: matrix @ matrix}, device, repeats)[""]
+    rate = 2 * size**3 / measure.quartiles(seconds)[1]
+    visible_pairs = BASE.depth * BASE.heads * BASE.length * (BASE.length + 1) / 2
+    flops = 4 * BASE.head_width * visible_pairs
+    return {"matmul_share": flops / (forward_ms / 1000) / rate, "matmul_gflops": rate / 1e9}

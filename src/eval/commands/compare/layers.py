@@ -11,7 +11,7 @@ from eval.core.results import Saved
 from eval.output import plots
 from eval.tasks.perplexity import draw_positions
 
-MOVED = 10
+MOST_HEADS = 10
 
 
 def curves(task: str, runs: Mapping[str, Saved]) -> Section:
@@ -40,7 +40,7 @@ def moved_heads(runs: Mapping[str, Saved]) -> Section:
             section.tables.append(Table(f"Heads, {name} against {first}", ("",), [], note))
             continue
         change = after - before
-        order = np.argsort(-np.abs(change), axis=None)[:MOVED]
+        order = np.argsort(-np.abs(change), axis=None)[:MOST_HEADS]
         heads = zip(*np.unravel_index(order, change.shape), strict=True)
         lines = [
             (f"{i}.{h}", float(before[i, h]), float(after[i, h]), float(change[i, h]))

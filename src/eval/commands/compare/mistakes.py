@@ -13,6 +13,7 @@ from eval.output import plots
 from eval.tasks.mmlu.data import LETTERS
 
 SHOWN = 5
+CHANCE = 1 / len(LETTERS)
 
 Answers = Mapping[str, Mapping[str, Row]]  # by run, by question
 
@@ -56,7 +57,7 @@ def _subjects(runs: Mapping[str, Saved]) -> Section:
             Table("Accuracy by subject", ("subject", *runs, "best", "worst"), lines, note),
             Table("Strongest and weakest topics", ("run", "strongest", "weakest"), extremes),
         ],
-        {"mmlu_subjects": partial(plots.bars, subjects, scores, title, "accuracy", errors, 0.25)},
+        {"mmlu_subjects": partial(plots.bars, subjects, scores, title, "accuracy", errors, CHANCE)},
         {"weakest_subjects": facts},
     )
 
@@ -72,20 +73,11 @@ def _letters(answers: Answers) -> Section:
     key = shares([row["answer"] for row in next(iter(answers.values())).values()])
     lines = [*((name, *values) for name, values in picked.items()), ("(the right answers)", *key)]
     title = "Letters picked when wrong"
+    note = "A model with no position bias is near 0.25 on each."
+    draw = partial(plots.bars, LETTERS, picked, title, "share of mistakes", None, CHANCE)
     return Section(
-        [
-            Table(
-                title,
-                ("run", *LETTERS),
-                lines,
-                "A model with no position bias is near 0.25 on each.",
-            )
-        ],
-        {
-            "mmlu_wrong_letters": partial(
-                plots.bars, LETTERS, picked, title, "share of mistakes", None, 0.25
-            )
-        },
+        [Table(title, ("run", *LETTERS), lines, note)],
+        {"mmlu_wrong_letters": draw},
         {"letters_when_wrong": picked},
     )
 

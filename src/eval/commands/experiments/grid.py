@@ -4,17 +4,17 @@ import json
 import re
 import shlex
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from eval.core.journal import digest_of
+from eval.core.parsing import parser_for
 from tam.support.commandline import read_yaml
 from tam.support.errors import TamError, check_choice, check_whole
 
-FORMAT_VERSION = 1  # of the summary
-SUMMARY = "experiments.json"
-
-Settings = dict[str, Any]
+# By name. Given a value type, the parser would rewrite values such as "1e-4", and so the digests.
+Flags = dict
+PROSE = ("title", "description", "caveat")
 LENGTHS = ("window_size", "period", "collar")  # the torus settings that --quick scales
 
 
@@ -29,9 +29,9 @@ class Run:
     experiment: str
     seed: int | None  # None: nothing is trained, so one run serves all seeds
     base: str
-    flags: Settings  # of train.py
-    model: Settings  # evaluate.py's flags for the model
-    tasks: dict[str, Settings]  # by label, each with its "task"
+    flags: Flags  # of train.py
+    model: Flags  # evaluate.py's flags for the model
+    tasks: dict[str, Flags]  # by label, each with its "task"
 
     @property
     def folder(self) -> Path:
@@ -54,33 +54,24 @@ class Grid:
     """The sections of an experiments file; docs/experiments.md describes them."""
 
     base: str
-    experiments: dict[str, Settings | None]
-    tasks: dict[str, Settings | None]
+    experiments: dict[str, Flags | None]
+    tasks: dict[str, Flags | None]
     title: str = "Experiments"
     description: str = ""
     caveat: str = ""
     seeds: list[int] = field(default_factory=lambda: [0])
-    set: Settings = field(default_factory=dict)
-    load: Settings = field(default_factory=dict)
+    set: Flags = field(default_factory=dict)
+    load: Flags = field(default_factory=dict)
     contrasts: dict[str, list[str]] = field(default_factory=dict)
-    quick: Settings | None = None
     scale: float = 1.0
 
     @staticmethod
     def read(path: str, quick: bool) -> "Grid":
-        content = read_yaml(path)
-        if quick:
-            if not isinstance(changes := content.get("quick"), dict):
-                raise TamError(f"--quick needs a `quick` section in {path}.")
-            content |= changes | {"set": content.get("set", {}) | changes.get("set", {})}
-        for name in content:
-            check_choice(f"A section of {path}", name, [f.name for f in fields(Grid)])
-        required = {"base": str, "experiments": dict, "tasks": dict}
-        optional = {"seeds": list, "set": dict, "load": dict, "contrasts": dict, "scale": float}
-        for name, kind in (required | optional).items():
-            if (name in required or name in content) and not isinstance(content.get(name), kind):
-                raise TamError(f"{path} needs a section `{name}` that is a {kind.__name__}.")
-        grid = Grid(**content)
+        sections, parser = _sections(path, quick), parser_for("evaluate.py experiments", Grid)
+        try:
+            grid = Grid(**parser.parse_object(sections).as_dict())
+        except TamError as error:
+            raise TamError(f"{path}: {error}") from None
         grid._check(path)
         return replace(grid, base=str((Path(path).parent / grid.base).resolve()))
 
@@ -89,19 +80,13 @@ class Grid:
             raise TamError(f"{path} needs at least one seed, one experiment and one task.")
         for seed in self.seeds:
             check_whole(f"{path}: a seed", seed, 0)
-        for name, entry in (*self.experiments.items(), *self.tasks.items()):
+        for name in (*self.experiments, *self.tasks):
             if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
                 raise TamError(
                     f"{path}: {name!r} names a folder. Use letters, digits, '_', '.' and '-'."
                 )
-            if not isinstance(entry, dict | None):
-                raise TamError(f"{path}: {name} must hold `setting: value` lines, not {entry!r}.")
         for question, names in self.contrasts.items():
-            if (
-                not isinstance(names, list)
-                or len(names) != 2
-                or not all(n in self.experiments for n in names)
-            ):
+            if len(names) != 2 or not all(name in self.experiments for name in names):
                 raise TamError(
                     f"{path}: the contrast {question!r} must name two experiments, not {names!r}."
                 )
@@ -117,27 +102,16 @@ class Grid:
 
     def runs(self) -> list[Run]:
         tasks = {label: {"task": label, **(entry or {})} for label, entry in self.tasks.items()}
+        make = partial(Run, base=self.base, model=self.load, tasks=tasks)
         runs = []
         for name, entry in self.experiments.items():
             flags = dict(entry or {})
-            seeds: list[Any] = (
-                list(dict.fromkeys(self.seeds)) if flags.pop("train", True) else [None]
-            )
+            seeds = dict.fromkeys(self.seeds) if flags.pop("train", True) else [None]
             flags = self._scaled(self.set | flags)
-            runs += [
-                Run(
-                    experiment=name,
-                    seed=s,
-                    base=self.base,
-                    flags=flags,
-                    model=self.load,
-                    tasks=tasks,
-                )
-                for s in seeds
-            ]
+            runs += [make(experiment=name, seed=seed, flags=flags) for seed in seeds]
         return runs
 
-    def _scaled(self, flags: Settings) -> Settings:
+    def _scaled(self, flags: Flags) -> Flags:
         if self.scale == 1:
             return flags
         lengths = {f"model.torus.{name}" for name in LENGTHS}
@@ -145,3 +119,21 @@ class Grid:
             name: max(1, round(value * self.scale)) if name in lengths and value else value
             for name, value in flags.items()
         }
+
+
+def _sections(path: str, quick: bool) -> dict[str, object]:
+    """The file's sections, with those under `quick` put in their place or left out."""
+    sections = read_yaml(path)
+    if quick:
+        if not isinstance(changes := sections.get("quick"), dict):
+            raise TamError(f"--quick needs a `quick` section in {path}.")
+        if isinstance(sections.get("set"), dict) and isinstance(changes.get("set"), dict):
+            changes["set"] = sections["set"] | changes["set"]
+        sections |= changes
+    sections.pop("quick", None)
+    sections |= {name: str(sections[name] or "") for name in PROSE if name in sections}
+    for name, value in sections.items():  # the parser lets an empty section pass, whatever its name
+        check_choice(f"A section of {path}", name, [*(f.name for f in fields(Grid)), "quick"])
+        if value is None:
+            raise TamError(f"{path}: the section `{name}` is empty. Fill it in, or remove it.")
+    return sections

@@ -8,23 +8,28 @@ import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from filelock import FileLock
 
-from eval.commands.experiments.grid import Run, Settings
+from eval.commands.experiments.grid import Run
+from eval.commands.experiments.progress import (
+    Progress,
+    pending_tasks,
+    read_progress,
+    write_progress,
+)
 from eval.commands.models import ModelOptions
 from eval.core.journal import digest_of
 from eval.core.parsing import evaluator, from_mapping
 from eval.output.folder import run_into
 from tam.support.commandline import short_errors
 from tam.support.errors import TamError
-from tam.support.files import read_json, set_aside, write_json
+from tam.support.files import set_aside
 from tam.training import LayerReplacement, cli
 from tam.training.checkpoints import LAST
 
-STATE, LOG = "run.json", "log.txt"
+LOG = "log.txt"
 
 
 class _Dry(cli.TrainCLI):
@@ -32,7 +37,7 @@ class _Dry(cli.TrainCLI):
         """Stop once everything has been parsed and built."""
 
 
-def rehearse(run: Run, folder: Path) -> Any:
+def rehearse(run: Run, folder: Path) -> cli.TrainCLI:
     """Raise what the run would raise before loading weights, and return its unstarted CLI."""
     dry = cli.build(run.training_arguments(folder), _Dry)
     if run.seed is None and not isinstance(dry.model, LayerReplacement):
@@ -40,47 +45,25 @@ def rehearse(run: Run, folder: Path) -> Any:
     return dry
 
 
-def evaluator_of(settings: Settings) -> Any:
-    return evaluator(**settings)
-
-
 def model_options(run: Run) -> ModelOptions:
     return from_mapping(ModelOptions, run.model, "evaluate.py perplexity")
 
 
-def progress(run: Run, folder: Path) -> dict[str, Any]:
-    """What is finished of this very run. A folder left by other settings counts for nothing."""
-    state = read_json(folder / STATE) if (folder / STATE).is_file() else {}
-    if state.get("digest") != run.digest:
-        return {"digest": run.digest, "started": False, "trained": False, "tasks": {}}
-    return state
-
-
-def pending(run: Run, folder: Path) -> list[str]:
-    done = progress(run, folder)["tasks"]
-    return [
-        label
-        for label, settings in run.tasks.items()
-        if done.get(label) != digest_of(settings)
-        or not (folder / label / f"{settings['task']}.json").is_file()
-    ]
-
-
-def work(run: Run, folder: Path, threads: int | None) -> None:
+def work(run: Run, folder: Path, threads: int) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    if threads:
-        torch.set_num_threads(threads)
+    torch.set_num_threads(threads)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_name(f".{folder.name}.lock")):
-        state = progress(run, folder)
-        if not state["started"]:
+        progress = read_progress(run, folder)
+        if not progress["started"]:
             set_aside([folder], folder.parent)
-            write_json(folder / STATE, state := state | {"started": True})
+            progress["started"] = True
+            write_progress(progress, folder)
         with (folder / LOG).open("a") as log:
             for stream in (1, 2):
                 os.dup2(log.fileno(), stream)
         with short_errors():
-            _train_and_evaluate(run, folder, state)
+            _train_and_evaluate(run, folder, progress)
 
 
 def _die_with_parent() -> None:
@@ -89,7 +72,7 @@ def _die_with_parent() -> None:
         os._exit(1)
 
 
-def _train_and_evaluate(run: Run, folder: Path, state: dict[str, Any]) -> None:
+def _train_and_evaluate(run: Run, folder: Path, progress: Progress) -> None:
     dry, options = rehearse(run, folder), model_options(run)
     if run.seed is None:
         name = dry.model.source.name
@@ -98,27 +81,23 @@ def _train_and_evaluate(run: Run, folder: Path, state: dict[str, Any]) -> None:
         source = options.open(name, dry.model.conversions if converted else None)
     else:
         name = str(folder / LAST)
-        if not (state["trained"] and Path(name).is_file()):
+        if not (progress["trained"] and Path(name).is_file()):
             _train(run, folder, dry.trainer.world_size)
-            write_json(folder / STATE, state := state | {"trained": True})
+            progress["trained"] = True
+            write_progress(progress, folder)
         source = options.open(name)
 
     failures = []
     with options.loaded(name, source) as (model, description):
-        for label in pending(run, folder):
+        for label in pending_tasks(run, folder):
             try:
-                run_into(
-                    folder / label,
-                    evaluator_of(run.tasks[label]),
-                    model,
-                    source.tokenizer,
-                    description,
-                )
+                task = evaluator(**run.tasks[label])
+                run_into(folder / label, task, model, source.tokenizer, description)
             except (TamError, torch.OutOfMemoryError) as error:  # the other tasks may still run
                 failures.append(f"{label}: {error}")
                 continue
-            state["tasks"][label] = digest_of(run.tasks[label])
-            write_json(folder / STATE, state)
+            progress["tasks"][label] = digest_of(run.tasks[label])
+            write_progress(progress, folder)
     if failures:
         raise TamError(" ".join(failures))
 

@@ -1,6 +1,8 @@
 """The parts of a page, which either format can render. A plain string is a paragraph."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
 
 from eval.base import Table
 
@@ -20,7 +22,7 @@ class Commands(NamedTuple):
 
 class Picture(NamedTuple):
     caption: str
-    figure: Any
+    figure: Figure
 
 
 Block = Heading | Bullets | Commands | Picture | Table | str

@@ -5,7 +5,6 @@ from dataclasses import asdict
 from typing import Any
 
 from eval.base import Table
-from eval.commands.experiments.grid import Grid, command_for
 from eval.output import plots
 from eval.output.report.blocks import Block, Commands, Heading, Picture
 from eval.output.report.estimates import level
@@ -17,16 +16,16 @@ from eval.output.tables import cell
 NEED_DEPTH = ("fusion_mode", "fusion_rank", "pe")  # without effect at depth 1
 
 
-def blocks(studies: list[Study], planned: Mapping[str, Grid]) -> Iterator[Block]:
+def blocks(studies: list[Study], planned: list[Study]) -> Iterator[Block]:
     measured = [(study, list(measures_of(study))) for study in studies]
     yield Heading(1, "Does toroidal attention help?")
     yield from opening(measured)
     for study, measures in measured:
         yield from _study(study, measures)
-    for path, grid in planned.items():
-        yield Heading(2, f"Not run: {grid.title}")
-        yield f"{grid.description.strip()} There are no results. This would give them:".strip()
-        yield Commands([command_for(path, quick=False)])
+    for study in planned:
+        yield Heading(2, f"Not run: {study.title}")
+        yield f"{study.description.strip()} There are no results. This would give them:".strip()
+        yield Commands([study.command])
 
 
 def _study(study: Study, measures: list[Measure]) -> Iterator[Block]:

@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from eval.commands.experiments.grid import FORMAT_VERSION, SUMMARY
 from eval.core.results import Saved, read_results
 from eval.core.settings import BASELINES
+from eval.core.summary import SUMMARY, read_summary
 from tam.attention.config import TorusConfig
 from tam.hosts.conversions import from_primitives
 from tam.support.errors import TamError
-from tam.support.files import check_format, read_json
 
 UNTOUCHED, CONTROL = "untouched", "control"
 
@@ -28,7 +27,7 @@ class Study:
     description: str = ""
     caveat: str = ""
     contrasts: dict[str, list[str]] = field(default_factory=dict)
-    command: str | None = None
+    command: str = ""
     untrained: set[str] = field(default_factory=set)
     results: dict[str, dict[str, Seeds]] = field(default_factory=dict)  # by task label, experiment
     unfinished: list[str] = field(default_factory=list)
@@ -65,7 +64,7 @@ class Study:
 def read_studies(root: Path) -> list[Study]:
     """The grids in or just under a folder; or else its result folders, one for each model."""
     summaries = [*root.glob(SUMMARY), *sorted(root.glob(f"*/{SUMMARY}"))]
-    studies = [_grid(path) for path in summaries] or [_loose(root)]
+    studies = [_grid(path.parent) for path in summaries] or [_loose(root)]
     if not any(study.results for study in studies):
         raise TamError(
             f"{root} holds no finished result. Give the --out of experiments, or results."
@@ -73,11 +72,15 @@ def read_studies(root: Path) -> list[Study]:
     return studies
 
 
-def _grid(path: Path) -> Study:
-    summary = read_json(path)
-    check_format(path, summary.get("format_version"), FORMAT_VERSION)
-    about = ("title", "description", "caveat", "contrasts", "command")
-    study = Study(**{key: summary[key] for key in about})
+def _grid(folder: Path) -> Study:
+    summary = read_summary(folder)
+    study = Study(
+        summary["title"],
+        summary["description"],
+        summary["caveat"],
+        summary["contrasts"],
+        summary["command"],
+    )
     for run in summary["runs"]:
         if run["seed"] is None:
             study.untrained.add(run["experiment"])
@@ -86,7 +89,7 @@ def _grid(path: Path) -> Study:
                 f"{study.title}, {run['folder']}: {run['error'] or run['status']}"
             )
         for label in run["metrics"]:
-            for saved in read_results(path.parent / run["folder"] / label).values():
+            for saved in read_results(folder / run["folder"] / label).values():
                 study.add(label, run["experiment"], run["seed"], saved)
     return study
 

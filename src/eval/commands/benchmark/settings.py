@@ -1,0 +1,52 @@
+"""The flags of benchmark."""
+
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from eval.core.settings import CommandSettings, LocalPath, TaskSettings
+from tam.attention.config import Layout, TorusConfig, platter_width
+from tam.support.errors import check_whole
+
+Mode = Literal["forward", "forward_backward", "decode"]
+
+HEADS, HEAD_WIDTH = 8, 64
+
+
+@dataclass(kw_only=True)
+class BenchmarkSettings(TaskSettings, CommandSettings):
+    """Time and memory of the attention alone. With --model, its generation speed too.
+
+    The sweep starts from batch 1, 2,048 tokens, 8 heads of 64 and depth 4, and varies one thing at
+    a time. Batch 8, 256 tokens and depth 2 always comes first.
+
+    Args:
+        suite: The sweep, targets (a fixed set of speed ratios and memory peaks), or all.
+        lengths: Lengths to sweep.
+        depths: Depths to sweep.
+        windows: Line windows to sweep.
+        layouts: Layouts to sweep.
+        modes: What to time. decode is one token against a full cache.
+        repeats: Timed turns of each contender.
+        out: Folder for the result files.
+        limit: Sweep only the first so many cases, and skip the targets suite.
+    """
+
+    suite: Literal["all", "sweep", "targets"] = "all"
+    lengths: list[int] = field(default_factory=lambda: [512, 1024, 2048])
+    depths: list[int] = field(default_factory=lambda: [1, 2, 4, 8])
+    windows: list[int] = field(default_factory=lambda: [128, 512])
+    layouts: list[Layout] = field(default_factory=lambda: ["heads", "channels"])
+    modes: list[Mode] = field(default_factory=lambda: list(get_args(Mode)))
+    repeats: int = 5
+    out: LocalPath = "results/benchmark"
+
+    takes_model = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_counts("repeats")
+        for name in ("lengths", "windows"):
+            for value in getattr(self, name):
+                check_whole(f"--{name}", value)
+        for depth in self.depths:
+            platter_width(TorusConfig(depth=depth), HEADS, HEAD_WIDTH)

@@ -1,0 +1,59 @@
+"""The benchmark's tables and its chart."""
+
+from collections.abc import Mapping
+
+from matplotlib.figure import Figure
+
+from eval.base import Table
+from eval.commands.benchmark.cases import CONTENDERS, Case
+from eval.commands.benchmark.settings import Mode
+from eval.commands.benchmark.targets import TARGETS
+from eval.core.journal import Row
+from eval.output.plots import make_logarithmic
+from eval.output.tables import cell
+
+COLUMNS = (
+    *("case", "mode", "contender", "ms_per_iter", "quartiles"),
+    *("seqs_per_sec", "tokens_per_sec", "peak_memory_mb"),
+)
+WORDS = {name: target.words for name, target in TARGETS.items()} | {
+    "matmul_share": "Forward, share of the matmul rate",
+    "matmul_gflops": "Matmul rate, GFLOP/s",
+    "decode_tokens_per_sec": "Generation, tokens per second",
+    "decode_ratio": "Generation, share of the untouched model's speed",
+}
+
+
+def sweep_table(rows: list[Row], unavailable: list[str]) -> Table:
+    shown = [row | {"quartiles": " to ".join(map(cell, row["ms_quartiles"]))} for row in rows]
+    lines = [[row[name] for name in COLUMNS] for row in shown]
+    note = "\n".join(f"Unavailable: {reason}" for reason in unavailable)
+    return Table("Medians", COLUMNS, lines, note)
+
+
+def targets_table(metrics: Mapping[str, float]) -> Table:
+    values = {words: metrics.get(f"target/{name}") for name, words in WORDS.items()}
+    lines = [(words, value) for words, value in values.items() if value is not None]
+    return Table("Measurements", ("measure", "measured"), lines)
+
+
+def draw_sweeps(columns: Mapping[str, list[Case]], modes: list[Mode], rows: list[Row]) -> Figure:
+    """A row of panels for each mode. A column's name ends in the field that its cases vary."""
+    figure = Figure(figsize=(3 * len(columns), 2.6 * len(modes) + 0.6), layout="constrained")
+    grid, handles = figure.subplots(len(modes), len(columns), squeeze=False), {}
+    for panels, mode in zip(grid, modes, strict=True):
+        panels[0].set_ylabel(f"{mode}, ms")
+        for axes, (axis, cases) in zip(panels, columns.items(), strict=True):
+            for colour, name in enumerate(CONTENDERS):
+                found = {r["case"]: r for r in rows if (r["mode"], r["contender"]) == (mode, name)}
+                points = [(i, found[c.name]) for i, c in enumerate(cases) if c.name in found]
+                if points:
+                    x, y = [i for i, _ in points], [row["ms_per_iter"] for _, row in points]
+                    (handles[name],) = axes.plot(x, y, marker="o", color=f"C{colour}")
+                    low, high = zip(*(row["ms_quartiles"] for _, row in points), strict=True)
+                    axes.vlines(x, low, high, color=f"C{colour}")
+                    make_logarithmic(axes, "y")
+            axes.set_xticks(range(len(cases)), [getattr(c, axis.split()[-1]) for c in cases])
+            axes.set_xlabel(axis)
+    figure.legend(handles.values(), handles, loc="outside upper center", ncols=5, frameon=False)
+    return figure

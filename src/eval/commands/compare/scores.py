@@ -1,0 +1,88 @@
+"""What is compared for every task: its metrics, their paired tests, and the time taken."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from eval.base import Table
+from eval.commands.compare.section import Section
+from eval.core.paired import difference, pairs_of, same_examples, same_tokens
+from eval.core.registry import TASKS, class_of
+from eval.core.results import Saved
+from eval.output import plots
+from eval.output.tables import SPREADS, cell, with_error
+from tam.support.errors import TamError
+
+TIMING = ("wall_seconds", "cpu_seconds", "gpu_seconds", "examples_per_second", "peak_memory_mb")
+
+
+def check_same_examples(task: str, runs: Mapping[str, Saved]) -> None:
+    (first, reference), *others = runs.items()
+    for name, run in others:
+        if not same_examples(reference, run):
+            changed = _changed_settings(reference, run) or "the same settings, so the data differs"
+            raise TamError(
+                f"{task}: {first} and {name} were made on different questions or data, and cannot "
+                f"be paired ({changed:.300}). Run both with the same --data, --limit and selection."
+            )
+
+
+def side_by_side(task: str, runs: Mapping[str, Saved]) -> Section:
+    first, *others = runs.values()
+    by_subject = {f"accuracy_{s}" for s in first.document["settings"].get("subjects", ())}
+    names = dict.fromkeys(name for run in runs.values() for name in run.metrics)
+    shown = [n for n in names if not n.endswith(SPREADS) and n not in by_subject]
+    lines = [(name, *(with_error(run.metrics, name) for run in runs.values())) for name in shown]
+    changes = {_changed_settings(first, other) for other in others} - {""}
+    note = f"The settings differ: {' | '.join(sorted(changes))}" if changes else ""
+    section = Section([Table(task, ("metric", *runs), lines, note)])
+    section.facts["metrics"] = {name: run.metrics for name, run in runs.items()}
+    for metric in class_of(task).headline if task in TASKS else ():
+        if all(metric in run.metrics for run in runs.values()):
+            values, errors = (
+                {"": [run.metrics.get(metric + part, 0.0) for run in runs.values()]}
+                for part in ("", "_stderr")
+            )
+            title = f"{task}: {metric} ± one standard error"
+            section.figures[f"{task}_{metric}"] = partial(
+                plots.bars, list(runs), values, title, metric, errors
+            )
+    return section
+
+
+def paired_tests(task: str, runs: Mapping[str, Saved]) -> Section:
+    (first, baseline), *others = runs.items()
+    lines, facts, notes = [], [], ["Each p-value stands alone: none is corrected for the others."]
+    for name, run in others:
+        if not same_tokens(baseline, run):
+            notes.append(f"{name} has another tokenizer: compare bits_per_byte, not perplexity.")
+            continue
+        theirs = pairs_of(run)
+        for measure, units in pairs_of(baseline).items():
+            if (d := difference(units, theirs.get(measure, {}))) is not None:
+                interval = None if d.low is None else f"{cell(d.low)} to {cell(d.high)}"
+                lines.append(
+                    (name, measure, d.n, d.mean, interval, d.p_value, d.effect_size, d.test)
+                )
+                facts.append({"run": name, "baseline": first, "measure": measure, **d._asdict()})
+    if not lines and len(notes) == 1:
+        return Section()
+    columns = ("run", "measure", "pairs", "difference", "95% interval", "p", "Cohen's d", "test")
+    table = Table(f"{task}: paired differences from {first}", columns, lines, " ".join(notes))
+    return Section([table], facts={"paired": facts})
+
+
+def timings(task: str, runs: Mapping[str, Saved]) -> Table:
+    by_run = {name: run.document["timing"] for name, run in runs.items()}
+    continued = [name for name, timing in by_run.items() if timing["examples_per_second"] is None]
+    rows = [
+        (name, *(None if name in continued else timing[key] for key in TIMING))
+        for name, timing in by_run.items()
+    ]
+    note = f"Not timed as a whole, having reused earlier rows: {', '.join(continued)}."
+    return Table(f"{task}: timing", ("run", *TIMING), rows, note if continued else "")
+
+
+def _changed_settings(first: Saved, second: Saved) -> str:
+    ours, theirs = first.document["settings"], second.document["settings"]
+    changed = (key for key in ours if ours[key] != theirs.get(key))
+    return "; ".join(f"{key} {ours[key]!s:.60} against {theirs.get(key)!s:.60}" for key in changed)

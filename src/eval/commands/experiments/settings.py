@@ -1,0 +1,38 @@
+"""The flags of experiments."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from eval.core.settings import CommandSettings, LocalPath
+from tam.support.errors import TamError
+
+
+@dataclass(kw_only=True)
+class ExperimentsSettings(CommandSettings):
+    """Train and evaluate a grid. Started again, it goes on where it stopped.
+
+    Args:
+        config: The experiments file.
+        quick: Run its `quick` section instead: the same grid on a small model, in minutes.
+        only: Run only these experiments now.
+        data: A local copy of the base config's text, for training and for tasks on that data set.
+        jobs: Runs at a time. More than one spoils the speed task.
+        check: Only check the grid.
+        wandb: Also log each finished run to this Weights & Biases project.
+        out: Folder for checkpoints and results. None: one under results/, named after the file.
+    """
+
+    config: LocalPath = "configs/experiments.yaml"
+    quick: bool = False
+    only: list[str] | None = None
+    data: str | None = None  # kept as typed, since it enters each run's digest
+    jobs: int = 1
+    check: bool = False
+    wandb: str | None = None
+    out: LocalPath | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_counts("jobs")
+        if self.wandb is not None and find_spec("wandb") is None:
+            raise TamError("--wandb needs the wandb package. Install the extra 'wandb'.")

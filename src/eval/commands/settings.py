@@ -1,0 +1,76 @@
+"""The flags of chat, export and report."""
+
+from dataclasses import dataclass, field
+
+from eval.core.settings import CommandSettings, LocalPath
+from tam.support.errors import TamError, check_nonnegative
+
+
+@dataclass(kw_only=True)
+class ChatSettings(CommandSettings):
+    """Chat with a model or checkpoint. Ctrl-C or the end of input leaves.
+
+    Args:
+        system: A system prompt. It is always sent.
+        history: Send earlier turns too. False makes each turn independent.
+        window: At most so many of the last messages are sent, the new one included.
+        max_new_tokens: Most tokens of a reply. At most half of `max_length` is used.
+        max_length: Most tokens of messages plus reply. None: what the model can read.
+        temperature: 0 always takes the likeliest token.
+        seed: Seed of the sampling.
+    """
+
+    system: str | None = None
+    history: bool = True
+    window: int = 10
+    max_new_tokens: int = 256
+    max_length: int | None = None
+    temperature: float = 0.0
+    seed: int = 0
+
+    takes_model = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_counts("window", "max_new_tokens")
+        self.check_counts("max_length", minimum=2)
+        check_nonnegative("--temperature", self.temperature)
+
+
+@dataclass(kw_only=True)
+class ExportSettings(CommandSettings):
+    """Write a converted model, with its host's weights, as a folder that transformers loads.
+
+    Args:
+        out: A new or empty folder. None: one under results/, named after the model.
+    """
+
+    out: LocalPath | None = None
+
+    takes_model = True
+
+
+@dataclass(kw_only=True)
+class ReportSettings(CommandSettings):
+    """One self-contained HTML page, and the same in Markdown: report DIR.
+
+    Args:
+        folders: Folders that experiments wrote, or that hold one result folder for each model.
+        out: Folder for report.html. None: the first of `folders`.
+        markdown: The Markdown file. None: report.md in `out`.
+        figures: Folder for its pictures. None: `figures` beside it.
+        planned: Experiments files that have not been run. The report gives only their commands.
+    """
+
+    folders: list[LocalPath] = field(default_factory=list)
+    out: LocalPath | None = None
+    markdown: LocalPath | None = None
+    figures: LocalPath | None = None
+    planned: list[LocalPath] = field(default_factory=list)
+
+    positional = "folders"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.folders:
+            raise TamError("report needs a folder of results: report DIR.")
