@@ -1,17 +1,15 @@
 """Perplexity by a sliding window, as the published figures are computed."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import cached_property, partial
-from itertools import islice
-from pathlib import Path
-from typing import Any, Literal
+from typing import NamedTuple, TypedDict
 
 import numpy as np
+from matplotlib.figure import Figure
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Evaluator, Metric, Pairs, Result
+from eval.base import Evaluator, Metric, Pairs, Scores, View
 from eval.core import statistics
 from eval.core.journal import Journal, Row, digest_of
 from eval.output import plots
@@ -19,70 +17,40 @@ from eval.output.tables import metrics_table
 from eval.scoring.documents import CHARACTERS_PER_TOKEN, long_documents
 from eval.scoring.likelihood import token_logprobs
 from eval.scoring.reading import by_length
-from tam.data.corpus import ROW_SEPARATOR, Files, Hub, open_corpus
+from eval.tasks.corpus import read_corpus
+from eval.tasks.settings import PerplexitySettings
+from tam.data.corpus import ROW_SEPARATOR
 from tam.hosts.context import trained_length
 from tam.models.lengths import check_positions, length_limit
 from tam.support.errors import TamError
 
 BINS = 16
-MAX_STREAMED_ROWS = 1000
 
 
-@dataclass(kw_only=True)
-class Perplexity(Evaluator):
-    """Perplexity on text. The text is tokenized once, and a window slides over it.
+class Span(NamedTuple):
+    """A window's place in the text."""
 
-    Args:
-        data: A local text, JSONL or Parquet file, or a folder of them. None: use `dataset`.
-        dataset: wikitext, openwebtext, pydoc or a hub id.
-        dataset_config: The hub data set's config.
-        split: Which split of a data set or folder.
-        text_field: The field that holds a row's text.
-        max_rows: Read only so many rows. None: all, or 1,000 of a hub set other than WikiText.
-        max_length: Tokens per window. None: the length that the model was trained on.
-        stride: Tokens between windows. None: half a window, or a whole one with `by_position`.
-        by_position: Also give and plot perplexity by position in the window.
-        by_document: One window from the start of each row that fills one, instead of joined rows.
-        bin_size: Positions per point of that plot. None: a sixteenth of the window.
-        batch_size: Windows per batch. None: by the device.
-        limit: Score only the first so many windows.
-    """
+    begin: int
+    first_scored: int
+    end: int
 
-    data: str | None = None
-    dataset: str = "wikitext"
-    dataset_config: str | None = None
-    split: Literal["train", "validation", "test"] = "test"
-    text_field: str = "text"
-    max_rows: int | None = None
-    max_length: int | None = None
-    stride: int | None = None
-    by_position: bool = False
-    by_document: bool = False
-    bin_size: int | None = None
-    batch_size: int | None = None
 
+class Window(TypedDict):
+    ids: np.ndarray
+    context: int  # so many tokens at its start are read but not scored
+
+
+class Perplexity(PerplexitySettings, Evaluator):
     task = "perplexity"
     topic = "Quality"
     declared = {"perplexity": Metric("perplexity on text", "lower", logarithm="loss")}
     headline = tuple(declared)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.check_counts("max_rows", "stride", "bin_size", "batch_size")
-        self.check_counts("max_length", minimum=2)
-
     @cached_property
     def rows(self) -> list[str]:
-        rows: Iterable[str]
-        if self.data is not None:
-            rows = Files(Path(self.data).expanduser(), self.text_field).documents(self.split)
-            cap = self.max_rows
-        else:
-            corpus = open_corpus(self.dataset, self.dataset_config, self.text_field, "--data")
-            endless = isinstance(corpus, Hub) and not corpus.rows_are_lines
-            rows = corpus.documents(self.split)
-            cap = self.max_rows or (MAX_STREAMED_ROWS if endless else None)
-        return list(islice(rows, cap))
+        return read_corpus(
+            self.data, self.dataset, self.split, self.text_field, self.dataset_config, self.max_rows
+        )
 
     @cached_property
     def text(self) -> str:
@@ -90,16 +58,14 @@ class Perplexity(Evaluator):
 
     def prepare(self, config: PreTrainedConfig | None) -> None:
         if config is not None:
-            check_positions(config, self._window(config)[0], "--max_length")
+            check_positions(config, self._length_and_stride(config)[0], "--max_length")
         if not self.text.strip():
             raise TamError(f"The {self.split} text of {self.data or self.dataset} is empty.")
 
-    def _window(self, config: PreTrainedConfig) -> tuple[int, int]:
+    def _length_and_stride(self, config: PreTrainedConfig) -> tuple[int, int]:
         length = self.max_length or trained_length(config)
         if length is None:
             raise TamError("This model declares no context length. Give --max_length.")
-        if self.by_document and self.stride:
-            raise TamError("--by_document reads one window of each row. Leave out --stride.")
         stride = self.stride or (length if self.by_position or self.by_document else length // 2)
         if stride > length:
             raise TamError(
@@ -126,42 +92,43 @@ class Perplexity(Evaluator):
 
     def score(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal
-    ) -> Result:
-        length, stride = self._window(model.config)
+    ) -> Scores:
+        length, stride = self._length_and_stride(model.config)
         length_limit(model, length)
         ids, byte_ends = self._tokens(tokenizer, length, stride)
         if len(ids) < 2:
             raise TamError(f"{self.data or self.dataset} is {len(ids)} token long; 2 are needed.")
-        spans = windows(len(ids), length, stride)[: self.limit]
-        examples = {str(b): {"ids": ids[b:e], "context": first - b} for b, first, e in spans}
+        spans = slide(len(ids), length, stride)[: self.limit]
         bin_size = (self.bin_size or max(1, length // BINS)) if self.by_position else None
         rows = journal.rows(
-            examples,
+            {str(b): Window(ids=ids[b:end], context=first - b) for b, first, end in spans},
             partial(score_windows, model, bin_size),
             by_length(model, self.batch_size, lambda window: len(window["ids"])),
             label="Windows",
         )
-
-        nll, tokens = ([row[name] for row in rows] for name in ("nll", "tokens"))
         scored_bytes = sum(byte_ends[end - 1] - byte_ends[first - 1] for _, first, end in spans)
-        metrics = statistics.perplexity(nll, tokens)
-        metrics |= {
-            "bits_per_byte": sum(nll) / math.log(2) / max(1, scored_bytes),
-            "tokens": sum(tokens),
-        }
-        result = Result(
-            metrics=metrics,
+        text = self.rows if self.by_document else self.text
+        scores = Scores(
+            metrics=_overall(rows, scored_bytes),
             n=len(rows),
-            data=digest_of(
-                [self.rows if self.by_document else self.text, length, stride, self.limit]
-            ),
+            data=digest_of([text, length, stride, self.limit]),
             resolved={"max_length": length, "stride": stride, "bin_size": bin_size},
-            details={"tokens_digest": digest_of(ids[: spans[-1][2]])},
+            details={"tokens_digest": digest_of(ids[: spans[-1].end])},
             samples=rows,
         )
         if bin_size:
-            _add_positions(result, bin_size)
-        return result
+            scores.details["by_position"] = points = _points(rows, bin_size)
+            scores.metrics |= _position_metrics(rows, points, bin_size)
+        return scores
+
+    def present(self, scores: Scores) -> View:
+        if not self.by_position:
+            return View()
+        draw = partial(draw_positions, {"": scores.details["by_position"]})
+        return View(
+            tables=[metrics_table("Perplexity, overall and by position", scores.metrics)],
+            figures={"perplexity_by_position": draw},
+        )
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
@@ -175,8 +142,8 @@ class Perplexity(Evaluator):
         }
 
 
-def windows(n_tokens: int, length: int, stride: int) -> list[tuple[int, int, int]]:
-    """(begin, first scored token, end) of each window. No token is scored twice.
+def slide(n_tokens: int, length: int, stride: int) -> list[Span]:
+    """The windows over a text. No token is scored twice.
 
     A window's own first token has no context, so disjoint windows leave it out, as the published
     figures do.
@@ -185,16 +152,15 @@ def windows(n_tokens: int, length: int, stride: int) -> list[tuple[int, int, int
     for begin in range(0, n_tokens, stride):
         first, end = max(done, begin + 1), min(begin + length, n_tokens)
         if first < end:
-            spans.append((begin, first, end))
+            spans.append(Span(begin, first, end))
         done = end
     return spans
 
 
-def score_windows(
-    model: PreTrainedModel, bin_size: int | None, batch: list[dict[str, Any]]
-) -> list[Row]:
+def score_windows(model: PreTrainedModel, bin_size: int | None, batch: list[Window]) -> list[Row]:
     rows = []
-    for logprobs in token_logprobs(model, [w["ids"] for w in batch], [w["context"] for w in batch]):
+    ids, starts = [w["ids"].tolist() for w in batch], [w["context"] for w in batch]
+    for logprobs in token_logprobs(model, ids, starts):
         row: Row = {"nll": -float(logprobs.sum()), "tokens": len(logprobs)}
         if bin_size:  # the token at position 0 is not scored
             bins = np.arange(1, len(logprobs) + 1) // bin_size
@@ -216,36 +182,49 @@ def _encode(tokenizer: PreTrainedTokenizerBase, text: str) -> tuple[np.ndarray, 
     return np.array(encoded["input_ids"]), character_starts[ends]
 
 
+def _overall(rows: list[Row], scored_bytes: float) -> dict[str, float]:
+    nll, tokens = ([row[name] for row in rows] for name in ("nll", "tokens"))
+    bits_per_byte = sum(nll) / math.log(2) / max(1, scored_bytes)
+    return statistics.perplexity(nll, tokens) | {
+        "bits_per_byte": bits_per_byte,
+        "tokens": sum(tokens),
+    }
+
+
 def _in_bins(rows: list[Row], bins: slice) -> dict[str, tuple[float, int]]:
     """The summed loss and the tokens of each window that reaches these bins."""
     sums = {r["id"]: (sum(r["nll_by_bin"][bins]), sum(r["tokens_by_bin"][bins])) for r in rows}
     return {window: (nll, tokens) for window, (nll, tokens) in sums.items() if tokens}
 
 
-def _add_positions(result: Result, bin_size: int) -> None:
+def _pooled(sums: Mapping[str, tuple[float, int]]) -> dict[str, float]:
+    return statistics.perplexity(*zip(*sums.values(), strict=True))
+
+
+def _points(rows: list[Row], bin_size: int) -> list[Row]:
+    """Each bin's positions, and its perplexity and loss."""
     points = []
-    for index in range(max(len(row["nll_by_bin"]) for row in result.samples)):
-        rows = [row for row in result.samples if any(row["tokens_by_bin"][index : index + 1])]
-        if rows:
-            nll, tokens = ([row[k][index] for row in rows] for k in ("nll_by_bin", "tokens_by_bin"))
-            span = {"start": index * bin_size, "end": (index + 1) * bin_size, "windows": len(rows)}
-            points.append(span | statistics.perplexity(nll, tokens))
-    for point in points:
-        for part in ("", "_stderr"):
-            if f"perplexity{part}" in point:
-                name = f"perplexity_{point['start']}_{point['end']}{part}"
-                result.metrics[name] = point[f"perplexity{part}"]
-    if later := _in_bins(result.samples, slice(1, None)):
-        pooled = statistics.perplexity(*zip(*later.values(), strict=True))
-        for part in ("", "_stderr"):
-            if f"perplexity{part}" in pooled:
-                result.metrics[f"perplexity_from_{bin_size}{part}"] = pooled[f"perplexity{part}"]
-    result.details["by_position"] = points
-    result.tables = [metrics_table("Perplexity, overall and by position", result.metrics)]
-    result.figures["perplexity_by_position"] = partial(draw_positions, {"": points})
+    for index in range(max(len(row["nll_by_bin"]) for row in rows)):
+        if sums := _in_bins(rows, slice(index, index + 1)):
+            span = {"start": index * bin_size, "end": (index + 1) * bin_size, "windows": len(sums)}
+            points.append(span | _pooled(sums))
+    return points
 
 
-def draw_positions(points_by_model: dict[str, list[dict[str, Any]]]) -> Any:
+def _position_metrics(rows: list[Row], points: list[Row], bin_size: int) -> dict[str, float]:
+    """The perplexity of each bin, and of all bins after the first."""
+    parts = {f"{point['start']}_{point['end']}": point for point in points}
+    if later := _in_bins(rows, slice(1, None)):
+        parts[f"from_{bin_size}"] = _pooled(later)
+    return {
+        f"perplexity_{name}{ending}": part[f"perplexity{ending}"]
+        for name, part in parts.items()
+        for ending in ("", "_stderr")
+        if f"perplexity{ending}" in part
+    }
+
+
+def draw_positions(points_by_model: Mapping[str, list[Row]]) -> Figure:
     series = {}
     for name, points in points_by_model.items():
         loss = np.array([p["loss"] for p in points])

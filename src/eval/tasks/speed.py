@@ -2,44 +2,26 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Evaluator, Metric, Result
-from eval.core.journal import Journal, Row, digest_of
+from eval.base import Evaluator, Metric, Scores
+from eval.core.journal import Journal, digest_of
 from eval.core.measure import seconds
 from eval.scoring.reading import logits_at
+from eval.tasks.settings import SpeedSettings
 from tam.hosts.architectures import architecture_of, attention_of, blocks_of
 from tam.hosts.bridge import ordinary_twin
 from tam.hosts.conversions import tori
 from tam.models.lengths import length_limit
 from tam.support.modes import swapped
 
+ORDINARY = "ordinary_"  # before the names of the metrics under ordinary attention
 
-@dataclass(kw_only=True)
-class Speed(Evaluator):
-    """Tokens per second when reading a prompt and when generating after it.
 
-    A converted model takes turns with itself under ordinary attention; the ratios are medians over
-    those turns.
-
-    Args:
-        length: Tokens in the prompt. None: 1,024, or what fits.
-        new_tokens: Tokens generated in each turn.
-        batch_size: Prompts at once.
-        repeats: Timed turns, after one for warming up.
-        limit: At most so many turns.
-    """
-
-    length: int | None = None
-    new_tokens: int = 32
-    batch_size: int = 1
-    repeats: int = 7
-
+class Speed(SpeedSettings, Evaluator):
     task = "speed"
     topic = "Speed"
     declared = {
@@ -50,56 +32,54 @@ class Speed(Evaluator):
     }
     headline = tuple(declared)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.check_counts("length", "new_tokens", "batch_size", "repeats")
-
     def score(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal
-    ) -> Result:
+    ) -> Scores:
         asked = self.length and self.length + self.new_tokens
         limit = length_limit(model, asked, "--length plus --new_tokens")
         length = self.length or max(1, min(1024, (limit or 2048) - self.new_tokens))
         rng = torch.Generator().manual_seed(self.seed)
-        ids = torch.randint(len(tokenizer), (self.batch_size, length), generator=rng).to(
-            model.device
-        )
-        contenders = {"": nullcontext} | (
-            {"ordinary_": lambda: _ordinary(model)} if tori(model) else {}
-        )
-
-        turns = range(1 + min(self.repeats, self.limit or self.repeats))
-        rows: list[Row] = [
-            {"id": str(turn), **self._turn(model, ids, contenders)} for turn in turns
-        ][1:]
-
-        series = {name: [row[name] for row in rows] for name in rows[0] if name != "id"}
-        for phase in ("prefill", "decode") if tori(model) else ():
-            rate = f"{phase}_tokens_per_sec"
-            series[f"{phase}_ratio"] = [row[rate] / row[f"ordinary_{rate}"] for row in rows]
-        metrics = {}
-        for name, values in series.items():
-            metrics[name] = float(np.median(values))
-            if len(values) > 1:  # a median's standard error is about 1.25 times a mean's
-                metrics[f"{name}_stderr"] = 1.25 * np.std(values, ddof=1) / len(values) ** 0.5
-        data = digest_of([length, self.new_tokens, self.batch_size])
-        return Result(
-            metrics=metrics, n=len(rows), data=data, resolved={"length": length}, samples=rows
+        ids = torch.randint(len(tokenizer), (self.batch_size, length), generator=rng)
+        ids = ids.to(model.device)
+        self._turn(model, ids)  # warm-up
+        turns = [self._turn(model, ids) for _ in range(self.repeats)[: self.limit]]
+        return Scores(
+            metrics=_medians(turns),
+            n=len(turns),
+            data=digest_of([length, self.new_tokens, self.batch_size]),
+            resolved={"length": length},
+            samples=[{"id": str(number), **turn} for number, turn in enumerate(turns, start=1)],
         )
 
-    def _turn(self, model: PreTrainedModel, ids: torch.Tensor, contenders: dict[str, Any]) -> Row:
+    def _turn(self, model: PreTrainedModel, ids: torch.Tensor) -> dict[str, float]:
         """The contenders alternate at every token, so that a drifting machine slows both alike."""
-        generations = {prefix: _steps(model, ids) for prefix in contenders}
-        times: dict[str, list[float]] = {prefix: [] for prefix in contenders}
+        prefixes = ("", ORDINARY) if tori(model) else ("",)
+        generations = {prefix: _steps(model, ids) for prefix in prefixes}
+        times: dict[str, list[float]] = {prefix: [] for prefix in prefixes}
         for _ in range(1 + self.new_tokens):
-            for prefix, context in contenders.items():
-                with context():
-                    times[prefix].append(seconds(generations[prefix].__next__, model.device))
+            for prefix, generation in generations.items():
+                with _ordinary(model) if prefix == ORDINARY else nullcontext():
+                    times[prefix].append(seconds(generation.__next__, model.device))
         rates = {}
         for prefix, (prefill, *decode) in times.items():
             rates[f"{prefix}prefill_tokens_per_sec"] = ids.numel() / prefill
             rates[f"{prefix}decode_tokens_per_sec"] = len(ids) * len(decode) / sum(decode)
         return rates
+
+
+def _medians(turns: list[dict[str, float]]) -> dict[str, float]:
+    """Of each rate, and of its ratio to the same turn's ordinary rate."""
+    series = {name: np.array([turn[name] for turn in turns]) for name in turns[0]}
+    for phase in ("prefill", "decode"):
+        rate = f"{phase}_tokens_per_sec"
+        if ORDINARY + rate in series:
+            series[f"{phase}_ratio"] = series[rate] / series[ORDINARY + rate]
+    metrics = {}
+    for name, values in series.items():
+        metrics[name] = float(np.median(values))
+        if len(values) > 1:  # a median's standard error is about 1.25 times a mean's
+            metrics[f"{name}_stderr"] = 1.25 * values.std(ddof=1) / len(values) ** 0.5
+    return metrics
 
 
 def _steps(model: PreTrainedModel, ids: torch.Tensor) -> Iterator[None]:

@@ -2,14 +2,14 @@
 
 import zlib
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import numpy as np
 
 from tam.data.lookup import HOPS, SPLITS, Lookup
+from tam.data.settings import Kind
 from tam.support.errors import TamError, check_choice, check_nonnegative, check_whole
 
-Kind = Literal["periodic", "sinusoidal", "multikey", "multihop"]
 WAVES = 3
 
 

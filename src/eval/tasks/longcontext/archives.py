@@ -4,16 +4,16 @@ import shutil
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import fsspec
 import huggingface_hub as hub
 
+from eval.core.journal import Row
 from tam.data.hub import hub_errors
 from tam.support.errors import TamError
-from tam.support.files import atomic, parse_jsonl, read_jsonl
+from tam.support.files import atomic, field, parse_jsonl, read_jsonl
 
-Records = Iterator[tuple[str, dict[str, Any]]]
+Records = Iterator[tuple[str, Row]]  # each after its place, for messages
 
 WHOLE_DOWNLOAD_BYTES = 2**28  # of a larger archive, only the member that is needed is fetched
 BLOCK_BYTES = 2**24
@@ -52,6 +52,15 @@ def hub_records(repository: str, archive: str, member: str) -> Records:
             cached = hub.hf_hub_download(repository, archive, repo_type="dataset")
     # The cache's file is a link with the archive's name.
     return records_in(Path(cached), member)
+
+
+def strings(record: Row, name: str, place: str) -> list[str]:
+    values = field(record, name, list, place)
+    if not values or not all(isinstance(value, str | int) for value in values):
+        raise TamError(
+            f"{place}: {name!r} must be a list of one or more strings, not {values!r:.60}."
+        )
+    return [str(value) for value in values]
 
 
 def _extract_remote(url: str, member: str, target: Path) -> None:

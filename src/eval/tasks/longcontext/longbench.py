@@ -1,12 +1,11 @@
 """LongBench v1 (Bai et al. 2024), by its published protocol."""
 
 import urllib.request
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from huggingface_hub import cached_assets_path
 
@@ -14,13 +13,19 @@ from eval.base import Metric
 from eval.core import statistics
 from eval.core.journal import Row
 from eval.tasks.longcontext import archives, metrics
-from eval.tasks.longcontext.suite import Decoding, Example, Suite, strings
+from eval.tasks.longcontext.archives import Records, strings
+from eval.tasks.longcontext.fitting import Example
+from eval.tasks.longcontext.settings import LongBenchSettings
+from eval.tasks.longcontext.suite import Decoding, Suite
+from eval.tasks.longcontext.summaries import Averages
 from tam.support.errors import TamError, first_line
 from tam.support.files import decode, field, read_json, write_text
 
 REPOSITORY = "zai-org/LongBench"
 COMMIT = "2e00731f8d0bff23dc4325161044d0ed8af94c1e"
 CONFIG_URL = f"https://raw.githubusercontent.com/THUDM/LongBench/{COMMIT}/LongBench/config"
+
+Value = TypeVar("Value")
 
 
 class Task(NamedTuple):
@@ -58,10 +63,7 @@ TASKS = {
 CLOSING_LINES = {"triviaqa": 3, "samsum": 1, "lsht": 1, "repobench-p": 1}
 
 
-@dataclass(kw_only=True)
-class LongBench(Suite):
-    """LongBench v1: 21 tasks in six categories, in English and Chinese. Scores are 0 to 100."""
-
+class LongBench(LongBenchSettings, Suite):
     task = "longbench"
     topic = "Long context"
     declared = {
@@ -80,7 +82,8 @@ class LongBench(Suite):
 
     def read(self, task: str, path: Path | None) -> list[Example]:
         records_wanted = list(islice(records_of(task, path), self.limit))
-        before, found, after = self._setting(self.templates, task, str).partition("{context}")
+        template = self._protocol("dataset2prompt.json", task, str)
+        before, found, after = template.partition("{context}")
         if not found:
             raise TamError(f"The template of {task} in dataset2prompt.json has no {{context}}.")
         examples = []
@@ -96,13 +99,13 @@ class LongBench(Suite):
             )
         return examples
 
-    def classes(self, task: str, record: dict[str, Any], place: str) -> list[str] | None:
+    def classes(self, task: str, record: Row, place: str) -> list[str] | None:
         classifies = TASKS[task].metric is metrics.classification
         return strings(record, "all_classes", place) if classifies else None
 
     def decoding(self, task: str) -> Decoding:
         chat = TASKS[task].category not in ("few_shot", "code")
-        return Decoding(self._setting(self.lengths, task, int), chat, task == "samsum")
+        return Decoding(self._protocol("dataset2maxlen.json", task, int), chat, task == "samsum")
 
     def kept_head(self, budget: int, closing: int) -> int:
         return budget // 2
@@ -124,7 +127,7 @@ class LongBench(Suite):
     def task_metrics(self, task: str, rows: list[Row]) -> dict[str, float]:
         return statistics.mean(task, [row["score"] for row in rows])
 
-    def averages(self) -> Mapping[str, Collection[str]]:
+    def averages(self) -> Averages:
         averages: dict[str, list[str]] = {}
         for language in BOTH:
             categories: dict[str, list[str]] = {}
@@ -134,30 +137,19 @@ class LongBench(Suite):
             averages |= categories | {f"overall_{language}": list(categories)}
         return averages
 
-    @cached_property
-    def templates(self) -> tuple[Path, Any]:
-        return self._config("dataset2prompt.json")
-
-    @cached_property
-    def lengths(self) -> tuple[Path, Any]:
-        return self._config("dataset2maxlen.json")
-
-    def _setting(self, config: tuple[Path, Any], task: str, kind: type) -> Any:
-        path, content = config
-        return field(content if isinstance(content, dict) else {}, task, kind, str(path))
-
-    def _config(self, name: str) -> tuple[Path, Any]:
-        """One of LongBench's own files: from beside the data, or else downloaded once."""
+    def _protocol(self, name: str, task: str, kind: type[Value]) -> Value:
+        """A task's entry in one of LongBench's own files: beside the data, or downloaded once."""
         places = (
             [Path(self.data).resolve(), *Path(self.data).resolve().parents][:3] if self.data else []
         )
         candidates = (place / folder / name for place in places for folder in ("", "config"))
         path = next((c for c in candidates if c.is_file()), None) or _downloaded(name)
-        return path, read_json(path)
+        content = read_json(path)
+        return field(content if isinstance(content, dict) else {}, task, kind, str(path))
 
 
-def records_of(task: str, path: Path | None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """A task's records, each after its place. With no path, they come from the hub."""
+def records_of(task: str, path: Path | None) -> Records:
+    """With no path, they come from the hub."""
     member = f"data/{task}.jsonl"
     if path is None:
         return archives.hub_records(REPOSITORY, "data.zip", member)

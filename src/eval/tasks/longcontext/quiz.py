@@ -1,34 +1,43 @@
 """The probes of `recall` that plant many facts in one text, and ask them all against one cache."""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import get_args
+from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import TypedDict, final
 
 import numpy as np
+from matplotlib.figure import Figure
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Pairs, Result, Table
+from eval.base import Pairs, Table
 from eval.core import statistics
 from eval.core.journal import Row
 from eval.output import plots
 from eval.output.tables import with_error
 from eval.scoring.branches import Branch, score_branches
-from tam.data.facts import Planted, text_of
-from tam.data.wordings import Probe
+from eval.tasks.longcontext.settings import ALL_FACTS, FACT_PROBES
+from tam.data.facts import Planted, Question, text_of
 
-PROBES: tuple[Probe, ...] = get_args(Probe)
-POOLED = "facts"  # the name of all these probes together
 TOKENS_PER_QUESTION = 512  # by default, of each probe
+MEASURES = ("exact", "loss")  # of each answer
 
 
-def example(planted: Planted, length: int, document: int) -> Row:
-    row = {"probe": POOLED, "length": length, "document": document}
-    return {**planted._asdict(), "row": row}
+@final
+class Quiz(TypedDict):
+    tokens: np.ndarray
+    is_filler: np.ndarray
+    questions: list[Question]
+    row: Row
 
 
-def ask(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, example: Row) -> Row:
+def of(planted: Planted, length: int, document: int) -> Quiz:
+    tokens, is_filler, questions = planted
+    row = {"probe": ALL_FACTS, "length": length, "document": document}
+    return Quiz(tokens=tokens, is_filler=is_filler, questions=questions, row=row)
+
+
+def ask(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, example: Quiz) -> Row:
     """One text's row: the loss on its filler, and every answer."""
-    tokens, questions = example["tokens"], example["questions"]
+    tokens, questions = example["tokens"].tolist(), example["questions"]
     branches = [Branch(question.prompt, question.answer) for question in questions]
     scores = score_branches(model, tokens, branches, score_text=True)
     filler = scores.text.numpy()[example["is_filler"][1:]]
@@ -51,65 +60,78 @@ def ask(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, example: Row
     }
 
 
-def _answers(texts: list[Row]) -> dict[str, list[Row]]:
+def _texts(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if row["probe"] == ALL_FACTS]
+
+
+def _answers(rows: list[Row]) -> dict[str, list[Row]]:
     """All answers together, and then by probe."""
     answers = [
         {**answer, "id": f"{text['id']}/{number}", "length": text["length"]}
-        for text in texts
+        for text in _texts(rows)
         for number, answer in enumerate(text["answers"])
     ]
-    by_probe = {probe: [a for a in answers if a["probe"] == probe] for probe in PROBES}
-    return {name: own for name, own in ({POOLED: answers} | by_probe).items() if own}
+    by_probe = {probe: [a for a in answers if a["probe"] == probe] for probe in FACT_PROBES}
+    return {name: own for name, own in ({ALL_FACTS: answers} | by_probe).items() if own}
 
 
-def pairs(texts: list[Row]) -> Pairs:
+def pairs(rows: list[Row]) -> Pairs:
     """The unit is a question: each has its own key, value and place."""
     measures = {
-        f"{name}_{score}": {answer["id"]: (answer[score], 1.0) for answer in answers}
-        for name, answers in _answers(texts).items()
-        for score in ("exact", "loss")
+        f"{name}_{measure}": {answer["id"]: (answer[measure], 1.0) for answer in answers}
+        for name, answers in _answers(rows).items()
+        for measure in MEASURES
     }
-    filler = {text["id"]: (text["nll"] / text["tokens"], text["tokens"]) for text in texts}
-    return measures | ({"filler_loss": filler} if texts else {})
+    filler = {text["id"]: (text["nll"] / text["tokens"], text["tokens"]) for text in _texts(rows)}
+    return measures | ({"filler_loss": filler} if filler else {})
 
 
-def add_scores(result: Result, texts: list[Row], lengths: Sequence[int]) -> None:
-    metrics, answers, lines = result.metrics, _answers(texts), []
+def metrics(rows: list[Row], lengths: Sequence[int], depths: Sequence[float]) -> dict[str, float]:
+    """Of each probe, overall and by length; then of the filler; then of each cell of the map."""
+    found: dict[str, float] = {}
+    answers = _answers(rows)
     for name, own in answers.items():
-        for score in ("exact", "loss"):
-            metrics |= statistics.mean(f"{name}_{score}", [a[score] for a in own])
-        for length in lengths:
-            there = [a for a in own if a["length"] == length]
-            labels = {score: f"{name}_{score}_{length}" for score in ("exact", "loss")}
-            for score, label in labels.items():
-                metrics |= statistics.mean(label, [a[score] for a in there])
-            right = f"{sum(a['exact'] for a in there):.0f} of {len(there)}"
-            lines.append((name, length, right, *(with_error(metrics, x) for x in labels.values())))
-    fluency = statistics.perplexity(*([text[k] for text in texts] for k in ("nll", "tokens")))
-    metrics |= {f"filler_{name}": value for name, value in fluency.items()}
+        groups = {"": own} | {f"_{n}": [a for a in own if a["length"] == n] for n in lengths}
+        for (ending, group), measure in product(groups.items(), MEASURES):
+            found |= statistics.mean(f"{name}_{measure}{ending}", [a[measure] for a in group])
+    nll, tokens = ([text[name] for text in _texts(rows)] for name in ("nll", "tokens"))
+    found |= {f"filler_{name}": x for name, x in statistics.perplexity(nll, tokens).items()}
+    return found | _map_metrics(answers[ALL_FACTS], lengths, depths)
+
+
+def _cell_metric(length: int, depth: float) -> str:
+    return f"{ALL_FACTS}_exact_{length}_depth_{depth}"
+
+
+def _map_metrics(
+    answers: list[Row], lengths: Sequence[int], depths: Sequence[float]
+) -> dict[str, float]:
+    """Exact answers by length, and by the nearest of `depths`."""
+    cells: dict[str, list[float]] = {_cell_metric(n, d): [] for d, n in product(depths, lengths)}
+    for answer in answers:
+        nearest = min(depths, key=lambda depth: abs(depth - answer["depth"]))
+        cells[_cell_metric(answer["length"], nearest)].append(answer["exact"])
+    found: dict[str, float] = {}
+    for name, exact in cells.items():
+        if exact:
+            found |= statistics.mean(name, exact)
+    return found
+
+
+def table(metrics: Mapping[str, float], rows: list[Row], lengths: Sequence[int]) -> Table:
+    lines = []
+    for (name, own), length in product(_answers(rows).items(), lengths):
+        exact = [answer["exact"] for answer in own if answer["length"] == length]
+        means = (with_error(metrics, f"{name}_{measure}_{length}") for measure in MEASURES)
+        lines.append((name, length, f"{sum(exact):.0f} of {len(exact)}", *means))
     note = f"Perplexity of the text around the facts: {with_error(metrics, 'filler_perplexity')}"
-    table = Table("Planted facts", ("probe", "length", "right", "exact", "loss"), lines, note)
-    result.tables = [*(result.tables or []), table]
+    return Table("Planted facts", ("probe", "length", "right", *MEASURES), lines, note)
 
 
-def add_map(
-    result: Result, texts: list[Row], lengths: Sequence[int], depths: Sequence[float]
-) -> None:
-    """Exact answers by length, and by the nearest of `depths`. A cell with no fact is blank."""
-    grid, answers = np.full((len(depths), len(lengths)), np.nan), _answers(texts)[POOLED]
-    nearest = [np.abs(np.subtract(depths, a["depth"])).argmin() for a in answers]
-    for row, column in np.ndindex(grid.shape):
-        cell = (row, lengths[column])
-        own = [
-            a["exact"] for a, n in zip(answers, nearest, strict=True) if (n, a["length"]) == cell
-        ]
-        if own:
-            label = f"{POOLED}_exact_{lengths[column]}_depth_{depths[row]}"
-            result.metrics |= statistics.mean(label, own)
-            grid[row, column] = result.metrics[label]
-    result.figures[f"recall_{POOLED}"] = partial(
-        plots.heatmap,
-        grid,
+def draw(metrics: Mapping[str, float], lengths: Sequence[int], depths: Sequence[float]) -> Figure:
+    """A cell with no fact is blank."""
+    return plots.heatmap(
+        [[metrics.get(_cell_metric(n, depth), np.nan) for n in lengths] for depth in depths],
         "Planted facts recalled exactly",
         ("input length", lengths),
         ("depth", depths),

@@ -5,8 +5,7 @@ cue after the input and the answer lengths are this project's.
 """
 
 import re
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +15,10 @@ from eval.base import Metric
 from eval.core import statistics
 from eval.core.journal import Row
 from eval.tasks.longcontext import archives, metrics
-from eval.tasks.longcontext.suite import Decoding, Example, Suite
+from eval.tasks.longcontext.fitting import Example
+from eval.tasks.longcontext.settings import ScrollsSettings
+from eval.tasks.longcontext.suite import Decoding, Suite
+from eval.tasks.longcontext.summaries import Averages
 from tam.support.errors import TamError
 from tam.support.files import field
 
@@ -46,10 +48,7 @@ TASKS = {
 }
 
 
-@dataclass(kw_only=True)
-class Scrolls(Suite):
-    """SCROLLS: 7 tasks over long texts, on the validation split. Scores are 0 to 100."""
-
+class Scrolls(ScrollsSettings, Suite):
     task = "scrolls"
     topic = "Long context"
     declared = {"overall": Metric("overall SCROLLS score", "higher")}
@@ -57,10 +56,8 @@ class Scrolls(Suite):
     names = TASKS
 
     def locate(self, task: str) -> Path | None:
-        path, names = (
-            Path(str(self.data)),
-            [f"{task}/validation.jsonl", f"{task}.jsonl", f"{task}.zip"],
-        )
+        path = Path(str(self.data))
+        names = [f"{task}/validation.jsonl", f"{task}.jsonl", f"{task}.zip"]
         if path.is_dir():
             beside = path / "validation.jsonl"
             return beside if path.name == task and beside.is_file() else archives.find(path, names)
@@ -114,7 +111,7 @@ class Scrolls(Suite):
         kept = {name: scores[name] for name in (task, f"{task}_stderr") if name in scores}
         return kept | {f"{task}_{kind}": value for kind, value in by_type}
 
-    def averages(self) -> Mapping[str, Collection[str]]:
+    def averages(self) -> Averages:
         return {"overall": TASKS}
 
 

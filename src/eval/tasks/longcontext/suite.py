@@ -1,36 +1,25 @@
-"""What LongBench and SCROLLS share: fitting prompts, generating, and scoring saved predictions."""
+"""What LongBench and SCROLLS share: generating an answer to each prompt, and grading it."""
 
-import json
 import warnings
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property, partial
-from os.path import expanduser
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Evaluator, Metric, Pairs, Result, Table
+from eval.base import Evaluator, Metric, Pairs, Scores, View
 from eval.core.journal import Journal, Row, digest_of
 from eval.scoring.generation import end_tokens, generate
 from eval.scoring.prompts import encode, encode_prompt
 from eval.scoring.reading import by_length
+from eval.tasks.longcontext import predictions, summaries
+from eval.tasks.longcontext.fitting import Example, Fitter
 from eval.tasks.longcontext.metrics import ROUGE_TYPES
+from eval.tasks.longcontext.settings import SuiteSettings
 from tam.models.lengths import check_positions, length_limit
 from tam.support.errors import TamError
-from tam.support.files import field, read_jsonl
-
-
-class Example(NamedTuple):
-    """A prompt may lose tokens from its middle, but none of its `opening` or `closing`."""
-
-    prompt: str
-    opening: str
-    closing: str
-    answers: list[str]
-    classes: list[str] | None = None
 
 
 class Job(NamedTuple):
@@ -50,34 +39,11 @@ class Decoding(NamedTuple):
     stop_at_newline: bool
 
 
-@dataclass(kw_only=True)
-class Suite(Evaluator):
-    """A suite of generation tasks.
-
-    Args:
-        tasks: Which tasks. None: all, or all that `data` or `predictions` holds.
-        data: A local file, folder or zip archive in the published format. None: the hub.
-        predictions: Score this folder's TASK.jsonl files (pred, answers), with no model.
-        max_length: Most tokens of prompt plus answer. None: what the model can read.
-        max_new_tokens: Most tokens of an answer. None: the protocol's length for each task.
-        chat_template: Wrap prompts in the chat template. None: if the tokenizer has one.
-        batch_size: Prompts generated for at once.
-        limit: Score only the first so many examples of each task.
-    """
-
-    tasks: list[str] | None = None
-    data: str | None = None
-    predictions: str | None = None
-    max_length: int | None = None
-    max_new_tokens: int | None = None
-    chat_template: bool | None = None
-    batch_size: int = 4
-
+class Suite(SuiteSettings, Evaluator):
     names: ClassVar[Collection[str]]
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.check_counts("max_length", "max_new_tokens", "batch_size")
         for name in self.tasks or ():
             if name not in self.names:
                 close = "".join(
@@ -86,10 +52,6 @@ class Suite(Evaluator):
                 raise TamError(
                     f"--tasks: no task {name!r}. {close}Choose from {', '.join(self.names)}."
                 )
-        self.data, self.predictions = (p and expanduser(p) for p in (self.data, self.predictions))
-        for option, path in (("--data", self.data), ("--predictions", self.predictions)):
-            if path is not None and not Path(path).exists():
-                raise TamError(f"{option} {path} does not exist.")
 
     # What a suite defines
 
@@ -108,7 +70,7 @@ class Suite(Evaluator):
         """How many of an overlong prompt's `budget` tokens come from its start."""
         raise NotImplementedError
 
-    def classes(self, task: str, record: dict[str, Any], place: str) -> list[str] | None:
+    def classes(self, task: str, record: Row, place: str) -> list[str] | None:
         """The class names of a classification task's record."""
         return None
 
@@ -123,8 +85,7 @@ class Suite(Evaluator):
     def task_metrics(self, task: str, rows: list[Row]) -> dict[str, float]:
         raise NotImplementedError
 
-    def averages(self) -> Mapping[str, Collection[str]]:
-        """Each summary score, and the tasks or earlier summaries that it is the mean of."""
+    def averages(self) -> summaries.Averages:
         raise NotImplementedError
 
     # What they share
@@ -173,71 +134,77 @@ class Suite(Evaluator):
 
     def score(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal
-    ) -> Result:
+    ) -> Scores:
         if self.predictions is not None:
-            return self._result(self._saved_predictions(self.predictions), {})
+            return self._score_saved(self.predictions)
         limit = length_limit(model, self.max_length)
         chat = bool(tokenizer.chat_template) if self.chat_template is None else self.chat_template
+        # Every task is checked before any is run.
         fitters = {task: self._fitter(task, tokenizer, limit, chat) for task in self.examples}
-        rows = {}
-        for task, examples in self.examples.items():
-            new_tokens, _, stop_at_newline = self._decoding(task)
-            stop = end_tokens(model, tokenizer)
-            if stop_at_newline:
-                stop.add(encode(tokenizer, "\n", special=False)[-1])
-            decoding = (new_tokens, int(stop_at_newline), sorted(stop))
-            jobs = (Job._make((x, *fitters[task](x), *decoding)) for x in examples)
-            rows[task] = journal.rows(
-                {f"{task}/{index}": job for index, job in enumerate(jobs)},
+        rows = {
+            task: journal.rows(
+                self._jobs(model, tokenizer, task, fitter),
                 partial(self._predict, model, tokenizer, task),
                 by_length(model, self.batch_size, lambda job: len(job.tokens)),
                 label=task,
             )
-        result = self._result(rows, {"max_length": limit, "chat_template": chat})
-        result.details["prompts_digest"] = digest_of(sorted(self.examples.items()))
-        for task, task_rows in rows.items():
-            saved = ({k: row[k] for k in ("pred", "answers", "all_classes")} for row in task_rows)
-            lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in saved)
-            result.files[f"{self.task}_predictions/{task}.jsonl"] = lines
-        return result
+            for task, fitter in fitters.items()
+        }
+        scores = self._summarize(rows)
+        if cut := sum(row["cut_tokens"] > 0 for row in scores.samples):
+            warnings.warn(f"{cut} prompts were cut to fit {limit} tokens.", stacklevel=2)
+        scores.resolved |= {"max_length": limit, "chat_template": chat}
+        scores.details["prompts_digest"] = digest_of(sorted(self.examples.items()))
+        scores.files = predictions.as_files(f"{self.task}_predictions", rows)
+        return scores
 
-    def _decoding(self, task: str) -> Decoding:
-        decoding = self.decoding(task)
-        return decoding._replace(max_new_tokens=self.max_new_tokens or decoding.max_new_tokens)
+    def present(self, scores: Scores) -> View:
+        return View(tables=summaries.tables(self.task, scores))
+
+    def _summarize(self, rows: dict[str, list[Row]]) -> Scores:
+        metrics: dict[str, float] = {}
+        for task, own in rows.items():
+            metrics |= self.task_metrics(task, own)
+        return summaries.summarize(rows, metrics, self.averages())
+
+    def _score_saved(self, folder: str) -> Scores:
+        rows = {}
+        for task, path in self._files(folder, partial(predictions.locate, folder)).items():
+            saved = predictions.read(path, self.limit, partial(self.classes, task))
+            rows[task] = [
+                {"id": f"{task}/{index}", "task": task, **row, **self.grade(task, row)}
+                for index, row in enumerate(saved)
+            ]
+        scores = self._summarize(rows)
+        scores.metrics = {task: scores.metrics[task] for task in rows}
+        return scores
 
     def _fitter(
         self, task: str, tokenizer: PreTrainedTokenizerBase, limit: int | None, chat: bool
-    ) -> Callable[[Example], tuple[list[int], int]]:
-        """The function from an example to its tokens and the number cut. All are checked now."""
-        new_tokens, may_chat, _ = self._decoding(task)
-        tokens = partial(encode_prompt, tokenizer, chat=chat and may_chat)
-        if limit is None:
-            return lambda example: (tokens(example.prompt), 0)
-        budget = limit - new_tokens
+    ) -> Fitter:
+        decoding = self.decoding(task)
+        fitter = Fitter(
+            partial(encode_prompt, tokenizer, chat=chat and decoding.chat),
+            limit,
+            self.max_new_tokens or decoding.max_new_tokens,
+            self.kept_head,
+        )
+        fitter.check(task, self.examples[task])
+        return fitter
 
-        def split(example: Example) -> int | None:
-            """Tokens to keep from the start, or None if a cut would reach the question."""
-            opening, closing = (
-                len(tokens(x)) if x else 0 for x in (example.opening, example.closing)
+    def _jobs(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, task: str, fitter: Fitter
+    ) -> dict[str, Job]:
+        stop, min_new_tokens = end_tokens(model, tokenizer), 0
+        if self.decoding(task).stop_at_newline:
+            stop.add(encode(tokenizer, "\n", special=False)[-1])
+            min_new_tokens = 1
+        return {
+            f"{task}/{index}": Job(
+                example, *fitter.fit(example), fitter.new_tokens, min_new_tokens, sorted(stop)
             )
-            head = self.kept_head(budget, closing)
-            return head if max(1, opening) <= head <= budget - closing else None
-
-        for index, example in enumerate(self.examples[task]):
-            if split(example) is None and len(tokens(example.prompt)) > budget:
-                raise TamError(
-                    f"{task}, example {index + 1}: its question would be cut off. A length of "
-                    f"{limit}, less {new_tokens} for the answer, leaves {max(0, budget)} tokens "
-                    "for the prompt. Raise --max_length, or leave the task out with --tasks."
-                )
-
-        def fit(example: Example) -> tuple[list[int], int]:
-            ids, head = tokens(example.prompt), split(example)
-            if (excess := len(ids) - budget) <= 0 or head is None:
-                return ids, 0
-            return ids[:head] + ids[head + excess :], excess
-
-        return fit
+            for index, example in enumerate(self.examples[task])
+        }
 
     def _predict(
         self,
@@ -261,94 +228,3 @@ class Suite(Evaluator):
             }
             rows.append({"task": task, **row, **self.grade(task, row)})
         return rows
-
-    def _saved_predictions(self, folder: str) -> dict[str, list[Row]]:
-        def locate(task: str) -> Path | None:
-            path = Path(folder, f"{task}.jsonl")
-            return path if path.is_file() else None
-
-        rows: dict[str, list[Row]] = {}
-        for task, path in self._files(folder, locate).items():
-            for index, (place, record) in enumerate(list(read_jsonl(path))[: self.limit]):
-                row = {
-                    "pred": field(record, "pred", str, place),
-                    "answers": strings(record, "answers", place),
-                    "all_classes": self.classes(task, record, place),
-                }
-                graded = {"id": f"{task}/{index}", "task": task, **row, **self.grade(task, row)}
-                rows.setdefault(task, []).append(graded)
-            if task not in rows:
-                raise TamError(f"{path} holds no predictions.")
-        return rows
-
-    def _result(self, rows: dict[str, list[Row]], resolved: dict[str, Any]) -> Result:
-        metrics: dict[str, float] = {}
-        facts = {task: _facts(task_rows) for task, task_rows in rows.items()}
-        for task, task_rows in rows.items():
-            metrics |= self.task_metrics(task, task_rows)
-        summaries = _summaries(metrics, self.averages())
-        lines = [
-            (
-                task,
-                len(rows[task]),
-                _score(metrics, task),
-                metrics.get(f"{task}_stderr"),
-                *facts[task].values(),
-            )
-            for task in rows
-        ]
-        columns = ("task", "n", "score", "stderr", "prompts cut", "% of tokens cut", "unscorable")
-        note = "A category or overall score is given only when all of its tasks were scored."
-        tables = [Table(self.task, columns, lines, note)]
-        if averages := [(n, _score(summaries, n)) for n in self.averages() if n in summaries]:
-            tables.append(Table("Averages", ("category", "score"), averages))
-        if cut := sum(fact["prompts_cut"] or 0 for fact in facts.values()):
-            warnings.warn(
-                f"{cut} prompts were cut to fit {resolved['max_length']} tokens.", stacklevel=2
-            )
-        samples = [row for task_rows in rows.values() for row in task_rows]
-        return Result(
-            metrics=metrics | summaries if self.needs_model else {t: metrics[t] for t in rows},
-            n=len(samples),
-            # Saved predictions hold no prompts, and must pair with the run that made them.
-            data=digest_of(sorted((row["id"], row["answers"]) for row in samples)),
-            resolved={"tasks": list(rows), **resolved},
-            details={"tasks": facts, "averages": summaries},
-            samples=samples,
-            tables=tables,
-        )
-
-
-def strings(record: dict[str, Any], name: str, place: str) -> list[str]:
-    values = field(record, name, list, place)
-    if not values or not all(isinstance(value, str | int) for value in values):
-        raise TamError(
-            f"{place}: {name!r} must be a list of one or more strings, not {values!r:.60}."
-        )
-    return [str(value) for value in values]
-
-
-def _score(metrics: dict[str, float], name: str) -> str:
-    return f"{metrics[name]:.2f}"
-
-
-def _facts(rows: list[Row]) -> dict[str, Any]:
-    facts: dict[str, Any] = {"prompts_cut": None, "percent_of_tokens_cut": None}
-    if "cut_tokens" in rows[0]:
-        cut, kept = (sum(row[name] for row in rows) for name in ("cut_tokens", "prompt_tokens"))
-        facts["prompts_cut"] = sum(row["cut_tokens"] > 0 for row in rows)
-        facts["percent_of_tokens_cut"] = 100 * cut / (cut + kept)
-    return facts | {"unscorable": sum(row.get("unscorable", False) for row in rows)}
-
-
-def _summaries(
-    metrics: dict[str, float], averages: Mapping[str, Collection[str]]
-) -> dict[str, float]:
-    known = dict(metrics)
-    for name, parts in averages.items():
-        if all(part in known for part in parts):
-            known[name] = sum(known[part] for part in parts) / len(parts)
-            if all(f"{part}_stderr" in known for part in parts):
-                variance = sum(known[f"{part}_stderr"] ** 2 for part in parts)
-                known[f"{name}_stderr"] = variance**0.5 / len(parts)
-    return {name: value for name, value in known.items() if name not in metrics}

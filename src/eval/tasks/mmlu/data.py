@@ -2,13 +2,15 @@
 
 import re
 import warnings
+from collections.abc import Iterable
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from eval.core.journal import digest_of
+from eval.core.journal import Row, digest_of
 from eval.core.spreadsheets import Line, read_rows
 from eval.tasks.mmlu.subjects import SUBJECTS
 from tam.data.hub import hub_errors
@@ -26,7 +28,21 @@ class Item(NamedTuple):
     answer: str  # a letter
 
 
-def local_subjects(data: Path) -> list[str]:
+def choose_subjects(data: Path | None, wanted: list[str] | None) -> list[str]:
+    """Those wanted, or else all that there are."""
+    known = list(SUBJECTS) if data is None else _local_subjects(data)
+    if not known:
+        raise TamError(f"--data {data} has no file named SUBJECT_test.csv.")
+    for subject in wanted or ():
+        if subject not in known:
+            close = get_close_matches(subject, known, 3) or known[:3]
+            raise TamError(f"--subjects: there is no {subject!r}. Try {', '.join(close)}.")
+    return wanted or known
+
+
+def _local_subjects(data: Path) -> list[str]:
+    if not data.exists():
+        raise TamError(f"--data {data} does not exist.")
     if data.is_file():
         return [data.stem.removesuffix("_test")]
     csvs = {path.stem.removesuffix("_test") for path in data.rglob("[!.]*_test.csv")}
@@ -67,7 +83,7 @@ def _locate(data: Path, subject: str, split: str) -> Path:
     raise TamError(f"--data {data} has no {split}/{name}.{advice}")
 
 
-def _from_rows(rows: Any, name: str) -> list[Item]:
+def _from_rows(rows: Iterable[Row], name: str) -> list[Item]:
     items = []
     for number, row in enumerate(rows, start=1):
         place = f"{name}, row {number}"

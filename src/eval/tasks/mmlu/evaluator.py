@@ -1,8 +1,6 @@
 """The MMLU evaluator."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -11,13 +9,14 @@ import torch
 from torchmetrics.classification import MulticlassAccuracy
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Evaluator, Metric, Pairs, Result, Table
+from eval.base import Evaluator, Metric, Pairs, Scores, Table, View
 from eval.core.journal import Journal, Row, digest_of, rank_and_world
 from eval.output.tables import printable, with_error
 from eval.scoring.choices import ChoiceScorer, Question, encode_questions
 from eval.scoring.prompts import as_chat
 from eval.scoring.reading import by_length
-from eval.tasks.mmlu.data import LETTERS, Item, local_subjects, read_split
+from eval.tasks.mmlu.data import LETTERS, Item, choose_subjects, read_split
+from eval.tasks.mmlu.settings import MMLUSettings
 from eval.tasks.mmlu.subjects import CATEGORIES, SUBJECTS
 from tam.models.lengths import check_positions, length_limit
 from tam.support.errors import TamError
@@ -25,55 +24,17 @@ from tam.support.errors import TamError
 CHANCE = 1 / len(LETTERS)
 
 
-@dataclass(kw_only=True)
-class MMLU(Evaluator):
-    """MMLU: four-way multiple choice in 57 subjects. Chance is 0.25.
-
-    Args:
-        subjects: Which subjects. None: all, or all that `data` holds.
-        num_fewshot: Solved examples before each question.
-        data: The original CSV folders, one test CSV, or a copy of cais/mmlu. None: the hub.
-        chat_template: Ask through the model's chat template, with the shots as earlier turns.
-        max_length: Longer prompts lose tokens from the left. None: what the model can read.
-        batch_size: Questions per batch. None: by the device.
-        verbose: Print each question, with the answer given and the right one.
-        limit: Score only the first so many questions of each subject.
-    """
-
-    subjects: list[str] | None = None
-    num_fewshot: int = 5
-    data: str | None = None
-    chat_template: bool = False
-    max_length: int | None = None
-    batch_size: int | None = None
-    verbose: bool = False
-
+class MMLU(MMLUSettings, Evaluator):
     task = "mmlu"
     topic = "MMLU"
     declared = {"accuracy": Metric("accuracy on MMLU", "higher")}
     headline = tuple(declared)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.check_counts("batch_size")
-        self.check_counts("max_length", minimum=8)
-        self.check_counts("num_fewshot", minimum=0)
-
     @cached_property
     def items(self) -> dict[str, tuple[list[Item], list[Item]]]:
         """By subject: the shots, and the questions."""
-        data = None if self.data is None else Path(self.data).expanduser()
-        if data is not None and not data.exists():
-            raise TamError(f"--data {data} does not exist.")
-        known = list(SUBJECTS) if data is None else local_subjects(data)
-        if not known:
-            raise TamError(f"--data {data} has no file named SUBJECT_test.csv.")
-        for subject in self.subjects or ():
-            if subject not in known:
-                close = get_close_matches(subject, known, 3) or known[:3]
-                raise TamError(f"--subjects: there is no {subject!r}. Try {', '.join(close)}.")
-        items = {}
-        for subject in self.subjects or known:
+        data, items = None if self.data is None else Path(self.data), {}
+        for subject in choose_subjects(data, self.subjects):
             shots = read_split(data, subject, "dev") if self.num_fewshot else []
             if len(shots) < self.num_fewshot:
                 raise TamError(
@@ -92,22 +53,45 @@ class MMLU(Evaluator):
 
     def score(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal
-    ) -> Result:
+    ) -> Scores:
         limit, rows = length_limit(model, self.max_length), []
-        for subject, (shots, items) in self.items.items():
-            questions = self._encode(tokenizer, subject, shots, items)
-            scorer = ChoiceScorer(model, questions, limit)
-            pairs = zip(items, questions, strict=True)
-            subject_rows = journal.rows(
-                {f"{subject}/{index}": pair for index, pair in enumerate(pairs)},
-                partial(_answer, scorer, subject),
-                by_length(model, self.batch_size, partial(_cost, scorer), len(scorer.prefix)),
-                label=subject,
-            )
-            if self.verbose and rank_and_world()[0] == 0:
-                print(printable("\n".join(map(_shown, items, subject_rows))))
-            rows += subject_rows
-        return self._result(rows, limit)
+        for subject in self.items:
+            rows += self._ask(model, tokenizer, journal, subject, limit)
+        metrics = _accuracy("accuracy", rows)
+        for name, group in _groups(rows).items():
+            metrics |= _accuracy(f"accuracy_{name}", group)
+        return Scores(
+            metrics=metrics,
+            n=len(rows),
+            data=digest_of(sorted((row["id"], row["question_digest"]) for row in rows)),
+            resolved={"subjects": list(self.items), "max_length": limit},
+            details={"prompts_cut": sum(row["cut_tokens"] > 0 for row in rows)},
+            samples=rows,
+        )
+
+    def _ask(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        journal: Journal,
+        subject: str,
+        limit: int | None,
+    ) -> list[Row]:
+        shots, items = self.items[subject]
+        questions = self._encode(tokenizer, subject, shots, items)
+        scorer = ChoiceScorer(model, questions, limit)
+        pairs = zip(items, questions, strict=True)
+        rows = journal.rows(
+            {f"{subject}/{index}": pair for index, pair in enumerate(pairs)},
+            partial(_answer, scorer, subject),
+            by_length(
+                model, self.batch_size, lambda pair: scorer.cost(pair[1]), len(scorer.prefix)
+            ),
+            label=subject,
+        )
+        if self.verbose and rank_and_world()[0] == 0:  # as it goes: a full run takes long
+            print(printable("\n".join(map(_shown, items, rows))))
+        return rows
 
     def _encode(
         self, tokenizer: PreTrainedTokenizerBase, subject: str, shots: list[Item], items: list[Item]
@@ -115,49 +99,26 @@ class MMLU(Evaluator):
         topic = subject.replace("_", " ")
         opening = f"The following are multiple choice questions (with answers) about {topic}.\n\n"
         if not self.chat_template:
-            opening += "".join(f"{_asked(shot)} {shot.answer}\n\n" for shot in shots)
-            contexts = [opening + _asked(item) for item in items]
+            opening += "".join(f"{_prompt(shot)} {shot.answer}\n\n" for shot in shots)
+            contexts = [opening + _prompt(item) for item in items]
             return encode_questions(tokenizer, contexts, [f" {letter}" for letter in LETTERS])
         turns = [("system", opening)]
         for shot in shots:
-            turns += [("user", _asked(shot)), ("assistant", shot.answer)]
-        chats = ([*turns, ("user", _asked(item))] for item in items)
+            turns += [("user", _prompt(shot)), ("assistant", shot.answer)]
+        chats = ([*turns, ("user", _prompt(item))] for item in items)
         contexts = [
             as_chat(tokenizer, [{"role": r, "content": c} for r, c in chat]) for chat in chats
         ]
         return encode_questions(tokenizer, contexts, LETTERS, special=False)
 
-    def _result(self, rows: list[Row], limit: int | None) -> Result:
-        groups = {
-            subject: [row for row in rows if row["subject"] == subject] for subject in self.items
-        }
-        for category in CATEGORIES:
-            members = [s for s in self.items if s in SUBJECTS and SUBJECTS[s].category == category]
-            if members:
-                groups[category] = [row for subject in members for row in groups[subject]]
-        metrics, lines = _accuracy("accuracy", rows), []
-        for name, members_rows in groups.items():
-            metrics |= _accuracy(f"accuracy_{name}", members_rows)
+    def present(self, scores: Scores) -> View:
+        lines = []
+        for name, group in _groups(scores.samples).items():
             label = name.upper() if name in CATEGORIES else name
-            lines.append((label, len(members_rows), with_error(metrics, f"accuracy_{name}")))
-        lines.append(("OVERALL", len(rows), with_error(metrics, "accuracy")))
-
-        cut = sum(row["cut_tokens"] > 0 for row in rows)
-        notes = [f"{len(self.items)} of {len(SUBJECTS)} subjects."]
-        if abs(metrics["accuracy"] - CHANCE) < 2 * (CHANCE * (1 - CHANCE) / len(rows)) ** 0.5:
-            notes.append("The overall accuracy is within two standard errors of chance, 0.25.")
-        if cut:
-            notes.append(f"{cut} prompts lost tokens from the left, to fit {limit}.")
+            lines.append((label, len(group), with_error(scores.metrics, f"accuracy_{name}")))
+        lines.append(("OVERALL", scores.n, with_error(scores.metrics, "accuracy")))
         columns = ("subject", "questions", "accuracy ± standard error")
-        return Result(
-            metrics=metrics,
-            n=len(rows),
-            data=digest_of(sorted((row["id"], row["question_digest"]) for row in rows)),
-            resolved={"subjects": list(self.items), "max_length": limit},
-            details={"prompts_cut": cut},
-            samples=rows,
-            tables=[Table(f"MMLU, {self.num_fewshot}-shot", columns, lines, " ".join(notes))],
-        )
+        return View(tables=[Table(f"MMLU, {self.num_fewshot}-shot", columns, lines, _note(scores))])
 
     @staticmethod
     def chance(settings: Mapping[str, Any]) -> dict[str, float]:
@@ -168,13 +129,9 @@ class MMLU(Evaluator):
         return {"accuracy": {row["id"]: (float(row["correct"]), 1.0) for row in rows}}
 
 
-def _asked(item: Item) -> str:
+def _prompt(item: Item) -> str:
     options = (f"{letter}. {choice}" for letter, choice in zip(LETTERS, item.choices, strict=True))
     return "\n".join([item.question.strip(), *options, "Answer:"])
-
-
-def _cost(scorer: ChoiceScorer, pair: tuple[Item, Question]) -> int:
-    return scorer.cost(pair[1])
 
 
 def _answer(scorer: ChoiceScorer, subject: str, batch: list[tuple[Item, Question]]) -> list[Row]:
@@ -187,7 +144,7 @@ def _answer(scorer: ChoiceScorer, subject: str, batch: list[tuple[Item, Question
             {
                 "subject": subject,
                 "question": item.question.strip(),
-                "question_digest": digest_of([_asked(item), item.answer]),
+                "question_digest": digest_of([_prompt(item), item.answer]),
                 "answer": item.answer,
                 "prediction": prediction,
                 "correct": prediction == item.answer,
@@ -200,7 +157,29 @@ def _answer(scorer: ChoiceScorer, subject: str, batch: list[tuple[Item, Question
 
 def _shown(item: Item, row: Row) -> str:
     mark = "✓" if row["correct"] else "✗"
-    return f"[{row['id']}] {_asked(item)} {row['prediction']} (right: {item.answer}) {mark}\n"
+    return f"[{row['id']}] {_prompt(item)} {row['prediction']} (right: {item.answer}) {mark}\n"
+
+
+def _groups(rows: list[Row]) -> dict[str, list[Row]]:
+    """The rows of each subject, and then of each category."""
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(row["subject"], []).append(row)
+    for category in CATEGORIES:
+        subjects = {name for name, subject in SUBJECTS.items() if subject.category == category}
+        if members := [row for row in rows if row["subject"] in subjects]:
+            groups[category] = members
+    return groups
+
+
+def _note(scores: Scores) -> str:
+    notes = [f"{len(scores.resolved['subjects'])} of {len(SUBJECTS)} subjects."]
+    if abs(scores.metrics["accuracy"] - CHANCE) < 2 * (CHANCE * (1 - CHANCE) / scores.n) ** 0.5:
+        notes.append("The overall accuracy is within two standard errors of chance, 0.25.")
+    if cut := scores.details["prompts_cut"]:
+        limit = scores.resolved["max_length"]
+        notes.append(f"{cut} prompts lost tokens from the left, to fit {limit}.")
+    return " ".join(notes)
 
 
 def _accuracy(name: str, rows: list[Row]) -> dict[str, float]:

@@ -8,7 +8,7 @@ import torch
 import runs
 import tiny
 from eval import evaluator
-from eval.tasks.longcontext import recall
+from eval.tasks.longcontext import needles
 
 
 def test_the_copy_probe_plants_a_span_and_scores_its_last_28_tokens(text):
@@ -17,9 +17,8 @@ def test_the_copy_probe_plants_a_span_and_scores_its_last_28_tokens(text):
         "recall", probes="copy", data=text, lengths=[300], distances=[200], documents=1
     )
     filler = tokenizer(task.filler).input_ids
-    ids = torch.tensor(task._example(recall.Cell("copy", 300, 200), 0, filler, tokenizer)["ids"])[
-        None
-    ]
+    haystack = needles.haystack(tokenizer, needles.Cell("copy", 300, 200), "distance", filler, 0, 0)
+    ids = torch.tensor(haystack["ids"])[None]
     assert torch.equal(ids[0, 68:100], ids[0, 268:])
     assert "\N{REPLACEMENT CHARACTER}" not in tokenizer.decode(ids[0, 268:])
     want = model(ids, labels=ids.masked_fill(torch.arange(300) < 272, -100)).loss.item()
@@ -31,7 +30,7 @@ def test_recall_covers_its_grid_and_credits_only_the_right_key(tmp_path, host, t
         seen = tiny.tokenizer().decode(batch[0][: len(batch[0]) // 2])
         return [tiny.tokenizer()(seen.partition("The pass key is")[2][:6] or " 123").input_ids]
 
-    monkeypatch.setattr(recall, "generate", reads_the_first_half)
+    monkeypatch.setattr(needles, "generate", reads_the_first_half)
     flags = [
         "--model",
         host,

@@ -1,0 +1,101 @@
+"""The flags of `perplexity`, `synthetic` and `speed`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from eval.core.settings import LocalPath, TaskSettings
+from tam.data.settings import Kind
+from tam.support.errors import TamError
+
+
+@dataclass(kw_only=True)
+class PerplexitySettings(TaskSettings):
+    """Perplexity on text. The text is tokenized once, and a window slides over it.
+
+    Args:
+        data: A local text, JSONL or Parquet file, or a folder of them. None: use `dataset`.
+        dataset: wikitext, openwebtext, pydoc or a hub id.
+        dataset_config: The hub data set's config.
+        split: Which split of a data set or folder.
+        text_field: The field that holds a row's text.
+        max_rows: Read only so many rows. None: all, or 1,000 of a hub set other than WikiText.
+        max_length: Tokens per window. None: the length that the model was trained on.
+        stride: Tokens between windows. None: half a window, or a whole one with `by_position`.
+        by_position: Also give and plot perplexity by position in the window.
+        by_document: One window from the start of each row that fills one, instead of joined rows.
+        bin_size: Positions per point of that plot. None: a sixteenth of the window.
+        batch_size: Windows per batch. None: by the device.
+        limit: Score only the first so many windows.
+    """
+
+    data: LocalPath | None = None
+    dataset: str = "wikitext"
+    dataset_config: str | None = None
+    split: Literal["train", "validation", "test"] = "test"
+    text_field: str = "text"
+    max_rows: int | None = None
+    max_length: int | None = None
+    stride: int | None = None
+    by_position: bool = False
+    by_document: bool = False
+    bin_size: int | None = None
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_counts("max_rows", "stride", "bin_size", "batch_size")
+        self.check_counts("max_length", minimum=2)
+        if self.by_document and self.stride:
+            raise TamError("--by_document reads one window of each row. Leave out --stride.")
+
+
+@dataclass(kw_only=True)
+class SyntheticSettings(TaskSettings):
+    """Perplexity on held-out synthetic sequences, of any length and period.
+
+    Args:
+        kind: periodic, sinusoidal, or multikey or multihop, in which only answers are scored.
+        period: Tokens after which a sequence repeats.
+        noise: As in training.
+        vocab_size: Number of different tokens. None: all of a model trained from scratch.
+        length: Tokens scored per sequence. None: the length that the model was trained on.
+        sequences: How many to score.
+        batch_size: Sequences per batch. None: by the device.
+    """
+
+    kind: Kind = "periodic"
+    period: int = 16
+    noise: float = 0.1
+    vocab_size: int | None = None
+    length: int | None = None
+    sequences: int = 128
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_counts("length", "sequences", "batch_size")
+
+
+@dataclass(kw_only=True)
+class SpeedSettings(TaskSettings):
+    """Tokens per second when reading a prompt and when generating after it.
+
+    A converted model takes turns with itself under ordinary attention; the ratios are medians over
+    those turns.
+
+    Args:
+        length: Tokens in the prompt. None: 1,024, or what fits.
+        new_tokens: Tokens generated in each turn.
+        batch_size: Prompts at once.
+        repeats: Timed turns, after one for warming up.
+        limit: At most so many turns.
+    """
+
+    length: int | None = None
+    new_tokens: int = 32
+    batch_size: int = 1
+    repeats: int = 7
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_counts("length", "new_tokens", "batch_size", "repeats")
