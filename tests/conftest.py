@@ -11,7 +11,8 @@ from hypothesis import HealthCheck, settings
 import flash_stand_in
 import runs
 import tiny
-from tam.attention.backends import flash2, flash_kernel
+from tam.attention import registry
+from tam.attention.backends import flash2
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -45,7 +46,7 @@ def real_data():
 def flash_on_cpu(monkeypatch):
     """Backend flash2, with a stand-in for the package and the CPU for a GPU."""
     monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", flash_stand_in)
-    monkeypatch.setattr(flash_kernel, "_is_cuda", lambda device: True)
+    monkeypatch.setattr(registry, "_is_cuda", lambda device: True)
     yield flash_stand_in
     flash2._self_check.cache_clear()
 

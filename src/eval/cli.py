@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 from eval.core.parsing import parse
 from eval.core.registry import COMMANDS, TASKS, class_of, settings_of
@@ -25,14 +26,19 @@ def main(args: Sequence[str] | None = None) -> None:
         _run(name, f"{script} {name}", flags)
 
 
-def _run(name: str, prog: str, flags: list[str]) -> None:
+def parse_command(name: str, prog: str, flags: list[str]) -> list[dict[str, Any]]:
+    """The subcommand's own arguments, then those of the model and the output if it takes them."""
     settings = settings_of(name)
     if (positional := getattr(settings, "positional", None)) and flags[:1] and flags[0][0] != "-":
         flags = [f"--{positional}", *flags]
     shared: list[type] = [ModelSettings, OutputSettings]
     if name in COMMANDS:
         shared = [ModelSettings] if getattr(settings, "takes_model", False) else []
-    own, *others = parse(prog, flags, settings, *shared)
+    return parse(prog, flags, settings, *shared)
+
+
+def _run(name: str, prog: str, flags: list[str]) -> None:
+    own, *shared = parse_command(name, prog, flags)
 
     # Only now that the flags are known to be good is it worth waiting for torch.
     from eval.commands.models import ModelOptions
@@ -42,11 +48,11 @@ def _run(name: str, prog: str, flags: list[str]) -> None:
     command = class_of(name)(**own)
     if not shared:
         return command.main()
-    options = ModelOptions(**others[0])
+    options = ModelOptions(**shared[0])
     options.overrides_backend = any(flag.startswith("--torus.backend") for flag in flags)
     if name in COMMANDS:
         return command.main(options)
-    run_task(command, options, OutputSettings(**others[1]))
+    run_task(command, options, OutputSettings(**shared[1]))
 
 
 def _usage(script: str) -> str:

@@ -1,6 +1,5 @@
 """Reading and changing a model's insides, on every architecture in the table, converted or not."""
 
-import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -8,24 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import (
-    AttentionInterface,
     PreTrainedModel,
 )
 from transformers.pytorch_utils import Conv1D
 
-from tam.attention.backends.chunked import attend_edited
-from tam.attention.config import TorusConfig
-from tam.attention.functional import build_problem
-from tam.attention.platters import unstack, weights_by_head
 from tam.hosts.architectures import architecture_of, attention_of, blocks_of, heads_of
-from tam.hosts.bridge import boolean_mask
+from tam.hosts.replace import torus_at
 from tam.support.errors import TamError
 
 # Is shown a tensor. What it returns, unless None, takes the tensor's place.
 Hook = Callable[[Tensor], Tensor | None]
-
-IMPLEMENTATION = "tam_hooked"
-ORDINARY = TorusConfig(depth=1, lambda_distance=0, wrap=False)
 
 
 class Hooks(ExitStack):
@@ -80,47 +71,16 @@ class Hooks(ExitStack):
 
     def attention_weights(self, layer: int, hook: Hook) -> None:
         """(B, H, Nq, D, Nk) in float32, after the softmax. D is 1 in an ordinary layer."""
-        attention: Any = attention_of(self.model, layer)
-        owner = getattr(attention, "torus", attention)
-        earlier = getattr(owner, "weights_hook", None)
+        torus = self.enter_context(torus_at(self.model, layer))
+        earlier = torus.weights_hook
 
         def edit(stacked: Tensor) -> Tensor:
             stacked = stacked if earlier is None else earlier(stacked)
             new = hook(stacked.flatten(1, 3))
             return stacked if new is None else new.reshape(stacked.shape)
 
-        self._set(owner, "weights_hook", edit)
-        if owner is attention:  # fused kernels never hold the weights, so write the layer out
-            config = copy.copy(attention.config)
-            config._attn_implementation = IMPLEMENTATION
-            self._set(attention, "config", config)
-
-    def _set(self, owner: Any, name: str, value: Any) -> None:
-        if hasattr(owner, name):
-            self.callback(setattr, owner, name, getattr(owner, name))
-        else:
-            self.callback(delattr, owner, name)
-        setattr(owner, name, value)
-
-
-def _written_out(
-    attention: Any,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    *,
-    scaling: float,
-    **_: Any,
-) -> tuple[Tensor, Tensor]:
-    problem = build_problem(
-        q, k, v, ORDINARY, causal=True, mask=boolean_mask(mask), scale=scaling, inv_freq=None
-    )
-    out, weights = attend_edited(problem, attention.weights_hook)
-    return unstack(out, ORDINARY).transpose(1, 2), weights_by_head(weights, ORDINARY)
-
-
-AttentionInterface.register(IMPLEMENTATION, _written_out)
+        self.callback(setattr, torus, "weights_hook", earlier)
+        torus.weights_hook = edit
 
 
 def matrix_of(projection: Any) -> Tensor:

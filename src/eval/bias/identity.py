@@ -2,43 +2,12 @@
 
 import re
 import warnings
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from transformers import PreTrainedModel
 
-from eval.core.journal import digest_of
-from tam.attention.config import TorusConfig
-from tam.hosts.architectures import heads_of
-from tam.hosts.conversions import conversions
-from tam.models.identity import digest
+from tam.models.identity import identity
 from tam.support.errors import TamError
-
-ROWS = 1024
-FORMAT_1_SETTINGS = (
-    "depth", "lambda_distance", "period", "collar", "window_size", "wrap", "layout", "fusion_mode",
-    "fusion_rank", "pe",
-)  # fmt: skip
-
-
-def hashed_settings(config: TorusConfig) -> dict[str, Any]:
-    """Saved digests cannot be parsed, so a later setting counts only where it is in use."""
-    defaults = asdict(TorusConfig())
-    settings = asdict(config).items()
-    kept = {k: v for k, v in settings if k in FORMAT_1_SETTINGS or v != defaults[k]}
-    return kept | {"backend": None}
-
-
-def identity(model: PreTrainedModel) -> dict[str, str]:
-    """Cheap, and the same in every dtype: casts keep the embedding's signs."""
-    layers = {str(i): hashed_settings(config) for i, config in conversions(model).items()}
-    return {
-        "model": str(model.name_or_path),
-        "shape": f"{model.config.num_hidden_layers}x{heads_of(model.config).query}",
-        "weights": digest([("", model.get_input_embeddings().weight[:ROWS].signbit())])[:12],
-        "torus": digest_of(layers)[:12] if layers else "none",
-    }
 
 
 def same_name(first: str, second: str) -> bool:

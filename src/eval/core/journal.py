@@ -1,6 +1,5 @@
 """Scoring examples once each: across ranks, and across interrupted runs."""
 
-import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -13,20 +12,13 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 
+from tam.support.digests import digest_of
 from tam.support.errors import TamError
 from tam.support.files import set_aside, write_text
 
 Row = dict[str, Any]
 Example = TypeVar("Example")
 Value = TypeVar("Value")
-
-
-def digest_of(content: Any) -> str:
-    """A digest of JSON-like content, which may also hold arrays and tensors."""
-    sha = hashlib.sha256()
-    for part in content if isinstance(content, list | tuple) else [content]:
-        sha.update(json.dumps(part, sort_keys=True, default=lambda x: x.tolist()).encode())
-    return sha.hexdigest()[:16]
 
 
 def rank_and_world() -> tuple[int, int]:

@@ -11,6 +11,9 @@ from eval.core.journal import Row
 from tam.hosts.conversions import conversions, to_primitives
 from tam.models.scratch import ToroidalLM
 from tam.support.files import check_format, read_json, read_jsonl
+from tam.support.internals.transformers import (
+    commit_of,
+)
 
 FORMAT_VERSION = 1
 
@@ -21,7 +24,7 @@ def describe(model: PreTrainedModel, source: str, *, tuned: bool, **more: Any) -
     return {
         "source": source,
         "type": "fine-tuned" if tuned or layers else "base",
-        "revision": getattr(model.config, "_commit_hash", None),
+        "revision": commit_of(model.config),
         "layers": to_primitives(layers),
         "dtype": str(model.get_input_embeddings().weight.dtype).removeprefix("torch."),
         **more,

@@ -18,7 +18,7 @@ from eval.core.journal import Journal, digest_of, rank_and_world
 from eval.core.results import FORMAT_VERSION
 from eval.output.csv import to_csv
 from eval.output.plots import save_figure
-from tam.models.identity import digest
+from tam.models.identity import exact_digest
 from tam.support.errors import TamError
 from tam.support.files import read_json, set_aside, write_json, write_text
 
@@ -124,8 +124,12 @@ def _run_key(
 ) -> str:
     parts: list[Any] = [tam.__version__, {k: v for k, v in settings.items() if k not in COSMETIC}]
     if model is not None:
-        weights = digest(item for item in model.state_dict().items() if torch.is_tensor(item[1]))
-        parts += [weights, description, model.config.to_json_string(), model.device.type]
+        parts += [
+            exact_digest(model),
+            description,
+            model.config.to_json_string(),
+            model.device.type,
+        ]
     return digest_of(parts)
 
 

@@ -10,8 +10,10 @@ from transformers import PreTrainedModel
 
 from eval.scoring.likelihood import logprobs_of
 from eval.scoring.reading import PIECE, logits_at, reads_in_pieces
+from tam.attention.registry import BACKENDS
 from tam.hosts.architectures import is_supported, sliding_layers
 from tam.hosts.conversions import conversions
+from tam.support.internals.transformers import attention_name
 
 Tokens = Sequence[int]
 
@@ -68,9 +70,9 @@ def _groups(
     """Branches share a pass if the model is known to follow a given mask and positions."""
     packs = (
         is_supported(model.config)
-        and model.config._attn_implementation == "sdpa"
+        and attention_name(model.config) == "sdpa"
         and not sliding_layers(model.config)
-        and all(config.backend != "flash2" for config in conversions(model).values())
+        and all(BACKENDS[config.backend].takes_any_mask for config in conversions(model).values())
     )
     group: list[Branch] = []
     for branch in branches:

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, get_args
 
+from tam.attention.registry import BACKENDS, Backend
 from tam.support.errors import TamError, check_choice, check_nonnegative, check_whole
 
 Layout = Literal["heads", "channels"]
 FusionMode = Literal["low_rank", "attention", "mean"]
 Twist = Literal["orthogonal", "standard", "none"]
-Backend = Literal["sdpa", "chunked", "flash2"]
 
 DEFAULT_PERIOD = 2048
 
@@ -70,7 +70,7 @@ class TorusConfig:
         check_choice("layout", self.layout, get_args(Layout))
         check_choice("fusion_mode", self.fusion_mode, get_args(FusionMode))
         check_choice("pe", self.pe, get_args(Twist))
-        check_choice("backend", self.backend, get_args(Backend))
+        check_choice("backend", self.backend, BACKENDS)
         if self.period is not None and self.collar is not None and self.collar >= self.period:
             raise TamError(f"collar {self.collar} must be smaller than period {self.period}.")
         if self.fusion_rank is not None and self.fusion_rank > self.depth:
@@ -86,9 +86,10 @@ class TorusConfig:
             raise TamError(
                 "gate needs layout 'heads': slices of a head have no attention of their own."
             )
-        if self.backend == "flash2" and self.counts_from_start:
+        if self.counts_from_start and not BACKENDS[self.backend].takes_gear:
             raise TamError(
-                "backend 'flash2' does not take gear, anchors or calibrated. Use backend 'sdpa'."
+                f"backend {self.backend!r} does not take gear, anchors or calibrated. "
+                "Use backend 'sdpa'."
             )
 
     @property
@@ -105,6 +106,9 @@ class TorusConfig:
     def is_ordinary(self) -> bool:
         """True if this is ordinary attention at every length."""
         return self.is_line and (self.window_size, self.gear, self.calibrated) == (None, 1, False)
+
+
+ORDINARY = TorusConfig(depth=1, lambda_distance=0, wrap=False)
 
 
 def parse(saved: Mapping[str, Any]) -> TorusConfig:

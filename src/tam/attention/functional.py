@@ -1,17 +1,19 @@
 """The operation: check its inputs, stack them into platters, and hand them to a backend."""
 
+from importlib import import_module
+
 import torch
 from torch import Tensor
 
-from tam.attention.backends import chunked, flash2, sdpa
 from tam.attention.config import TorusConfig, platter_width
 from tam.attention.geometry import Ring
 from tam.attention.platters import stack, unstack
 from tam.attention.positions import in_float64
 from tam.attention.problem import Problem
+from tam.attention.registry import BACKENDS
 from tam.support.errors import TamError
 
-BACKENDS = {"sdpa": sdpa.attend, "chunked": chunked.attend, "flash2": flash2.attend}
+ATTEND = {name: import_module(f"tam.attention.backends.{name}").attend for name in BACKENDS}
 
 
 def toroidal_attention(
@@ -55,7 +57,7 @@ def run_backend(problem: Problem, config: TorusConfig) -> Tensor:
     if problem.q.numel() == 0 or problem.n_keys == 0:
         return problem.q * 0
     with torch.autocast(problem.q.device.type, enabled=False):
-        return BACKENDS[config.backend](problem)
+        return ATTEND[config.backend](problem)
 
 
 def build_problem(

@@ -6,6 +6,7 @@ model's config still says `sdpa` or `eager`, so masks are built as before.
 """
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,14 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, Cache, PreTrainedConfig
 
 from tam.attention.modules import Torus
+from tam.attention.registry import BACKENDS
 from tam.hosts.frozen import FrozenText
 from tam.support.errors import TamError
+from tam.support.internals.torch import drop_hooks
+from tam.support.internals.transformers import (
+    attention_name,
+    with_attention,
+)
 
 IMPLEMENTATION = "toroidal"
 HOST_IMPLEMENTATIONS = ("sdpa", "eager")
@@ -29,12 +36,21 @@ class Host:
     rotary: nn.Module | None
 
 
-def attach(attention: Any, torus: Torus, host: Host) -> None:
+def attach(attention: Any, torus: Torus, host: Host) -> Callable[[], None]:
+    """Send an attention module's q, k and v through `torus`. Returns the way to undo that."""
+    own = attention.config
     attention.torus, attention.host = torus, host
-    attention.config = copy.copy(attention.config)
-    attention.config._attn_implementation = IMPLEMENTATION
-    attention.register_forward_pre_hook(_before, with_kwargs=True)
-    attention.register_forward_hook(_after, with_kwargs=True)
+    attention.config = with_attention(own, IMPLEMENTATION)
+    before = attention.register_forward_pre_hook(_before, with_kwargs=True)
+    after = attention.register_forward_hook(_after, with_kwargs=True)
+
+    def detach() -> None:
+        before.remove()
+        after.remove()
+        del attention.torus, attention.host
+        attention.config = own
+
+    return detach
 
 
 def ordinary_twin(attention: Any) -> nn.Module:
@@ -42,14 +58,12 @@ def ordinary_twin(attention: Any) -> nn.Module:
     twin = copy.copy(attention)
     twin.config = attention.host.config
     if _own_dtype(attention) == attention.host.config.dtype:  # else it needs the hooks' casts
-        for name, ours in (("_forward_pre_hooks", _before), ("_forward_hooks", _after)):
-            hooks = getattr(attention, name)
-            setattr(twin, name, type(hooks)((k, h) for k, h in hooks.items() if h is not ours))
+        drop_hooks(twin, _before, _after)
     return twin
 
 
 def check_implementation(config: PreTrainedConfig) -> None:
-    if (name := config._attn_implementation) not in (None, *HOST_IMPLEMENTATIONS):
+    if (name := attention_name(config)) not in (None, *HOST_IMPLEMENTATIONS):
         raise TamError(
             f"A converted layer cannot read the masks of attn_implementation {name!r}. Load the "
             "host with 'sdpa'; the torus has its own setting, backend."
@@ -74,13 +88,13 @@ def toroidal_forward(
 ) -> tuple[Tensor, Tensor | None]:
     host, torus = attention.host, attention.torus
     check_implementation(host.config)
-    mask = boolean_mask(attention_mask)
+    mask = _boolean_mask(attention_mask)
     if tam_cached is not None:  # a static cache also hands over the slots that it has not filled
         filled = tam_cached + q.shape[2]
         k, v = k[:, :, :filled], v[:, :, :filled]
     if mask is not None:
         mask = mask[..., : k.shape[2]]
-    if tam_dtype is not None and torus.config.backend == "flash2":
+    if tam_dtype is not None and BACKENDS[torus.config.backend].half:
         q, k, v = (x.to(tam_dtype) for x in (q, k, v))
     distant = None
     if tam_frozen is not None:
@@ -96,7 +110,7 @@ def toroidal_forward(
         inv_freq=None if host.rotary is None else host.rotary.inv_freq,
         dropout=dropout,
         # Eager layers always return weights, and `output_attentions` omits any layer that does not.
-        return_attention=host.config._attn_implementation == "eager",
+        return_attention=attention_name(host.config) == "eager",
         turned_by=position_ids,
         key_positions=tam_key_positions,
         distant=distant,
@@ -105,7 +119,7 @@ def toroidal_forward(
     return out.transpose(1, 2).to(dtype), None if weights is None else weights.to(dtype)
 
 
-def boolean_mask(mask: Tensor | None) -> Tensor | None:
+def _boolean_mask(mask: Tensor | None) -> Tensor | None:
     if mask is None or mask.dtype == torch.bool:
         return mask
     hidden = mask <= -1e4  # additive masks use −∞, the dtype's minimum, or some such number

@@ -18,6 +18,9 @@ from tam.hosts.conversions import Conversions, from_primitives
 from tam.hosts.replace import convert
 from tam.hosts.saving import FORMAT_VERSION, SHIM, save_converted
 from tam.support.files import check_format
+from tam.support.internals.transformers import (
+    keep_in_float32,
+)
 
 __all__ = [
     "FORMAT_VERSION", "SHIM", "conversions_in", "exported_classes", "register_for",
@@ -54,9 +57,7 @@ def exported_classes(host: str, module: str = __name__) -> tuple[Any, Any]:
             untrained = getattr(config, HOST_LAYERS, ())
             attentions = {layer: attention_of(self, layer) for layer in layers}
             trained = {a.torus if layer in untrained else a for layer, a in attentions.items()}
-            self._keep_in_fp32_modules_strict = {
-                f"{name}." for name, module in self.named_modules() if module in trained
-            }
+            keep_in_float32(self, {f"{n}." for n, m in self.named_modules() if m in trained})
 
     for cls in (ToroidalConfig, ToroidalForCausalLM):
         cls.__qualname__, cls.__module__ = cls.__name__, module

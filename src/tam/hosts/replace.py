@@ -1,6 +1,7 @@
 """Converting a pretrained model's layers to toroidal attention."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from numbers import Integral
 from typing import Literal
@@ -8,7 +9,7 @@ from typing import Literal
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tam.attention.config import TorusConfig, platter_width, resolve
+from tam.attention.config import ORDINARY, TorusConfig, platter_width, resolve
 from tam.attention.modules import Torus
 from tam.attention.positions import usual_frequencies
 from tam.hosts import bridge
@@ -111,3 +112,18 @@ def convert(model: PreTrainedModel, planned: Mapping[int, TorusConfig]) -> PreTr
         bridge.attach(attention, torus.train(attention.training), bridge.Host(model.config, rotary))
     model.save_pretrained = partial(save_converted, model)
     return model
+
+
+@contextmanager
+def torus_at(model: PreTrainedModel, layer: int) -> Iterator[Torus]:
+    """A layer's core. One that is not converted gets, for this while, one that changes nothing."""
+    attention, heads = attention_of(model, layer), heads_of(model.config)
+    if isinstance(torus := getattr(attention, "torus", None), Torus):
+        yield torus
+        return
+    torus = Torus(resolve(ORDINARY), heads.width, usual_frequencies(heads.width // 2))
+    detach = bridge.attach(attention, torus, bridge.Host(model.config, rotary=None))
+    try:
+        yield torus
+    finally:
+        detach()

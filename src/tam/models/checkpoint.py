@@ -3,7 +3,7 @@
 The header of format 2. Format 1 lacks "extended", length, lora, and the settings from `gear` on.
 
     format_version  2
-    kind            "converted", "extended", "scratch", or "sae", which only its own training reads
+    kind            "converted", "extended" or "scratch". Only its own training reads any other
     host            converted, extended: name, revision and fingerprint of the pretrained model
     layers          converted, extended: each layer's index, as a string, with its TorusConfig
     length          converted, extended: the length that it has been extended to, or None
@@ -30,6 +30,7 @@ from tam.support.files import check_format
 FORMAT_VERSION = 2
 HEADER = "tam"
 PREFIX = "model."
+MODEL_KINDS = ("converted", "extended", "scratch")
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:

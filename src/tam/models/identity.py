@@ -1,27 +1,37 @@
-"""Digests of weights, which tell whether two models are the same."""
+"""Which model is this? Each answer is as strict as its use allows.
 
-import hashlib
-from collections.abc import Iterable, Iterator
+stored_fingerprint  the weights in a model's files: a checkpoint's host, before it is loaded
+exact_digest        a loaded model, bit for bit: whether saved rows may be used again
+identity            a loaded model in any dtype, quantised or not: for plans and CSV files
+"""
+
+from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
+from tam.attention.config import TorusConfig
+from tam.hosts.architectures import heads_of
+from tam.hosts.conversions import conversions
+from tam.support.digests import digest, digest_of
 from tam.support.errors import TamError, first_line
 from tam.support.files import read_json
+from tam.support.internals.transformers import optional_file
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-def digest(tensors: Iterable[tuple[str, Tensor]]) -> str:
-    """A digest of named tensors, whatever their order."""
-    parts = []
-    for name, tensor in tensors:
-        raw = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-        parts.append(f"{name} {tuple(tensor.shape)} {hashlib.sha256(raw.data).hexdigest()}")
-    return hashlib.sha256("\n".join(sorted(parts)).encode()).hexdigest()
+ROWS = 1024
+FORMAT_1_SETTINGS = (
+    "depth", "lambda_distance", "period", "collar", "window_size", "wrap", "layout", "fusion_mode",
+    "fusion_rank", "pe",
+)  # fmt: skip
 
 
 def stored_fingerprint(name: str, revision: str | None) -> str:
@@ -37,15 +47,10 @@ def stored_fingerprint(name: str, revision: str | None) -> str:
 
 
 def _files(name: str, revision: str | None) -> list[Path]:
-    def find(file: str) -> str | None:
-        return cached_file(
-            name, file, revision=revision, _raise_exceptions_for_missing_entries=False
-        )
-
     for file in _WEIGHT_FILES:
-        if single := find(file):
+        if single := optional_file(name, file, revision):
             return [Path(single)]
-        if index := find(f"{file}.index.json"):
+        if index := optional_file(name, f"{file}.index.json", revision):
             shards = sorted(set(read_json(index)["weight_map"].values()))
             return [Path(cached_file(name, shard, revision=revision)) for shard in shards]
     raise TamError(f"{name} has no weights: neither {' nor '.join(_WEIGHT_FILES)}.")
@@ -58,3 +63,26 @@ def _tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
             yield from ((name, file.get_tensor(name)) for name in names)
     else:
         yield from torch.load(path, map_location="cpu", weights_only=True).items()
+
+
+def exact_digest(model: PreTrainedModel) -> str:
+    return digest(item for item in model.state_dict().items() if torch.is_tensor(item[1]))
+
+
+def hashed_settings(config: TorusConfig) -> dict[str, Any]:
+    """Saved digests cannot be parsed, so a later setting counts only where it is in use."""
+    defaults = asdict(TorusConfig())
+    settings = asdict(config).items()
+    kept = {k: v for k, v in settings if k in FORMAT_1_SETTINGS or v != defaults[k]}
+    return kept | {"backend": None}
+
+
+def identity(model: PreTrainedModel) -> dict[str, str]:
+    """Cheap, and the same in every dtype: casts keep the embedding's signs."""
+    layers = {str(i): hashed_settings(config) for i, config in conversions(model).items()}
+    return {
+        "model": str(model.name_or_path),
+        "shape": f"{model.config.num_hidden_layers}x{heads_of(model.config).query}",
+        "weights": digest([("", model.get_input_embeddings().weight[:ROWS].signbit())])[:12],
+        "torus": digest_of(layers)[:12] if layers else "none",
+    }

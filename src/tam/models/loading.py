@@ -19,8 +19,8 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from tam.attention.backends import flash_kernel
-from tam.attention.config import Backend, TorusConfig
+from tam.attention.config import TorusConfig
+from tam.attention.registry import Backend, require
 from tam.hosts import export
 from tam.hosts.architectures import (
     architecture_of,
@@ -38,6 +38,9 @@ from tam.models.adapters import Lora
 from tam.models.identity import stored_fingerprint
 from tam.models.scratch import ToroidalLM, ToroidalLMConfig, number_tokenizer
 from tam.support.errors import TamError, first_line
+from tam.support.internals.transformers import (
+    commit_of,
+)
 
 
 def load(
@@ -135,8 +138,8 @@ class OpenedModel:
         device = precision.pick_device(device)
         dtype = precision.pick_dtype(dtype, device)
         precision.check_quantize(quantize, device)
-        if any(config.backend == "flash2" for config in self.conversions.values()):
-            flash_kernel.require(device, dtype)
+        for config in self.conversions.values():
+            require(config.backend, device, dtype)
 
         if isinstance(self.config, ToroidalLMConfig):
             if quantize:
@@ -232,7 +235,7 @@ def _open_pretrained(model: str | Path, revision: str | None, trust: bool) -> Op
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
         raise TamError(f"{model} is a {config.model_type!r}, which is not a causal language model.")
-    revision = getattr(config, "_commit_hash", None) or revision
+    revision = commit_of(config) or revision
     tokenizer = load_tokenizer(name, revision=revision, config=config, trust_remote_code=trust)
     return OpenedModel(name, config, tokenizer, revision, trust, export.conversions_in(config))
 
@@ -240,9 +243,10 @@ def _open_pretrained(model: str | Path, revision: str | None, trust: bool) -> Op
 def _open_checkpoint(path: Path, host: str | Path | None, trust: bool) -> OpenedModel:
     content = checkpoint.read_checkpoint(path)
     header, trained = content[checkpoint.HEADER], checkpoint.trained_state(content)
-    if header["kind"] == "sae":
+    if header["kind"] not in checkpoint.MODEL_KINDS:
         raise TamError(
-            f"{path} is of an SAE's training, not of a model. Pass its run's sae folder as --sae."
+            f"{path} is of an {header['kind'].upper()}'s training, not of a model. Use what its "
+            "run wrote beside it."
         )
     if header["kind"] == "scratch":
         config, name = ToroidalLMConfig(**header["model"]), header["tokenizer"]

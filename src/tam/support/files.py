@@ -1,6 +1,5 @@
 """Reading text as people really save it, and writing files that a crash cannot leave half done."""
 
-import codecs
 import io
 import json
 import os
@@ -16,12 +15,6 @@ from tam.support.errors import TamError
 MAX_TEXT_BYTES = 2**30
 
 _SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell one, and no tokenizer takes it
-_MARKS = (  # UTF-32's mark begins with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def existing_file(path: str | Path, limit: int | None = MAX_TEXT_BYTES) -> Path:
@@ -42,7 +35,7 @@ def read_text(path: str | Path) -> str:
 
 def decode(data: bytes, name: str) -> str:
     """UTF-8, -16 or -32 as a string, with no byte-order mark and with "\\n" for every line end."""
-    encoding = _encoding(data[:4096])
+    encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -51,15 +44,9 @@ def decode(data: bytes, name: str) -> str:
             f"{name}, line {line}: byte 0x{data[error.start]:02x} is not {encoding.upper()}, and "
             "the file does not say which encoding it has. Save it as UTF-8."
         ) from None
+    if text.count("\0") * 8 > len(text):
+        raise TamError(f"{name} is binary, or UTF-16 with no byte-order mark. Save it as UTF-8.")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding(head: bytes) -> str:
-    if head.count(0) * 8 > len(head):  # if it has no mark, UTF-16 shows in its zero bytes
-        unmarked = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    else:
-        unmarked = "utf-8"
-    return next((encoding for mark, encoding in _MARKS if head.startswith(mark)), unmarked)
 
 
 def read_json(path: str | Path) -> Any:
@@ -77,7 +64,7 @@ def read_jsonl(path: str | Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _lines(file: IO[bytes], name: str) -> Iterator[str]:
     """Like `decode`, but a line at a time."""
-    encoding = _encoding(file.read(4096))
+    encoding = json.detect_encoding(file.read(4))
     file.seek(0)
     try:
         yield from io.TextIOWrapper(file, encoding)

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from tam.attention.config import parse
 from tam.models import checkpoint
 from tam.support.errors import TamError
+from tam.support.internals.lightning import set_max_steps
 from tam.support.metrics import WeightedMean
 from tam.support.modes import evaluating
 from tam.training.checkpoints import CheckpointFiles
@@ -80,7 +81,7 @@ class ScheduledModule(LightningModule):
         trainer.strategy.checkpoint_io = CheckpointFiles()
         self.phases = lay_out(self.wanted_phases, trainer.max_steps)
         if trainer.max_steps == -1:
-            trainer.fit_loop.epoch_loop.max_steps = self.phases[-1].stop
+            set_max_steps(trainer, self.phases[-1].stop)
 
     def configure_callbacks(self) -> list[Callback]:
         return [StepMonitor()]

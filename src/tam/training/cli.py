@@ -4,7 +4,8 @@ import logging
 import sys
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,6 +20,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tam.models.checkpoint import read_checkpoint
 from tam.support.commandline import parser_error, quiet_libraries, short_errors
 from tam.support.errors import TamError, check_whole, first_line
+from tam.support.internals.lightning import CLI
 from tam.training.arguments import for_parser
 from tam.training.checkpoints import LAST, LastCheckpoint
 from tam.training.monitor import ProgressBar, tensorboards
@@ -56,7 +58,7 @@ class SaveSettings(SaveConfigCallback):
             logger.log_hyperparams({part: settings.get(part) for part in ("model", "data")})
 
 
-class TrainCLI(LightningCLI):
+class TrainCLI(CLI):
     """Train toroidal attention: fit --config FILE. With no config, it runs the quickstart."""
 
     exit_status = 0
@@ -73,9 +75,6 @@ class TrainCLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.typed: list[str] = args
         super().parse_arguments(parser, args)
-
-    def _parse_ckpt_path(self) -> None:
-        """Lightning would let a checkpoint's settings overrule the command line here."""
 
     def before_instantiate_classes(self) -> None:
         config = self.config[str(self.subcommand)]
@@ -117,10 +116,8 @@ class TrainCLI(LightningCLI):
             )
         if trainer.strategy == "fsdp2":
             kwargs["strategy"] = FSDP2Strategy()
-        try:
+        with _blamed_on_trainer(ValueError):
             return super().instantiate_trainer(callbacks=callbacks, **kwargs)
-        except (MisconfigurationException, ValueError) as error:
-            raise TamError(f"trainer: {first_line(error)}.") from error
 
     def after_fit(self) -> None:
         if self.trainer.is_global_zero:
@@ -132,10 +129,7 @@ class TrainCLI(LightningCLI):
 
 def main(args: Sequence[str] | None = None) -> None:
     with short_errors():
-        try:
-            finished = build(sys.argv[1:] if args is None else args)
-        except MisconfigurationException as error:
-            raise TamError(f"trainer: {first_line(error)}.") from error
+        finished = build(sys.argv[1:] if args is None else args)
     if finished.exit_status:
         raise SystemExit(finished.exit_status)
 
@@ -152,7 +146,7 @@ def build(args: Sequence[str], cli_class: type[TrainCLI] = TrainCLI) -> TrainCLI
         "You're resuming from a checkpoint that ended",
     ):
         warnings.filterwarnings("ignore", noise)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, _blamed_on_trainer(MisconfigurationException):
         return cli_class(
             LightningModule,
             LightningDataModule,
@@ -167,3 +161,11 @@ def build(args: Sequence[str], cli_class: type[TrainCLI] = TrainCLI) -> TrainCLI
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
+
+
+@contextmanager
+def _blamed_on_trainer(kind: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        raise TamError(f"trainer: {first_line(error)}.") from error

@@ -1,8 +1,10 @@
 """The control of a run: ordinary attention with as many trained parameters as the torus."""
 
+from dataclasses import replace
+
 import torch
 
-from tam.attention.config import TorusConfig, platter_width, resolve
+from tam.attention.config import ORDINARY, TorusConfig, platter_width, resolve
 from tam.attention.modules import Torus
 from tam.attention.positions import usual_frequencies
 from tam.hosts.architectures import Heads
@@ -13,4 +15,4 @@ def control_of(config: TorusConfig, heads: Heads) -> TorusConfig:
     with torch.random.fork_rng(devices=[]):
         torus = Torus(resolve(config), width, usual_frequencies(width // 2), heads[:2])
     count = sum(parameter.numel() for parameter in torus.parameters())
-    return TorusConfig(depth=1, lambda_distance=0, wrap=False, head_scales=count)
+    return replace(ORDINARY, head_scales=count)

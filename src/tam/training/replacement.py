@@ -9,8 +9,8 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tam.attention.backends import flash_kernel
 from tam.attention.config import TorusConfig
+from tam.attention.registry import require
 from tam.hosts.architectures import (
     architecture_of,
     attention_of,
@@ -102,7 +102,7 @@ class LayerReplacement(HostedModule, LanguageModelModule):
         if lm_steps == 0 and (transfer_steps == 0 or self.gated >= set(self.added)):
             raise TamError(
                 "model.transfer_steps and model.lm_steps are both 0, or the layers need no "
-                "transfer. To convert without training, give --layers to evaluate.py."
+                "transfer. A conversion with no training needs no run: give --layers to any task."
             )
         self.plan_phases([("transfer", transfer_steps, 1.0), ("lm", lm_steps, lm_lr)])
         if control:
@@ -149,9 +149,9 @@ class LayerReplacement(HostedModule, LanguageModelModule):
             raise TamError(
                 f"data.vocab_size {data.signal.vocab_size} is over the host's {host.vocab_size}."
             )
-        if any(config.backend == "flash2" for config in self.conversions.values()):
-            device = self.trainer.strategy.root_device
-            flash_kernel.require(device, FROZEN_DTYPES[self.trainer.precision])
+        device, dtype = self.trainer.strategy.root_device, FROZEN_DTYPES[self.trainer.precision]
+        for config in self.conversions.values():
+            require(config.backend, device, dtype)
 
     def configure_model(self) -> None:
         if hasattr(self, "model"):

@@ -6,14 +6,23 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from lightning.pytorch.strategies import ModelParallelStrategy
-from torch import Tensor, nn
+from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_optimizer_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.utils._pytree import tree_map_only
+
+from tam.support.internals.lightning import DataParallelOnly
+
+WHOLE = StateDictOptions(full_state_dict=True, ignore_frozen_params=True, strict=False)
 
 
-def shard(units: Iterable[nn.Module], mesh: Any) -> None:
+def shard(units: Iterable[nn.Module], mesh: DeviceMesh) -> None:
     """Shard each unit on its own, since attention transfer calls them outside the model."""
     for unit in units:
         fully_shard(unit, mesh=mesh["data_parallel"], reshard_after_forward=True)
@@ -36,7 +45,7 @@ def gathered(model: nn.Module) -> Iterator[None]:
             unit.reshard()
 
 
-class FSDP2Strategy(ModelParallelStrategy):
+class FSDP2Strategy(DataParallelOnly):
     """Fully sharded data parallelism over all devices.
 
     Args:
@@ -54,45 +63,41 @@ class FSDP2Strategy(ModelParallelStrategy):
     def lightning_restore_optimizer(self) -> bool:
         return True  # the parent restores it inside `load_checkpoint`, which ours only reads
 
-    def setup_environment(self) -> None:
-        self._data_parallel_size = self.num_nodes * self.num_processes
-        super().setup_environment()
-
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return _whole(self._trained())
+        return get_model_state_dict(self._module, options=WHOLE)
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        return _whole(optimizer.state_dict())
+        state = optimizer.state_dict()
+        if not optimizer.state:  # torch would take a step, to have moments to gather
+            return state
+        named: Any = get_optimizer_state_dict(self._module, optimizer, options=WHOLE)["state"]
+        numbered = enumerate(self._names_in(optimizer))
+        return state | {"state": {i: named[name] for i, name in numbered if name in named}}
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: Any = None) -> dict[str, Any]:
         return self.checkpoint_io.load_checkpoint(checkpoint_path)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        with torch.no_grad():
-            for name, parameter in self._trained().items():
-                parameter.copy_(_like(parameter, checkpoint["state_dict"][name]))
+        set_model_state_dict(self._module, dict(checkpoint["state_dict"]), options=WHOLE)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         (optimizer,), (saved,) = self.optimizers, checkpoint["optimizer_states"]
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        state = {
-            index: {
-                name: _like(parameters[index], x) if x.ndim else x for name, x in moments.items()
-            }
-            for index, moments in saved["state"].items()
+        names = self._names_in(optimizer)
+        named: Any = {
+            "state": {names[i]: moments for i, moments in saved["state"].items()},
+            "param_groups": [
+                group | {"params": [names[i] for i in group["params"]]}
+                for group in saved["param_groups"]
+            ],
         }
-        optimizer.load_state_dict({**saved, "state": state})
+        set_optimizer_state_dict(self._module, optimizer, named, options=WHOLE)
 
-    def _trained(self) -> dict[str, nn.Parameter]:
+    @property
+    def _module(self) -> nn.Module:
         assert self.lightning_module is not None
-        return {name: p for name, p in self.lightning_module.named_parameters() if p.requires_grad}
+        return self.lightning_module
 
-
-def _whole(tree: Any) -> Any:
-    return tree_map_only(DTensor, lambda x: x.detach().full_tensor().cpu(), tree)
-
-
-def _like(parameter: Any, whole: Tensor) -> Tensor:
-    return distribute_tensor(
-        whole.to(parameter.device), parameter.device_mesh, parameter.placements
-    )
+    def _names_in(self, optimizer: torch.optim.Optimizer) -> list[str]:
+        """Torch's sharded state goes by these names, and a single device's by their numbers."""
+        names = {parameter: name for name, parameter in self._module.named_parameters()}
+        return [names[p] for group in optimizer.param_groups for p in group["params"]]

@@ -4,6 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
+from tam.support.internals.lightning import is_accumulating
 from tam.training.monitor import log_scalars
 from tam.training.record import HeldOutRecord, held_out_digest, note_loss
 
@@ -38,7 +39,7 @@ class Stages(Callback):
         step = trainer.global_step
         for phase in pl_module.phases:
             ended = step == min(phase.stop, trainer.max_steps) > phase.start
-            if ended and not trainer.fit_loop._should_accumulate():
+            if ended and not is_accumulating(trainer):
                 self._measure(phase.name, trainer, pl_module)
 
     def _measure(self, stage: str, trainer: Trainer, module: Any) -> None:

@@ -1,15 +1,17 @@
-"""What `fit` prints at its end: the scores, and what to run next."""
+"""What `fit` prints at its end: the scores, and what to run next.
+
+A package adds to the latter by an entry point in the group `tam.next_steps`: a function from the
+LightningModule, the data module and the checkpoint's path to some lines.
+"""
 
 import shlex
 import shutil
 import sys
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from tam.data.corpus import Files, Hub
-from tam.data.synthetic import Signal
 from tam.training.checkpoints import BEST, LAST, saved_best
-from tam.training.data import SyntheticData, TextData
 from tam.training.extension.callbacks import SMALL, BeforeAndAfter
 from tam.training.record import HeldOutRecord
 from tam.training.stages import Stages
@@ -32,18 +34,12 @@ def closing_lines(trainer: Any) -> list[str]:
     lines += [
         "",
         "Open TensorBoard:",
-        f"  {_program('tensorboard')} --logdir {shlex.quote(str(folder))}",
+        f"  {program('tensorboard')} --logdir {shlex.quote(str(folder))}",
     ]
     if (stages or extension) and trainer.checkpoint_callbacks:
-        if extension is None:
-            saved, (task, *flags) = LAST, _evaluation(trainer.datamodule)
-        else:
-            saved, task, flags = SMALL, "recall", ["--probes", "facts", "--documents", "1"]
-            flags += ["--lengths", str(module.length)]
-        command = shlex.join(
-            [task, "--model", str(folder / (_best_file(trainer) or saved)), *flags]
-        )
-        lines += ["Evaluate the checkpoint:", f"  {_evaluate_command()} {command}"]
+        saved = folder / (_best_file(trainer) or (SMALL if extension else LAST))
+        for step in entry_points(group="tam.next_steps"):
+            lines += step.load()(module, trainer.datamodule, saved)
     return lines
 
 
@@ -77,7 +73,7 @@ def _best_file(trainer: Any) -> str | None:
     return BEST if record and best and best[1] < record.first_and_last[1] else None
 
 
-def _program(name: str) -> str:
+def program(name: str) -> str:
     """How to call a program of this environment, which `make` runs without activating."""
     path = Path(sys.executable).with_name(name)
     if not path.exists() or shutil.which(name) == str(path):
@@ -85,34 +81,3 @@ def _program(name: str) -> str:
     return shlex.quote(
         str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
     )
-
-
-def _evaluate_command() -> str:
-    script = Path(sys.argv[0])
-    if script.name != "train.py":
-        return _program("tam-eval")
-    return f"{_program('python')} {shlex.quote(str(script.with_name('evaluate.py')))}"
-
-
-def _evaluation(data: Any) -> list[str]:
-    """The arguments that score a checkpoint on text that it was not trained on."""
-    if isinstance(data, SyntheticData):
-        if not isinstance(signal := data.signal, Signal):
-            return ["synthetic", "--kind", signal.kind]
-        flags = ["--kind", signal.kind, "--period", signal.period, "--noise", signal.noise]
-        return ["synthetic", *map(str, flags), "--length", str(8 * data.seq_len)]
-    flags = ["--data", "HELD_OUT_FILE"]
-    if isinstance(data, TextData):
-        if data.chats:
-            return ["chat"]
-        corpus = data.validation_corpus or data.corpus
-        if isinstance(corpus, Hub):
-            flags = ["--dataset", corpus.name, "--split", "validation", "--limit", "200"]
-            flags += ["--dataset_config", corpus.config] if corpus.config else []
-        elif not isinstance(corpus, Files):
-            flags = ["--dataset", "pydoc"]
-        elif data.validation_corpus or "validation" in corpus.splits:
-            flags = ["--data", str(corpus.path), "--split", "validation"]
-        if (name := getattr(corpus, "text_field", "text")) != "text":
-            flags += ["--text_field", name]
-    return ["perplexity", *map(str, flags), "--max_length", str(data.seq_len)]

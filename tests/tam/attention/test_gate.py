@@ -62,9 +62,9 @@ def test_a_gated_model_extends_as_its_host_does():
 
 
 def test_only_groups_with_an_open_gate_pay_for_the_torus(monkeypatch):
-    calls, attend = [], functional.BACKENDS["sdpa"]
+    calls, attend = [], functional.ATTEND["sdpa"]
     monkeypatch.setitem(
-        functional.BACKENDS, "sdpa", lambda p: calls.append(p.q.shape[1:3]) or attend(p)
+        functional.ATTEND, "sdpa", lambda p: calls.append(p.q.shape[1:3]) or attend(p)
     )
     layer, x = ToroidalAttention(24, 6, GATED), torch.randn(1, 9, 24)
     with torch.no_grad():

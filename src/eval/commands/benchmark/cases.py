@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eval.commands.benchmark.settings import HEAD_WIDTH, HEADS, Mode
-from tam.attention.backends import flash_kernel
-from tam.attention.config import Backend, Layout, TorusConfig
+from tam.attention.config import Layout, TorusConfig
 from tam.attention.functional import toroidal_attention
 from tam.attention.geometry import Ring, Span, platter_bias
 from tam.attention.platters import stack, unstack
+from tam.attention.registry import Backend, require
 from tam.support.errors import TamError
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -65,9 +65,9 @@ def contender(name: str, case: Case, q: Tensor) -> Attention:
         return partial(F.scaled_dot_product_attention, is_causal=q.shape[2] > 1)
     if name == "dense":
         return _dense(case, q)
-    if name == "flash2":
-        flash_kernel.require(q.device, q.dtype)
-    return partial(toroidal_attention, config=case.config(name))  # type: ignore[arg-type]
+    config = case.config(name)  # type: ignore[arg-type]
+    require(config.backend, q.device, q.dtype)
+    return partial(toroidal_attention, config=config)
 
 
 def _dense(case: Case, like: Tensor) -> Attention:

@@ -33,8 +33,7 @@ LOG = "log.txt"
 
 
 class _Dry(cli.TrainCLI):
-    def _run_subcommand(self, subcommand: str) -> None:
-        """Stop once everything has been parsed and built."""
+    only_builds = True
 
 
 def rehearse(run: Run, folder: Path) -> cli.TrainCLI:

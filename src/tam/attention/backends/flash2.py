@@ -19,6 +19,7 @@ from tam.attention.backends import chunked, flash_kernel, flash_mask
 from tam.attention.backends.merge import for_backward, merge, merge_two
 from tam.attention.geometry import Band, Ring
 from tam.attention.problem import Problem
+from tam.attention.registry import require
 from tam.support.errors import TamError
 
 
@@ -139,7 +140,7 @@ class _Merged(torch.autograd.Function):
 
 @cache
 def _self_check(device: torch.device, dtype: torch.dtype) -> None:
-    flash_kernel.require(device, dtype)
+    require("flash2", device, dtype)
     # A new thread is free of the caller's no_grad, autocast and checkpointing hooks.
     with ThreadPoolExecutor(1) as thread:
         error = max(thread.map(lambda causal: _error(device, dtype, causal), (True, False)))

@@ -11,8 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tam.support.errors import TamError, first_line
-
 MAX_WIDTH = 256
 
 
@@ -22,21 +20,6 @@ class Options(NamedTuple):
     left: int  # the window around the bottom-right diagonal; −1 is unlimited
     right: int
     slopes: Tensor | None  # per query head, times −|distance from the diagonal|
-
-
-def require(device: torch.device, dtype: torch.dtype) -> None:
-    """Raise unless the kernels can run here, naming everything that is missing."""
-    missing = []
-    if not _is_cuda(device):
-        missing.append(f"a CUDA device (this is {device.type})")
-    if dtype not in (torch.float16, torch.bfloat16):
-        missing.append(f"float16 or bfloat16 (this is {str(dtype).removeprefix('torch.')})")
-    try:
-        _interface()
-    except ImportError as error:
-        missing.append(f"the flash-attn package, from the extra 'flash' ({first_line(error)})")
-    if missing:
-        raise TamError(f"backend 'flash2' needs {'; '.join(missing)}. Backend 'sdpa' does not.")
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor]:
@@ -71,10 +54,6 @@ def _keywords(options: Options) -> dict[str, object]:
         "softcap": 0.0,
         "alibi_slopes": options.slopes,
     }
-
-
-def _is_cuda(device: torch.device) -> bool:
-    return device.type == "cuda"
 
 
 def _interface() -> ModuleType:

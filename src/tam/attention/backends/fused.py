@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-aten = torch.ops.aten
+from tam.support.internals import torch as kernels
+
 ALIGNMENT = 8  # CUDA reads rows of q, k, v and the bias in 16-byte words
 LSE_ALIGNMENT = 32
 
@@ -27,11 +28,9 @@ def forward(
     shape = q.shape
     (q,), k, v, bias = _four_dimensional([q], k, v, bias)
     if q.is_cpu:
-        out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
-            q, k, v, attn_mask=bias, scale=scale
-        )
+        out, lse = kernels.cpu_attention(q, k, v, attn_mask=bias, scale=scale)
     else:
-        out, lse, _, _ = aten._scaled_dot_product_efficient_attention(
+        out, lse, _, _ = kernels.cuda_attention(
             *map(_aligned, (q, k, v)), _cuda_bias(bias, q), True, scale=scale
         )
         out, lse = out[..., : shape[-1]], lse[..., : q.shape[2]]
@@ -47,7 +46,7 @@ def backward(
     (grad, q, out), k, v, bias = _four_dimensional([grad, q, out], k, v, bias)
     lse = lse.reshape(q.shape[:-1])
     if q.is_cpu:
-        dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        dq, dk, dv = kernels.cpu_attention_backward(
             grad, q, k, v, out, lse, 0.0, False, attn_mask=bias, scale=scale
         )
     else:
@@ -55,7 +54,7 @@ def backward(
         # The kernel assumes that the output lies token by token, as its own does.
         grad, out = (_aligned(x).transpose(1, 2).contiguous().transpose(1, 2) for x in (grad, out))
         no_seed = torch.zeros((), dtype=torch.long)
-        grads = aten._scaled_dot_product_efficient_attention_backward(
+        grads = kernels.cuda_attention_backward(
             grad, *map(_aligned, (q, k, v)), _cuda_bias(bias, q), out, lse,
             no_seed, no_seed, 0.0, [True, True, True, False], scale=scale,
         )  # fmt: skip

@@ -1,0 +1,54 @@
+"""The evaluation that `train.py fit` suggests at its end. pyproject.toml registers it."""
+
+import shlex
+import sys
+from pathlib import Path
+
+from lightning.pytorch import LightningModule
+
+from tam.data.corpus import Files, Hub
+from tam.data.synthetic import Signal
+from tam.training import ContextExtension
+from tam.training.data import SyntheticData, TextData, WindowData
+from tam.training.summary import program
+
+
+def how_to_evaluate(module: LightningModule, data: WindowData, checkpoint: Path) -> list[str]:
+    if isinstance(module, ContextExtension):
+        task, flags = "recall", ["--probes", "facts", "--documents", "1"]
+        flags += ["--lengths", str(module.length)]
+    else:
+        task, *flags = _evaluation(data)
+    command = shlex.join([task, "--model", str(checkpoint), *flags])
+    return ["Evaluate the checkpoint:", f"  {_evaluate_command()} {command}"]
+
+
+def _evaluate_command() -> str:
+    script = Path(sys.argv[0])
+    if script.name != "train.py":
+        return program("tam-eval")
+    return f"{program('python')} {shlex.quote(str(script.with_name('evaluate.py')))}"
+
+
+def _evaluation(data: WindowData) -> list[str]:
+    """The arguments that score a checkpoint on text that it was not trained on."""
+    if isinstance(data, SyntheticData):
+        if not isinstance(signal := data.signal, Signal):
+            return ["synthetic", "--kind", signal.kind]
+        flags = ["--kind", signal.kind, "--period", signal.period, "--noise", signal.noise]
+        return ["synthetic", *map(str, flags), "--length", str(8 * data.seq_len)]
+    flags = ["--data", "HELD_OUT_FILE"]
+    if isinstance(data, TextData):
+        if data.chats:
+            return ["chat"]
+        corpus = data.validation_corpus or data.corpus
+        if isinstance(corpus, Hub):
+            flags = ["--dataset", corpus.name, "--split", "validation", "--limit", "200"]
+            flags += ["--dataset_config", corpus.config] if corpus.config else []
+        elif not isinstance(corpus, Files):
+            flags = ["--dataset", "pydoc"]
+        elif data.validation_corpus or "validation" in corpus.splits:
+            flags = ["--data", str(corpus.path), "--split", "validation"]
+        if (name := getattr(corpus, "text_field", "text")) != "text":
+            flags += ["--text_field", name]
+    return ["perplexity", *map(str, flags), "--max_length", str(data.seq_len)]

@@ -1,0 +1,58 @@
+"""Every backend, and what it needs. The backend NAME is the function `backends.NAME.attend`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from tam.support.errors import TamError, first_line
+
+if TYPE_CHECKING:
+    import torch
+
+Backend = Literal["sdpa", "chunked", "flash2"]
+
+
+class Needs(NamedTuple):
+    """The defaults are those of a backend that computes everything, anywhere."""
+
+    cuda: bool = False
+    half: bool = False  # float16 or bfloat16, even inside a float32 layer
+    package: tuple[str, str] | None = None  # a module to import, and where users get it
+    takes_gear: bool = True  # with anchors and calibration
+    takes_any_mask: bool = True  # False: only padding, and texts packed end to end
+
+
+BACKENDS: dict[Backend, Needs] = {
+    "sdpa": Needs(),
+    "chunked": Needs(),
+    "flash2": Needs(
+        cuda=True,
+        half=True,
+        package=(
+            "flash_attn.flash_attn_interface",
+            "the flash-attn package, from the extra 'flash'",
+        ),
+        takes_gear=False,
+        takes_any_mask=False,
+    ),
+}
+
+
+def require(backend: Backend, device: "torch.device", dtype: "torch.dtype") -> None:
+    """Raise unless the backend can run here, naming everything that is missing."""
+    needs, missing = BACKENDS[backend], []
+    if needs.cuda and not _is_cuda(device):
+        missing.append(f"a CUDA device (this is {device.type})")
+    if needs.half and dtype.itemsize != 2:
+        missing.append(f"float16 or bfloat16 (this is {str(dtype).removeprefix('torch.')})")
+    if needs.package:
+        module, origin = needs.package
+        try:
+            import_module(module)
+        except ImportError as error:
+            missing.append(f"{origin} ({first_line(error)})")
+    if missing:
+        raise TamError(f"backend {backend!r} needs {'; '.join(missing)}. Backend 'sdpa' does not.")
+
+
+def _is_cuda(device: "torch.device") -> bool:
+    return device.type == "cuda"

@@ -1,0 +1,33 @@
+"""Lightning's private names."""
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.strategies import ModelParallelStrategy
+
+
+class CLI(LightningCLI):
+    only_builds = False  # stop once everything has been parsed and built
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would let a checkpoint's settings overrule the command line here."""
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        if not self.only_builds:
+            super()._run_subcommand(subcommand)
+
+
+class DataParallelOnly(ModelParallelStrategy):
+    """Shards over all devices. Left to itself, the parent shards over nodes alone."""
+
+    def setup_environment(self) -> None:
+        self._data_parallel_size = self.num_nodes * self.num_processes
+        super().setup_environment()
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    """Whether this batch ends without an optimizer step."""
+    return trainer.fit_loop._should_accumulate()
+
+
+def set_max_steps(trainer: Trainer, steps: int) -> None:
+    trainer.fit_loop.epoch_loop.max_steps = steps

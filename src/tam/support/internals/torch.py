@@ -1,0 +1,19 @@
+"""PyTorch's private names."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+# The kernels behind `scaled_dot_product_attention`, which hides their log-sum-exp.
+cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+cuda_attention = torch.ops.aten._scaled_dot_product_efficient_attention
+cuda_attention_backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward
+
+
+def drop_hooks(shallow_copy: nn.Module, *unwanted: Callable[..., object]) -> None:
+    """Take these forward hooks off a copy of a module, and leave them on the original."""
+    for name in ("_forward_pre_hooks", "_forward_hooks"):
+        hooks = getattr(shallow_copy, name)
+        setattr(shallow_copy, name, type(hooks)(x for x in hooks.items() if x[1] not in unwanted))

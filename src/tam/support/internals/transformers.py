@@ -1,0 +1,33 @@
+"""Transformers' private names."""
+
+import copy
+
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
+
+
+def attention_name(config: PreTrainedConfig) -> str | None:
+    """The attention function that modules with this config call, such as "sdpa"."""
+    return config._attn_implementation
+
+
+def with_attention(config: PreTrainedConfig, name: str) -> PreTrainedConfig:
+    """A copy for one module. The public `set_attn_implementation` switches the whole model."""
+    config = copy.copy(config)
+    config._attn_implementation = name
+    return config
+
+
+def commit_of(config: PreTrainedConfig) -> str | None:
+    """The hub commit that a config was loaded from."""
+    return getattr(config, "_commit_hash", None)
+
+
+def keep_in_float32(model: PreTrainedModel, prefixes: set[str]) -> None:
+    """Have `from_pretrained` load these modules in float32, whatever dtype it is given."""
+    model._keep_in_fp32_modules_strict = prefixes
+
+
+def optional_file(model: str, file: str, revision: str | None) -> str | None:
+    """The local path of a model's file, or None if it has no such file."""
+    return cached_file(model, file, revision=revision, _raise_exceptions_for_missing_entries=False)
