@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from eval.bias.identity import hashed_settings
 from eval.bias.sfc.surgery import Plan
 from eval.core.journal import digest_of
 from eval.core.results import describe
@@ -14,6 +13,7 @@ from eval.core.settings import BASELINES, ModelSettings
 from eval.tasks.longcontext import baselines
 from tam.hosts.conversions import Conversions
 from tam.models import precision
+from tam.models.identity import hashed_settings
 from tam.models.loading import OpenedModel
 from tam.models.scratch import ToroidalLMConfig
 from tam.support.errors import TamError
