@@ -110,7 +110,8 @@ class EvaluatorCallback(Callback):
         with module.untouched() if untouched else nullcontext():
             model = module.model
             source = f"{model.name_or_path or 'from scratch'} ({stage})"
-            description = describe(model, source, tuned=not untouched)
+            revision = module.source.revision if hasattr(module, "source") else None
+            description = describe(model, source, tuned=not untouched, revision=revision)
             result, _ = run_into(
                 folder, self.evaluator, model, module.tokenizer, description,
                 resumable=False, quiet=True,

@@ -56,7 +56,7 @@ class ModelOptions(ModelSettings):
         if source.trained and not isinstance(source.config, ToroidalLMConfig):
             more["host"] = source.name
         tuned = bool(source.trained) or name in self.fine_tuned
-        description = describe(model, name, tuned=tuned, **more)
+        description = describe(model, name, tuned=tuned, revision=source.revision, **more)
         if self._baseline is not None:  # now, so that its layers are not described as ours
             self._baseline.apply(model)
         with ExitStack() as changes:

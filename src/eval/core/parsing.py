@@ -83,7 +83,7 @@ def _field_types(cls: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + field.name, kind
 
 
-def _mentions(kind: Any, wanted: type) -> bool:
+def _mentions(kind: object, wanted: type) -> bool:
     if typing.get_origin(kind) in (typing.Union, types.UnionType):
         return any(_mentions(member, wanted) for member in typing.get_args(kind))
     return (typing.get_origin(kind) or kind) is wanted

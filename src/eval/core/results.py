@@ -11,20 +11,19 @@ from eval.core.journal import Row
 from tam.hosts.conversions import conversions, to_primitives
 from tam.models.scratch import ToroidalLM
 from tam.support.files import check_format, read_json, read_jsonl
-from tam.support.internals.transformers import (
-    commit_of,
-)
 
 FORMAT_VERSION = 1
 
 
-def describe(model: PreTrainedModel, source: str, *, tuned: bool, **more: Any) -> dict[str, Any]:
+def describe(
+    model: PreTrainedModel, source: str, *, tuned: bool, revision: str | None, **more: Any
+) -> dict[str, Any]:
     """The `model` entry of a result file."""
     layers = model.torus_settings() if isinstance(model, ToroidalLM) else conversions(model)
     return {
         "source": source,
         "type": "fine-tuned" if tuned or layers else "base",
-        "revision": commit_of(model.config),
+        "revision": revision,
         "layers": to_primitives(layers),
         "dtype": str(model.get_input_embeddings().weight.dtype).removeprefix("torch."),
         **more,

@@ -5,13 +5,25 @@ No `settings.py` imports torch, so `--help` and a mistyped flag are answered at 
 
 from dataclasses import dataclass, field, replace
 from os.path import expanduser
-from typing import Annotated, Any, ClassVar, Literal, get_args, get_type_hints
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Literal,
+    NewType,
+    get_args,
+    get_type_hints,
+)
 
 from tam.attention.config import TorusConfig
 from tam.models.settings import DType, Quantize
 from tam.support.errors import TamError, check_whole
 
-LocalPath = Annotated[str, "may name a file or folder"]
+if TYPE_CHECKING:
+    LocalPath = str
+else:  # a type of its own, so that fields which may name a file or folder can be found
+    LocalPath = NewType("Path", str)
+
 BASELINES = ("self_extend", "sliding_window", "yarn", "dynamic_ntk")
 
 
@@ -20,7 +32,7 @@ class Settings:
     """Expands `~` in every field that is a `LocalPath`, or a list of them."""
 
     def __post_init__(self) -> None:
-        for name, kind in get_type_hints(type(self), include_extras=True).items():
+        for name, kind in get_type_hints(type(self)).items():
             if _holds_paths(kind):
                 setattr(self, name, _expanded(getattr(self, name)))
 
@@ -31,7 +43,7 @@ class Settings:
 
 
 def _holds_paths(kind: object) -> bool:
-    return kind == LocalPath or any(map(_holds_paths, get_args(kind)))
+    return kind is LocalPath or any(map(_holds_paths, get_args(kind)))
 
 
 def _expanded(value: Any) -> Any:

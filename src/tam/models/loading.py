@@ -18,6 +18,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import CONFIG_NAME, cached_file, extract_commit_hash
 
 from tam.attention.config import TorusConfig
 from tam.attention.registry import Backend, require
@@ -38,9 +39,6 @@ from tam.models.adapters import Lora
 from tam.models.identity import stored_fingerprint
 from tam.models.scratch import ToroidalLM, ToroidalLMConfig, number_tokenizer
 from tam.support.errors import TamError, first_line
-from tam.support.internals.transformers import (
-    commit_of,
-)
 
 
 def load(
@@ -235,7 +233,9 @@ def _open_pretrained(model: str | Path, revision: str | None, trust: bool) -> Op
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
         raise TamError(f"{model} is a {config.model_type!r}, which is not a causal language model.")
-    revision = commit_of(config) or revision
+    revision = (
+        extract_commit_hash(cached_file(name, CONFIG_NAME, revision=revision), None) or revision
+    )
     tokenizer = load_tokenizer(name, revision=revision, config=config, trust_remote_code=trust)
     return OpenedModel(name, config, tokenizer, revision, trust, export.conversions_in(config))
 

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.strategies import ModelParallelStrategy
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 import tam
 import tiny
@@ -38,11 +38,6 @@ def test_a_config_s_copy_names_another_attention():
     model.set_attn_implementation("eager")
     other = transformers.with_attention(model.config, "sdpa")
     assert list(map(transformers.attention_name, (model.config, other))) == ["eager", "sdpa"]
-
-
-def test_a_config_remembers_its_commit(host):
-    assert transformers.commit_of(AutoConfig.from_pretrained(host)) is None
-    assert transformers.commit_of(AutoConfig.from_pretrained(host, _commit_hash="abc")) == "abc"
 
 
 def test_a_missing_file_is_none(host):

@@ -18,11 +18,6 @@ def with_attention(config: PreTrainedConfig, name: str) -> PreTrainedConfig:
     return config
 
 
-def commit_of(config: PreTrainedConfig) -> str | None:
-    """The hub commit that a config was loaded from."""
-    return getattr(config, "_commit_hash", None)
-
-
 def keep_in_float32(model: PreTrainedModel, prefixes: set[str]) -> None:
     """Have `from_pretrained` load these modules in float32, whatever dtype it is given."""
     model._keep_in_fp32_modules_strict = prefixes
