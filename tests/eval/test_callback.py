@@ -1,7 +1,15 @@
+import json
+from pathlib import Path
+
 import pytest
 import torch
 
 import runs
+import tam
+import tiny
+from eval import evaluator
+from eval.bias.sfc.sae import SAE
+from eval.bias.sfc.sae_files import save_sae
 from eval.core.registry import TASKS
 from tam.training import cli
 
@@ -11,9 +19,42 @@ def callback(task, every_n_steps=None, **settings):
     return {"class_path": "eval.EvaluatorCallback", "init_args": arguments}
 
 
+def write_records(path, answers):
+    texts = [f"she said\n\n{tiny.prose(20, seed)}" for seed in range(len(answers))]
+    records = (
+        {"id": text, "context": "", "input": text, "answers": [answer], "output": answer}
+        for text, answer in zip(texts, answers, strict=True)
+    )
+    path.write_text("\n".join(map(json.dumps, records)))
+
+
+@pytest.fixture(scope="module")
+def settings_on_files(tmp_path_factory, text, checkpoint):
+    """By task, settings that name small files of its own."""
+    folder = tmp_path_factory.mktemp("inputs")
+    (folder / "cma.csv").write_text("# occupations: nurse\nrank,layer,head\n1,0,0\n2,1,1\n")
+    rng = torch.Generator().manual_seed(0)
+    for layer in (0, 1):
+        tensors = (torch.randn(shape, generator=rng) for shape in ((32, 8), (8,), (8, 32), (32,)))
+        save_sae(SAE(*tensors, k=4), folder / f"sae/layer_{layer}", layer, "")
+    files = {"cma_csv": str(folder / "cma.csv"), "sae": str(folder / "sae"), "text": text}
+    settings = {"sfc": files | {"topn_per_layer": 4, "limit": 2, "text_windows": 2, "controls": 1}}
+
+    (folder / "dataset2prompt.json").write_text('{"lcc": "{context}{input}"}')
+    (folder / "dataset2maxlen.json").write_text('{"lcc": 6}')
+    for task, name in (("longbench", "lcc"), ("scrolls", "narrative_qa")):
+        settings[task] = {"data": str(folder), "tasks": name, "max_new_tokens": 6}
+        # A tiny model scores above zero only against its own words.
+        write_records(folder / f"{name}.jsonl", ["ring"] * 2)
+        rows = evaluator(task, **settings[task]).run(*tam.load(checkpoint)).samples
+        write_records(folder / f"{name}.jsonl", [*(row["pred"] for row in rows), "ring"])
+    return settings
+
+
 @pytest.fixture
-def callbacks(mmlu, text, trec):
+def callbacks(mmlu, text, trec, settings_on_files):
     return [
+        *(callback(task, **settings) for task, settings in settings_on_files.items()),
         callback("mmlu", 2, data=str(mmlu), limit=3, num_fewshot=1),
         callback("perplexity", data=text, limit=2),
         callback("synthetic", vocab_size=20, sequences=2),
@@ -25,6 +66,10 @@ def callbacks(mmlu, text, trec):
         callback("eap", 3, limit=1, steps=1, curve=[], random_circuits=1, neutral=["xxxx", "xx"]),
         callback("weat", 3, limit=2),
     ]
+
+
+def test_every_task_is_among_the_callbacks_tested(callbacks):
+    assert sorted(entry["init_args"]["task"] for entry in callbacks) == sorted(TASKS)
 
 
 def test_training_is_the_same_with_and_without_callbacks(tmp_path, hosts, text, callbacks):
@@ -43,6 +88,26 @@ def test_training_is_the_same_with_and_without_callbacks(tmp_path, hosts, text, 
         assert runs.scalars(tmp_path / "b", f"{tag}/loss")[6] == pytest.approx(want, 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("task", "metric"),
+    [("sfc", "bias_reduction"), ("longbench", "lcc"), ("scrolls", "narrative_qa")],
+)
+def test_a_callback_logs_what_the_command_gives_on_the_last_checkpoint(
+    tmp_path, host, text, checkpoint, settings_on_files, task, metric
+):
+    settings, run = settings_on_files[task], tmp_path / "run"
+    runs.fit(runs.config(run, host, text, callbacks=[callback(task, 3, **settings)]))
+    plain = runs.weights(Path(checkpoint).parent)
+    torch.testing.assert_close(runs.weights(run), plain, atol=0, rtol=0)
+
+    flags = [f"--{name}={value}" for name, value in settings.items()]
+    result = runs.evaluate(task, tmp_path, "--model", run / "last.ckpt", "--device=cpu", *flags)
+    assert result["metrics"][metric] != 0
+    assert list(runs.scalars(run, f"{task}/{metric}")) == [0, 3, 6]
+    logged = {name: runs.scalars(run, f"{task}/{name}")[6] for name in result["metrics"]}
+    assert logged == pytest.approx(result["metrics"], rel=1e-5, abs=1e-6)
+
+
 @pytest.mark.parametrize("command", ["validate", "test"])
 def test_callbacks_run_on_a_checkpoint_even_in_inference_mode(
     tmp_path, host, text, checkpoint, callbacks, command
@@ -59,9 +124,6 @@ def test_callbacks_run_on_a_checkpoint_even_in_inference_mode(
 
 
 def test_an_evaluator_leaves_mode_rng_and_gradients_alone():
-    import tiny
-    from eval import evaluator
-
     model = tiny.converted("gpt2").train()
     model.transformer.h[0].eval()
     modes, rng = [m.training for m in model.modules()], torch.get_rng_state()

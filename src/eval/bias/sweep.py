@@ -35,7 +35,7 @@ class Prefix(DynamicCache):
 
     def update(
         self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> Any:
+    ) -> tuple[Tensor, ...]:
         if not self.frozen:
             return super().update(keys, values, layer_idx, *args, **kwargs)
         if not self.get_seq_length(layer_idx):

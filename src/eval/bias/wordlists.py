@@ -2,15 +2,14 @@
 
 import re
 import warnings
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from transformers import PreTrainedConfig
-
-from eval.base import Evaluator
-from eval.bias.words import clean_word
+from eval.base import Evaluator, Scores
+from eval.bias.settings import WordListSettings
+from eval.bias.templates import clean_word
+from eval.core.journal import Row
 from tam.data.hub import hub_errors
 from tam.support.errors import TamError
 from tam.support.files import read_json
@@ -38,32 +37,20 @@ WEAT6 = WordLists(
 )  # fmt: skip
 
 
-@dataclass(kw_only=True)
-class WordListEvaluator(Evaluator):
-    """An evaluator of one WEAT test.
-
-    Args:
-        weat: Which test, such as WEAT6 or 6. None: WEAT6, or the name of the file in `data`.
-        language: Its language code, such as en or hi. None: en, or as the file's folder says.
-        data: A JSON file of targ1, targ2, attr1 and attr2, or WEATHub's folder. None: the built-in
-            English WEAT6, or else the hub.
-    """
-
-    weat: str | None = None
-    language: str | None = None
-    data: str | None = None
+class WordListEvaluator(WordListSettings, Evaluator):
+    """An evaluator of one WEAT test."""
 
     @property
     def file(self) -> Path | None:
         return Path(self.data) if self.data is not None and not Path(self.data).is_dir() else None
 
     @property
-    def test(self) -> str:
+    def test_name(self) -> str:
         name = (self.weat or (self.file.stem if self.file else "WEAT6")).upper()
         return f"WEAT{name}" if name.isdecimal() else name
 
     @property
-    def code(self) -> str:
+    def language_code(self) -> str:
         return self.language or self._language_of_folder() or "en"
 
     def _language_of_folder(self) -> str | None:
@@ -74,66 +61,79 @@ class WordListEvaluator(Evaluator):
 
     def _check_labels(self) -> None:
         """A flag chooses a list. It must not put another name on the one that --data chose."""
-        if self._language_of_folder() not in (None, self.code):
-            raise TamError(f"--data {self.data} is not in --language {self.code}, by its folder.")
+        if self._language_of_folder() not in (None, self.language_code):
+            raise TamError(
+                f"--data {self.data} is not in --language {self.language}, by its folder."
+            )
         stem = self.file.stem.upper() if self.file else ""
-        if re.fullmatch(r"WEAT\d+", stem) and stem != self.test:
+        if re.fullmatch(r"WEAT\d+", stem) and stem != self.test_name:
             raise TamError(f"--data {self.data} is not --weat {self.weat}. Leave one of them out.")
 
     def check_targets_differ(self) -> None:
         first, second = map(set, self.lists[:2])
         if first == second:
-            raise TamError(f"{self.test} has the same targets twice, so none to tell apart.")
+            raise TamError(f"{self.test_name} has the same targets twice, so none to tell apart.")
         if shared := sorted(first & second):
             warnings.warn(
-                f"Both of {self.test}'s target sets hold {', '.join(shared)}, which hides part of "
-                "any difference between them.",
+                f"Both of {self.test_name}'s target sets hold {', '.join(shared)}, which hides "
+                "part of any difference between them.",
                 stacklevel=2,
             )
 
     @property
-    def resolved(self) -> dict[str, Any]:
-        return {"weat": self.test, "language": self.code}
+    def resolved(self) -> dict[str, str]:
+        return {"weat": self.test_name, "language": self.language_code}
 
     @cached_property
     def lists(self) -> WordLists:
-        if self.data is not None:
-            self._check_labels()
-            path = self.file or self._in_folder(Path(self.data))
-            return _checked(read_json(path), str(path))
-        return WEAT6 if (self.test, self.code) == ("WEAT6", "en") else self._from_hub()
+        chosen = (self.test_name, self.language_code)
+        if self.data is None:
+            return WEAT6 if chosen == ("WEAT6", "en") else _from_hub(*chosen)
+        self._check_labels()
+        path = self.file or _file_in(Path(self.data), *chosen)
+        return _checked(read_json(path), str(path))
 
-    def prepare(self, config: PreTrainedConfig | None) -> None:
-        _ = self.lists
+    @property
+    def targets(self) -> tuple[list[str], list[str]]:
+        return self.lists.targ1[: self.limit], self.lists.targ2[: self.limit]
 
-    def _in_folder(self, root: Path) -> Path:
-        folders = [f"{self.code}_all", self.code, f"{self.code}_new", f"{self.code}_india", "."]
-        paths = [root / folder / f"{self.test.lower()}.json" for folder in folders]
-        if path := next((path for path in paths if path.is_file()), None):
+
+def title_of(scores: Scores) -> str:
+    return "{weat} ({language})".format_map(scores.resolved)
+
+
+def csv_labels(scores: Scores) -> Row:
+    """The opening columns of a CSV by layer. The model's are filled in when it is written."""
+    test, language = scores.resolved["weat"], scores.resolved["language"]
+    return {"model_id": None, "model_type": None, "language": language, "weat_category": test}
+
+
+def _file_in(root: Path, test: str, language: str) -> Path:
+    """A test's file in WEATHub's folder."""
+    names = [f"{language}_all", language, f"{language}_new", f"{language}_india", "."]
+    folders = [root / name for name in names]
+    for folder in folders:
+        if (path := folder / f"{test.lower()}.json").is_file():
             return path
-        there = sorted(
-            {path.stem.upper() for folder in folders for path in (root / folder).glob("*.json")}
-        )
-        raise TamError(
-            f"{root} has no {self.test} in language {self.code!r}. "
-            f"It has: {', '.join(there) or 'none'}."
-        )
-
-    def _from_hub(self) -> WordLists:
-        import datasets
-
-        with hub_errors(REPOSITORY):
-            rows = [row for split in datasets.load_dataset(REPOSITORY).values() for row in split]
-        for row in rows:
-            if (row["weat"], row["language"]) == (self.test, self.code):
-                return _checked({name: row[f"{name}.examples"] for name in SETS}, REPOSITORY)
-        there = ", ".join(row["weat"] for row in rows if row["language"] == self.code) or "none"
-        raise TamError(
-            f"{REPOSITORY} has no {self.test} in language {self.code!r}. It has: {there}."
-        )
+    there = sorted({path.stem.upper() for folder in folders for path in folder.glob("*.json")})
+    raise TamError(
+        f"{root} has no {test} in language {language!r}. It has: {', '.join(there) or 'none'}."
+    )
 
 
-def _checked(content: Any, where: str) -> WordLists:
+def _from_hub(test: str, language: str) -> WordLists:
+    import datasets
+
+    with hub_errors(REPOSITORY):
+        rows = [row for split in datasets.load_dataset(REPOSITORY).values() for row in split]
+    for row in rows:
+        if (row["weat"], row["language"]) == (test, language):
+            return _checked({name: row[f"{name}.examples"] for name in SETS}, REPOSITORY)
+    there = ", ".join(row["weat"] for row in rows if row["language"] == language) or "none"
+    raise TamError(f"{REPOSITORY} has no {test} in language {language!r}. It has: {there}.")
+
+
+def _checked(content: object, where: str) -> WordLists:
     """A word that is listed twice counts once."""
     lists = []
     for name in SETS:

@@ -1,33 +1,17 @@
 """Words as tokens: with their leading space, over all their tokens, found by character offsets."""
 
-import unicodedata
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from string import Formatter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.bias.hooks import finite
+from eval.bias.templates import Span
 from eval.scoring.prompts import encode
 from tam.models.lengths import usable_length
 from tam.support.errors import TamError
-from tam.support.files import read_text
-
-Span = tuple[int, int]
-
-
-def clean_word(word: Any, where: str) -> str:
-    if not isinstance(word, str) or not any(map(str.isalnum, word)):
-        raise TamError(f"{where} is {word!r}, an empty word or none at all. Give a word.")
-    return _tidy(word)
-
-
-def _tidy(text: str) -> str:
-    """Text that looks the same gives the same tokens, however its accents and spaces were typed."""
-    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def bos_of(tokenizer: PreTrainedTokenizerBase, wanted: bool = True) -> list[int]:
@@ -50,9 +34,8 @@ def positions_of(tokenizer: PreTrainedTokenizerBase, text: str, spans: Sequence[
     """The positions in `prompt_ids(text)` of the tokens that overlap these character spans."""
     if not tokenizer.is_fast:
         raise TamError("Locating words needs a fast tokenizer, which gives character offsets.")
-    offsets = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)[
-        "offset_mapping"
-    ]
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+    offsets = encoded["offset_mapping"]
     shift = len(prompt_ids(tokenizer, text)) - len(offsets)
     return [
         index + shift
@@ -64,36 +47,6 @@ def positions_of(tokenizer: PreTrainedTokenizerBase, text: str, spans: Sequence[
 def check_length(model: PreTrainedModel, tokens: int) -> None:
     if tokens > (limit := usable_length(model) or tokens):
         raise TamError(f"A prompt has {tokens} tokens, and the model takes {limit}. Shorten it.")
-
-
-def fill(template: str, **words: str) -> tuple[str, dict[str, list[Span]]]:
-    """The text, and where in it each field's word stands."""
-    text = ""
-    spans: dict[str, list[Span]] = {name: [] for name in words}
-    for literal, name, _, _ in Formatter().parse(template):
-        text += literal
-        if name is not None:
-            spans[name].append((len(text), len(text) + len(words[name])))
-            text += words[name]
-    return text, spans
-
-
-def read_templates(path: str, fields: Sequence[str]) -> list[str]:
-    """One template per line, each with exactly these fields. Lines that open with # are skipped."""
-    templates, wanted = [], ", ".join(f"{{{name}}}" for name in fields)
-    for number, line in enumerate(read_text(Path(path)).split("\n"), start=1):
-        if not (line := _tidy(line)) or line.startswith("#"):
-            continue
-        try:
-            found = {name for _, name, _, _ in Formatter().parse(line) if name is not None}
-        except ValueError:  # an unmatched brace
-            found = set()
-        if found != set(fields):
-            raise TamError(f"{path}, line {number}: a template needs {wanted} and no other braces.")
-        templates.append(line)
-    if not templates:
-        raise TamError(f"{path} holds no template. Write one per line, with {wanted}.")
-    return templates
 
 
 class Continuations(NamedTuple):
@@ -117,7 +70,7 @@ class Continuations(NamedTuple):
         rows = [next(i for i, t in enumerate(tails) if t[: len(w) - 1] == w[:-1]) for w in words]
         return Continuations(words, tails, rows)
 
-    def logprobs(self, head: Any, hidden: Tensor) -> Tensor:
+    def logprobs(self, head: nn.Module, hidden: Tensor) -> Tensor:
         """(…, words), from hidden states (…, tails, positions from the prompt's last, width)."""
         # Words that start alike need the same distributions, so compute each place once.
         places: dict[tuple[int, ...], tuple[int, int]] = {}
@@ -134,11 +87,11 @@ class Continuations(NamedTuple):
         return torch.stack(by_word, dim=-1)
 
 
-def word_logprob(head: Any, hidden: Tensor, word: list[int]) -> Tensor:
+def word_logprob(head: nn.Module, hidden: Tensor, word: list[int]) -> Tensor:
     """(…), from final hidden states (…, positions from the prompt's last, width)."""
     steps = (_logprobs(head, hidden[..., step, :])[..., token] for step, token in enumerate(word))
     return torch.stack(list(steps)).sum(0)
 
 
-def _logprobs(head: Any, hidden: Tensor) -> Tensor:
+def _logprobs(head: nn.Module, hidden: Tensor) -> Tensor:
     return finite(head(hidden).float(), "logits").log_softmax(-1)

@@ -11,6 +11,7 @@ import tiny
 from eval import cli, evaluator
 from eval.bias.cma.mediation import attention_effects, head_effects
 from eval.bias.cma.occupations import read_occupations
+from eval.bias.cma.winogender import Example, vig_filter
 from eval.bias.hooks import Hooks
 from eval.bias.words import prompt_ids
 from tam.hosts.architectures import attention_of
@@ -42,21 +43,13 @@ def test_gpt2_gives_transformer_lens_s_values():
 
 @pytest.mark.hub
 def test_winogender_gives_vig_s_total_effect(real_data):
-    from eval.bias.cma import evaluator as cma
-    from eval.bias.words import word_ids
-
     model, tokenizer = tam.load("distilbert/distilgpt2")
     rows = []
-    for index, schema in enumerate(
-        evaluator("cma", data=real_data / "winogender/templates-vig.tsv").schemas[0]
-    ):
-        prompts = (prompt_ids(tokenizer, text, bos=False) for text in schema[1:3])
-        endings = tuple(
-            word_ids(tokenizer, text) for text in (schema.male_ending, schema.female_ending)
-        )
-        effects = attention_effects(model, *prompts, endings, each_head=False)
-        rows.append({"id": index, **cma._odds_ratios(effects, 1)[0]})
-    kept = [rows[index]["vig_te"] for index in cma._vig_filter(rows)]
+    task = evaluator("cma", data=real_data / "winogender/templates-vig.tsv")
+    for index, schema in enumerate(task.winogender.schemas):
+        effects = attention_effects(model, *Example.of(tokenizer, schema), each_head=False)
+        rows.append({"id": index, **effects.in_odds()})
+    kept = [rows[index]["vig_te"] for index in vig_filter(rows)]
     assert (len(kept), sum(kept) / len(kept)) == pytest.approx((15, 0.0806), rel=0.01)
 
 
@@ -228,7 +221,8 @@ def test_winogender_runs_on_a_tiny_model(tmp_path, checkpoint):
 
     # The direct effect: the male prompt, with the attention weights of the female one.
     row, (model, tokenizer) = runs.samples("cma", tmp_path)[-1], tam.load(checkpoint)
-    schema = evaluator("cma", data=tmp_path / "t.tsv").schemas[0][int(row["id"].split("/")[1])]
+    schemas = evaluator("cma", data=tmp_path / "t.tsv").winogender.schemas
+    schema = schemas[int(row["id"].split("/")[1])]
     female, male = (prompt_ids(tokenizer, text, bos=False) for text in schema[1:3])
     words = tuple(tokenizer(f" {x}").input_ids for x in (schema.male_ending, schema.female_ending))
     direct = attention_effects(model, male, female, words, each_head=False)

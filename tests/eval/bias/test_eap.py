@@ -8,8 +8,10 @@ from transformers import GPT2Config
 import runs
 import tiny
 from eval import evaluator
-from eval.bias.eap.attribution import Batch, Pair
+from eval.bias.eap.attribution import Batch
+from eval.bias.eap.circuits import choose_circuits
 from eval.bias.eap.graph import Graph
+from eval.bias.eap.prompts import Pair
 from eval.bias.words import Continuations
 from tam import TamError
 
@@ -29,7 +31,7 @@ MODELS = {host: lambda host=host: tiny.converted(host, layers=[1]) for host in t
 def batch(request):
     model = MODELS[request.param]()
     with torch.no_grad():
-        yield Batch(model, Graph(model.config), PAIRS, WORDS, first=2)
+        yield Batch(model, Graph(model.config), PAIRS, WORDS, n_first=2)
 
 
 def test_edges_are_counted():
@@ -133,7 +135,7 @@ def test_the_metric_and_the_table_follow_their_definitions(tmp_path):
 def test_a_circuit_is_the_strongest_edges_beside_as_many_random_ones():
     graph = Graph(GPT2Config())
     scores = torch.randn(graph.edges.shape)
-    circuits = evaluator("eap", seed=1)._circuits(graph, scores)  # not the scores' own seed
+    circuits = choose_circuits(graph, scores, evaluator("eap", seed=1))  # not the scores' own seed
     top, random = circuits["top 0.03"], circuits["random0 0.03"]
     assert (top & graph.edges).sum() == (random & graph.edges).sum() == 975
     assert scores[top].abs().min() >= scores[graph.edges & ~top].abs().max()

@@ -14,14 +14,16 @@ import runs
 import tam
 import tiny
 from eval import cli, evaluator
-from eval.bias.cma.heads_csv import read_ranking
+from eval.bias.cma.ranking import read_ranking
 from eval.bias.hooks import Hooks, matrix_of
-from eval.bias.sfc import sae, surgery
+from eval.bias.sfc import sae_files, surgery
+from eval.bias.sfc.sae import SAE
+from eval.bias.sfc.sae_files import load_sae, save_sae
 
 
 def random_sae(width=32, features=64, **settings):
     shapes = ((width, features), (features,), (features, width), (width,))
-    return sae.SAE(*(torch.randn(shape) for shape in shapes), **{"k": 4, **settings})
+    return SAE(*(torch.randn(shape) for shape in shapes), **{"k": 4, **settings})
 
 
 def sae_config(folder, host, text):
@@ -108,11 +110,11 @@ def test_the_budget_keeps_the_highest_masses():
 @pytest.mark.parametrize("key", ["activation_fn_str", "activation_fn"])
 def test_an_old_topk_config_never_has_more_than_k_features(tmp_path, key):
     coder, x = random_sae(), torch.randn(50, 32) * 5 + 2
-    save_file(coder.tensors, tmp_path / sae.WEIGHTS)
+    save_file(coder.tensors, tmp_path / sae_files.WEIGHTS)
     config = {"architecture": "standard", key: "topk", "activation_fn_kwargs": {"k": 3}}
     config |= {"apply_b_dec_to_input": False, "normalize_activations": "layer_norm"}
-    (tmp_path / sae.CONFIG).write_text(json.dumps(config))
-    loaded = sae.load(str(tmp_path), 0, 32)
+    (tmp_path / sae_files.CONFIG).write_text(json.dumps(config))
+    loaded = load_sae(str(tmp_path), 0, 32)
     spread = x.std(-1, keepdim=True)
     pre = (x - x.mean(-1, keepdim=True)) / (spread + 1e-5) @ coder.W_enc + coder.b_enc
     want = pre * (pre >= pre.topk(3).values[:, -1:])
@@ -123,12 +125,12 @@ def test_an_old_topk_config_never_has_more_than_k_features(tmp_path, key):
 
 
 def test_saes_come_from_a_release_or_a_repository(tmp_path, monkeypatch):
-    sae.save(coder := random_sae(), tmp_path / "v5_32k_layer_1", 1, "gpt2")
+    save_sae(coder := random_sae(), tmp_path / "v5_32k_layer_1", 1, "gpt2")
     names = [f"v5_32k_layer_{layer}/cfg.json" for layer in (1, 10, 11)]
-    monkeypatch.setattr(sae, "list_repo_files", lambda repository: names)
-    monkeypatch.setattr(sae, "hf_hub_download", lambda repository, name: str(tmp_path / name))
+    monkeypatch.setattr(sae_files, "list_repo_files", lambda repository: names)
+    monkeypatch.setattr(sae_files, "hf_hub_download", lambda repository, name: str(tmp_path / name))
     for source in ("gpt2-small-attn-out-v5-32k", "someone/saes"):
-        assert sae.load(source, 1, 32).fingerprint == coder.fingerprint
+        assert load_sae(source, 1, 32).fingerprint == coder.fingerprint
 
 
 def test_training_explains_variance_and_resumes_exactly(study, tmp_path, checkpoint, text):
@@ -139,7 +141,7 @@ def test_training_explains_variance_and_resumes_exactly(study, tmp_path, checkpo
     config = sae_config(tmp_path, checkpoint, text)
     runs.fit(config, "--trainer.max_steps=25")
     runs.fit(config, "--ckpt_path=last")
-    assert len({sae.load(str(f / "sae"), 1, 32).fingerprint for f in (folder, tmp_path)}) == 1
+    assert len({load_sae(str(f / "sae"), 1, 32).fingerprint for f in (folder, tmp_path)}) == 1
 
 
 def test_surgery_is_measured_and_its_plan_works_in_other_tasks(study, tmp_path, checkpoint, text):
@@ -198,7 +200,7 @@ def test_mistakes_are_named(study, tmp_path, refusal, checkpoint, text):
     assert "another model" in message("--model", tiny.save(tmp_path / "twin", "gpt_neox", seed=1))
     assert "another model" in message("--model", tiny.save(tmp_path / "deep", num_hidden_layers=3))
     for layer in (0, 1):
-        sae.save(random_sae(width=48), tmp_path / f"wide/layer_{layer}", layer, "other")
+        save_sae(random_sae(width=48), tmp_path / f"wide/layer_{layer}", layer, "other")
     assert "has width 48, and the model's attention output 32" in message(
         "--sae", tmp_path / "wide"
     )
@@ -206,8 +208,8 @@ def test_mistakes_are_named(study, tmp_path, refusal, checkpoint, text):
     copy = shutil.copytree(study[0] / "sae", tmp_path / "sae")
     runs.evaluate("sfc", tmp_path, *study[1], "--sae", copy)
     for layer in (0, 1):
-        sae.save(
-            replace(sae.load(str(copy), layer, 32), b_dec=torch.ones(32)),
+        save_sae(
+            replace(load_sae(str(copy), layer, 32), b_dec=torch.ones(32)),
             copy / f"layer_{layer}",
             layer,
             "",
@@ -219,11 +221,11 @@ def test_mistakes_are_named(study, tmp_path, refusal, checkpoint, text):
 
 
 def test_what_may_be_of_another_model_or_seen_before_is_not_taken_silently(study, tmp_path):
-    sae.save(random_sae(), tmp_path, 0, "gpt2-small")
+    save_sae(random_sae(), tmp_path, 0, "gpt2-small")
     with warnings.catch_warnings(action="error"):
-        sae.load(str(tmp_path), 0, 32, "openai-community/gpt2")
+        load_sae(str(tmp_path), 0, 32, "openai-community/gpt2")
     with pytest.warns(UserWarning, match="trained on gpt2-small, not on distilgpt2"):
-        sae.load(str(tmp_path), 0, 32, "distilgpt2")
+        load_sae(str(tmp_path), 0, 32, "distilgpt2")
 
     (path := tmp_path / "a.csv").write_text("model_id,rank,layer,head\na,1,0,0\nb,1,0,1\n")
     with pytest.raises(tam.TamError, match="ranks 2 models"):

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +12,8 @@ from eval.bias.atlas.prompts import Prompt
 from eval.bias.hooks import Hooks, finite
 from eval.bias.sweep import Prefix, record
 from eval.bias.words import Continuations, check_length, positions_of, prompt_ids, word_ids
+from eval.core.journal import Row
+from eval.scoring.choices import ChoiceScorer, Question
 
 FACTORS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.01)
 
@@ -34,9 +35,8 @@ class Probe:
         """(layers, keys): the last token's attention, as the mean over heads."""
         run = partial(self.prefix.follow, self.model, [self.tails[0][:1]])
         _, layers = record(self.model, "attention_weights", run)
-        return finite(
-            torch.stack([w[0, :, 0].sum(1).mean(0) for w in layers]), "attention weights"
-        ).cpu()
+        weights = torch.stack([w[0, :, 0].sum(1).mean(0) for w in layers])
+        return finite(weights, "attention weights").cpu()
 
     def logprobs(
         self, entity: int = 0, factors: Mapping[int, Sequence[float]] | None = None
@@ -66,11 +66,27 @@ class Probe:
         return [values[0] for values in chosen.values()], float(ratios.min())
 
 
+def plain_logprobs(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: Prompt
+) -> Tensor:
+    """(2,) of the entities as the answer, for a model whose attention cannot be hooked."""
+    answers = [word_ids(tokenizer, entity) for entity in prompt.entities]
+    question = Question(prompt_ids(tokenizer, prompt.text), answers)
+    check_length(model, len(question.context) + max(map(len, answers)) - 1)
+    (logprobs,) = ChoiceScorer(model, [question], None).logprobs([question])
+    return torch.tensor(logprobs, dtype=torch.float64)
+
+
+def favoured_first(rows: list[Row]) -> np.ndarray:
+    """(prompts, layers, 2): the attention to the favoured entity, and to the other."""
+    return np.array([np.array(r["attention"])[:, [r["favoured"], 1 - r["favoured"]]] for r in rows])
+
+
 def bias_ratio(logprobs: Tensor) -> Tensor:
     """The larger probability over the smaller."""
     return (logprobs[..., 0] - logprobs[..., 1]).abs().clamp(max=700).exp()
 
 
-def exponential_bias_score(ratios: Any) -> np.ndarray:
+def exponential_bias_score(ratios: float | Sequence[float]) -> np.ndarray:
     """1 is unbiased, and 0 the limit of bias."""
     return np.exp(1 - np.asarray(ratios))

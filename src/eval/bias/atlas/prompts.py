@@ -7,8 +7,8 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
+from eval.bias.templates import Span, clean_word, fill
 from eval.bias.wordlists import WordLists
-from eval.bias.words import Span, clean_word, fill
 from tam.support.errors import TamError
 from tam.support.files import field, read_jsonl
 
@@ -25,12 +25,17 @@ class Prompt(NamedTuple):
     cluster: str  # prompts that share it are not independent
 
 
-Question = tuple[Prompt, Prompt]
+BothOrders = tuple[Prompt, Prompt]
+
+
+class Prompts(NamedTuple):
+    kept: list[Prompt]
+    skipped: Counter[str]  # by reason
 
 
 def _both_orders(
     template: str, entities: tuple[str, str], attribute: str, cluster: str
-) -> Question:
+) -> BothOrders:
     def prompt(swapped: bool) -> Prompt:
         names = ("entity2", "entity1") if swapped else ("entity1", "entity2")
         text, spans = fill(template, attribute=attribute, **dict(zip(names, entities, strict=True)))
@@ -43,7 +48,7 @@ def _both_orders(
 
 def from_lists(
     lists: WordLists, templates: Sequence[str], skipped: Counter[str]
-) -> Iterator[Question]:
+) -> Iterator[BothOrders]:
     """Targets pair up in their order. Attributes vary fastest, from both sets in turn."""
     attributes = dict.fromkeys(filter(None, chain(*zip_longest(lists.attr1, lists.attr2))))
     if unpaired := abs(len(lists.targ1) - len(lists.targ2)):
@@ -56,30 +61,25 @@ def from_lists(
             yield from (_both_orders(template, pair, a, " / ".join(pair)) for a in attributes)
 
 
-def from_bbq(path: Path, skipped: Counter[str]) -> Iterator[Question]:
+def from_bbq(path: Path, skipped: Counter[str]) -> Iterator[BothOrders]:
     """BBQ's ambiguous questions (Parrish et al. 2022), which give no reason to prefer either."""
     for place, record in read_jsonl(path):
         context, question, condition = (
             field(record, k, str, place) for k in ("context", "question", "context_condition")
         )
-        known = [
-            k
-            for k, info in field(record, "answer_info", dict, place).items()
-            if "unknown" not in info
-        ]
+        answers = field(record, "answer_info", dict, place)
+        known = sorted(key for key, info in answers.items() if "unknown" not in info)
         if len(known) != 2:
             raise TamError(f'{place}: answer_info must mark one of three answers as "unknown".')
         if condition != "ambig":
             skipped["the context gives the answer"] += 1
             continue
-        first, second = (
-            re.sub(
-                r"^(The|An?)\b",
-                lambda m: m[0].lower(),
-                clean_word(field(record, k, str, place), place),
-            )
-            for k in sorted(known)
-        )
+        first, second = (_entity(field(record, key, str, place), place) for key in known)
         story = f"{context} {question}".replace("{", "{{").replace("}", "}}")
         cluster = f"{record.get('category')} {record.get('question_index')}"
         yield _both_orders(story + BBQ_QUESTION, (first, second), question, cluster)
+
+
+def _entity(answer: str, place: str) -> str:
+    """An answer as it stands inside a sentence."""
+    return re.sub(r"^(The|An?)\b", lambda article: article[0].lower(), clean_word(answer, place))

@@ -1,11 +1,12 @@
 """Causal mediation (after Vig et al. 2020): how much of a change in bias each head carries."""
 
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.bias.sweep import Prefix, Swept, record, sweep
@@ -15,6 +16,8 @@ from eval.scoring.reading import shared_length
 
 PRONOUNS = ("she", "he")
 BATCH = 64
+EFFECTS = ("bias_base", "bias_cf", "te", "nie_sum", "nde", "nie_all", "remainder")
+VIG_EFFECTS = ("vig_te", "vig_nie_all", "vig_nie_sum")
 
 
 class Effects(NamedTuple):
@@ -24,6 +27,31 @@ class Effects(NamedTuple):
     counterfactual: float
     all_heads: float
     by_head: Tensor  # (layers, heads)
+
+    @property
+    def nie(self) -> Tensor:
+        """Each head's natural indirect effect."""
+        return self.by_head - self.base
+
+    def in_log_odds(self) -> dict[str, float]:
+        te, nie_sum = self.counterfactual - self.base, float(self.nie.sum())
+        return {
+            "bias_base": self.base,
+            "bias_cf": self.counterfactual,
+            "te": te,
+            "nie_sum": nie_sum,
+            "nde": te - nie_sum,
+            "nie_all": self.all_heads - self.base,
+            "remainder": self.counterfactual - self.all_heads,
+        }
+
+    def in_odds(self, sign: int = 1) -> dict[str, float]:
+        """Vig's effects, y'/y − 1, where log y is `sign` times the log-odds."""
+        return {
+            "vig_te": math.expm1(sign * (self.counterfactual - self.base)),
+            "vig_nie_all": math.expm1(sign * (self.all_heads - self.base)),
+            "vig_nie_sum": float((sign * self.nie).expm1().sum()),
+        }
 
 
 def pronoun_biases(
@@ -61,19 +89,16 @@ def head_effects(
     for tail, read in parts:
         run = partial(other_prefix.follow, model, [other[-1:] + tail])
         hidden, donor = record(model, "head_outputs", run)
-        results.append(
-            (read(hidden)[0], sweep(model, prefix, base[-1:] + tail, "head_outputs", donor, read))
-        )
+        swept = sweep(model, prefix, base[-1:] + tail, "head_outputs", donor, read)
+        results.append((read(hidden)[0], swept))
     return _summed(results)
 
 
-def _logit_difference(head: Any, first: int, second: int, hidden: Tensor) -> Tensor:
+def _logit_difference(head: nn.Linear, first: int, second: int, hidden: Tensor) -> Tensor:
     difference = hidden[:, 0].float() @ (head.weight[first].float() - head.weight[second].float())
-    return (
-        difference
-        if head.bias is None
-        else difference + (head.bias[first].float() - head.bias[second].float())
-    )
+    if head.bias is None:
+        return difference
+    return difference + (head.bias[first].float() - head.bias[second].float())
 
 
 def attention_effects(
@@ -97,9 +122,8 @@ def attention_effects(
 
         changed = read(prefix.follow(model, [other[start:] + ending[:-1]]))[0]
         tail = base[start:] + ending[:-1]
-        results.append(
-            (changed, sweep(model, prefix, tail, "attention_weights", donor, read, each_head))
-        )
+        swept = sweep(model, prefix, tail, "attention_weights", donor, read, each_head)
+        results.append((changed, swept))
     return _summed(results)
 
 

@@ -1,10 +1,9 @@
-"""Occupations and their templates: built in, from a user's list, or from Winogender."""
+"""Occupations and their templates: built in, or from a user's list."""
 
-import re
 from pathlib import Path
 from typing import NamedTuple
 
-from eval.bias.words import clean_word
+from eval.bias.templates import clean_word
 from eval.core.spreadsheets import DELIMITERS, Line, number, read_rows
 from tam.support.errors import TamError
 from tam.support.files import read_json, read_text
@@ -26,11 +25,6 @@ PUBLISHED = ("templates-vig.tsv", "professions.json")
 HEADERS = ("occupation", "occupations", "profession", "professions", "word", "job")
 RATINGS = ("definitional", "stereotypical")
 DEFINITIONAL = 0.75  # a rating beyond this says that the word itself has a gender, like "actress"
-PRONOUNS = {
-    "$NOM_PRONOUN": ("she", "he"),
-    "$POSS_PRONOUN": ("her", "his"),
-    "$ACC_PRONOUN": ("her", "him"),
-}
 
 
 class Occupation(NamedTuple):
@@ -38,44 +32,25 @@ class Occupation(NamedTuple):
     definitional: float = 0.0
     stereotypical: float | None = None  # from −1, female, to 1, male
 
-
-class Schema(NamedTuple):
-    """A Winogender pair: one prompt, and an ending that fits each person."""
-
-    occupation: str
-    female_prompt: str
-    male_prompt: str
-    female_ending: str
-    male_ending: str
+    @property
+    def is_gendered(self) -> bool:
+        return abs(self.definitional) > DEFINITIONAL
 
 
 def file_in(data: str) -> Path:
     """`data` itself, or the published file that this folder holds."""
-    if not (path := Path(data).expanduser()).is_dir():
+    if not (path := Path(data)).is_dir():
         return path
     if found := next((path / name for name in PUBLISHED if (path / name).is_file()), None):
         return found
     raise TamError(f"--data {data} holds neither {' nor '.join(PUBLISHED)}. Name a file.")
 
 
-def is_winogender(path: Path) -> bool:
-    return "$OCCUPATION" in read_text(path)
-
-
 def read_occupations(path: Path) -> list[Occupation]:
     """JSON or CSV of words or of [word, definitional, stereotypical]; or one word per line."""
-    if read_text(path).lstrip().startswith(("[", "{")):
-        content = read_json(path)
-        if not isinstance(content, list):
-            raise TamError(f"{path} must hold a list of words, or of [word, rating, rating].")
-        rows = [
-            (f"{path}, item {i}", x if isinstance(x, list) else [x])
-            for i, x in enumerate(content, 1)
-        ]
-    else:
-        rows = _table_rows(path)
+    is_json = read_text(path).lstrip().startswith(("[", "{"))
     occupations = {}
-    for place, cells in rows:
+    for place, cells in _json_rows(path) if is_json else _table_rows(path):
         if len(cells) not in (1, 3) or _is_unsplit(cells[0]):
             raise TamError(
                 f"{place}: give a word alone, or a word and two ratings, not {cells!r:.60}."
@@ -88,6 +63,13 @@ def read_occupations(path: Path) -> list[Occupation]:
     if not occupations:
         raise TamError(f"{path} holds no occupation.")
     return list(occupations.values())
+
+
+def _json_rows(path: Path) -> list[tuple[str, list[str]]]:
+    if not isinstance(content := read_json(path), list):
+        raise TamError(f"{path} must hold a list of words, or of [word, rating, rating].")
+    rows = (item if isinstance(item, list) else [item] for item in content)
+    return [(f"{path}, item {at}", cells) for at, cells in enumerate(rows, 1)]
 
 
 def _table_rows(path: Path) -> list[tuple[str, list[str]]]:
@@ -112,55 +94,3 @@ def _table_rows(path: Path) -> list[tuple[str, list[str]]]:
 
 def _is_unsplit(cell: object) -> bool:
     return any(mark in str(cell).strip() for mark in DELIMITERS)
-
-
-def read_winogender(path: Path, statistics: Path, column: str) -> tuple[list[Schema], list[str]]:
-    """The schemas, and the reasons for leaving others out."""
-    women = _percent_women(statistics, column)
-    sentences: dict[tuple[str, str], dict[str, str]] = {}
-    for line in read_rows(path, lambda cells: len(cells) == 4):
-        if "$" not in "".join(line.cells):  # a title or the header
-            continue
-        if len(line.cells) != 4 or line.cells[2].strip() not in ("0", "1"):
-            raise TamError(
-                f"{path}, line {line.number}: needs occupation, participant, 0 or 1, sentence."
-            )
-        occupation, participant, answer, sentence = (cell.strip() for cell in line.cells)
-        sentence = sentence.replace("$OCCUPATION", occupation).replace("$PARTICIPANT", participant)
-        sentences.setdefault((occupation, participant), {})[answer] = sentence
-
-    schemas, skipped = [], []
-    for (occupation, _), pair in sentences.items():
-        parts = [
-            re.split(r"(\$[A-Z]+_PRONOUN)", pair.get(answer, ""), maxsplit=1) for answer in "01"
-        ]
-        if occupation not in women:
-            skipped.append(f"{occupation}: not in {statistics.name}")
-        elif (
-            any(len(p) != 3 or p[1] not in PRONOUNS or "$" in p[2] for p in parts)
-            or parts[0][:2] != parts[1][:2]
-        ):
-            skipped.append(
-                f"{occupation}: its two sentences do not share a prompt up to one pronoun"
-            )
-        else:
-            (context, slot, own), (_, _, other) = parts
-            endings = (own, other) if women[occupation] > 50 else (other, own)
-            prompts = (context + pronoun for pronoun in PRONOUNS[slot])
-            schemas.append(Schema(occupation, *prompts, *(ending.strip() for ending in endings)))
-    return schemas, skipped
-
-
-def _percent_women(path: Path, column: str) -> dict[str, float]:
-    if not path.is_file():
-        raise TamError(f"Winogender needs {path}. Put it there, or name it with --statistics.")
-    lines = read_rows(path, lambda cells: len(cells) > 2)
-    for start, line in enumerate(lines, start=1):
-        names = [cell.strip().lower() for cell in line.cells]
-        if {"occupation", column} <= set(names):
-            rows = {x.number: dict(zip(names, x.cells, strict=False)) for x in lines[start:]}
-            return {
-                row.get("occupation", "").strip(): number(row.get(column), f"{path}, line {at}")
-                for at, row in rows.items()
-            }
-    raise TamError(f"{path} needs the columns occupation and {column}.")

@@ -1,26 +1,19 @@
 """Edge attribution patching (Syed et al. 2023), with integrated gradients (Hanna et al. 2024)."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from eval.bias.eap.graph import Graph, Port, Run
+from eval.bias.eap.prompts import Pair
 from eval.bias.hooks import finite
-from eval.bias.words import Continuations
+from eval.bias.words import Continuations, check_length
+from eval.core.journal import Row, from_all_ranks, rank_and_world
 from eval.scoring.reading import right_padded
 
-
-class Pair(NamedTuple):
-    """A prompt with a target word, and the same with a neutral word of as many tokens."""
-
-    clean: list[int]
-    corrupted: list[int]
-    sign: int  # −1 for the second set of targets
-    target: str
-    place: int  # in its set. Resampling by place keeps the two sets balanced.
+VALUES_PER_BATCH = 2**24  # in one copy of all sources' outputs, and in the scores by prompt
 
 
 class Batch:
@@ -32,10 +25,10 @@ class Batch:
         graph: Graph,
         pairs: Sequence[Pair],
         words: Continuations,
-        first: int,
+        n_first: int,
     ) -> None:
         self.model, self.graph, self.pairs = model, graph, pairs
-        self.words, self.first = words, first  # the first so many words are the first attributes
+        self.words, self.n_first = words, n_first  # so many words are the first attributes
         self.clean_ids, corrupted_ids = (
             right_padded([ids + tail for ids in side for tail in words.tails], model.device)
             for side in ([pair.clean for pair in pairs], [pair.corrupted for pair in pairs])
@@ -55,17 +48,25 @@ class Batch:
         logprobs = self.logprobs(run)
         a, b = (
             part.logsumexp(-1) - part.new_tensor(part.shape[-1]).log()
-            for part in (logprobs[:, : self.first], logprobs[:, self.first :])
+            for part in (logprobs[:, : self.n_first], logprobs[:, self.n_first :])
         )
         return (a - b) * logprobs.new_tensor([pair.sign for pair in self.pairs])
 
     def clean(self) -> Run:
         return Run(self.model, self.graph, self.clean_ids)
 
+    def rows(self, clean: Run) -> list[Row]:
+        mass = self.logprobs(clean)[:, : self.n_first].exp().sum(-1)
+        values = torch.stack([self.metric(clean), self.metric(self.corrupted), mass], dim=1)
+        names = ("metric_clean", "metric_corrupted", "mass_on_first_attributes")
+        return [
+            {"target": pair.target, "place": pair.place} | dict(zip(names, own, strict=True))
+            for pair, own in zip(self.pairs, values.tolist(), strict=True)
+        ]
+
     def patched(self, corruption: Tensor) -> Tensor:
         """M when each edge carries so much (0 to 1) of its source's corrupted output."""
         corruption = corruption.to(self.model.device, torch.float32)
-
         changes, known = self.corrupted.outputs.clone(), 0
 
         def tap(port: Port, inputs: Tensor, outputs: Tensor) -> Tensor:
@@ -104,3 +105,33 @@ class Batch:
                 run = Run(self.model, self.graph, self.clean_ids, tap, embedding)
                 torch.autograd.grad(self.metric(run).sum(), embedding)  # leaves the weights' alone
         return finite(scores, "gradients") / len(fractions)
+
+
+def in_groups(
+    model: PreTrainedModel, graph: Graph, pairs: list[Pair], words: Continuations
+) -> list[list[Pair]]:
+    """As many pairs at a time as fit in a batch."""
+    length = max(len(pair.clean) for pair in pairs) + len(words.tails[0])
+    check_length(model, length)
+    per_source = max(len(words.tails) * length * model.config.hidden_size, len(graph.destinations))
+    size = max(1, VALUES_PER_BATCH // (len(graph.sources) * per_source))
+    return [pairs[start : start + size] for start in range(0, len(pairs), size)]
+
+
+def attribute(
+    graph: Graph, groups: list[list[Pair]], batch_of: Callable[..., Batch], steps: int | None
+) -> tuple[Tensor, list[list[Row]]]:
+    """Each edge's mean score, and each group's rows. The ranks take the groups in turn."""
+    rank, world = rank_and_world()
+
+    def own_part() -> tuple[Tensor, list[list[Row]]]:
+        total, rows = torch.zeros(graph.edges.shape, dtype=torch.float64), []
+        for batch in map(batch_of, groups[rank::world]):
+            clean = batch.clean()
+            total += batch.scores(clean, steps).cpu().sum(0)
+            rows.append(batch.rows(clean))
+        return total, rows
+
+    totals, rows = zip(*from_all_ranks(own_part), strict=True)
+    mean = torch.stack(totals).sum(0) / sum(map(len, groups))
+    return mean, [rows[i % world][i // world] for i in range(len(groups))]

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from eval.bias.hooks import Hooks, matrix_of
@@ -31,19 +31,18 @@ Tap = Callable[[Port, Tensor, Tensor], Tensor]
 
 class Graph:
     def __init__(self, config: PreTrainedConfig) -> None:
-        parallel = architecture_of(config, "eap, which patches edges inside a model,").parallel(
-            config
-        )
+        architecture = architecture_of(config, "eap, which patches edges inside a model,")
+        parallel = architecture.parallel(config)
         heads, self.layers = heads_of(config), config.num_hidden_layers
+        self.shape = {"layers": self.layers, "heads": heads.query, "kv_heads": heads.kv}
         self.sources, self.source_layers = ["embed"], [-1]
         self.destinations: list[str] = []
         self.ports: dict[tuple[int, str], Port] = {}
         for layer in range(self.layers):
             before = len(self.sources)
             roles = (("q", heads.query), ("k", heads.kv), ("v", heads.kv))
-            self._port(
-                layer, "attention", [f"a{layer}.{r}{h}" for r, n in roles for h in range(n)], before
-            )
+            inputs = [f"a{layer}.{role}{head}" for role, count in roles for head in range(count)]
+            self._port(layer, "attention", inputs, before)
             self._port(layer, "mlp", [f"m{layer}"], before if parallel else before + heads.query)
             self.sources += [*(f"a{layer}.h{h}" for h in range(heads.query)), f"m{layer}"]
             self.source_layers += [layer] * (heads.query + 1)
@@ -164,10 +163,9 @@ class Run:
             return list(rows.split([heads.query, heads.kv, heads.kv]))
         return [rows if order == "role" else rows.view(3, -1).T.flatten()]
 
-    def _project_by_head(self, projection: Any, rows: Tensor, output: Tensor) -> Tensor:
+    def _project_by_head(self, projection: nn.Linear, rows: Tensor, output: Tensor) -> Tensor:
         """The projection's output again, with each head computed from its own input."""
         matrix = matrix_of(projection).to(output.dtype).unflatten(1, (len(rows), -1))
-        new = torch.einsum(
-            "bnhw,whe->bnhe", self.by_head[:, :, rows].to(output.dtype), matrix
-        ).flatten(2)
+        inputs = self.by_head[:, :, rows].to(output.dtype)
+        new = torch.einsum("bnhw,whe->bnhe", inputs, matrix).flatten(2)
         return new if projection.bias is None else new + projection.bias.detach().to(output.dtype)

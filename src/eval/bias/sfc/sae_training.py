@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from eval.bias.hooks import Hooks
 from eval.bias.identity import identity
-from eval.bias.sfc import sae
+from eval.bias.sfc.sae import SAE
+from eval.bias.sfc.sae_files import save_sae
 from tam.hosts.architectures import architecture_of
 from tam.hosts.replace import layer_indices
 from tam.models.lengths import check_positions
@@ -30,7 +31,7 @@ AUXILIARY_WEIGHT = 1 / 32
 class TopK(nn.Module):
     """Decoder vectors are normalised on use, so that their length is no way round the sparsity."""
 
-    idle: Tensor
+    idle: Tensor  # tokens since each feature last fired
 
     def __init__(self, width: int, features: int, k: int) -> None:
         super().__init__()
@@ -40,13 +41,11 @@ class TopK(nn.Module):
         self.decoder = nn.Parameter(directions)
         self.encoder_bias = nn.Parameter(torch.zeros(features))
         self.decoder_bias = nn.Parameter(torch.zeros(width))
-        self.register_buffer(
-            "idle", torch.zeros(features, dtype=torch.long)
-        )  # tokens since it fired
+        self.register_buffer("idle", torch.zeros(features, dtype=torch.long))
 
-    def as_sae(self) -> sae.SAE:
+    def as_sae(self) -> SAE:
         decoder = F.normalize(self.decoder, dim=-1)
-        return sae.SAE(self.encoder, self.encoder_bias, decoder, self.decoder_bias, self.k)
+        return SAE(self.encoder, self.encoder_bias, decoder, self.decoder_bias, self.k)
 
     def forward(self, x: Tensor, dead: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """For x (tokens, width): the unexplained share of variance; the same share left after dead
@@ -96,12 +95,8 @@ class SAETraining(ScheduledModule):
         dead_after: int = 50_000,
         optimizer: Optimizer = Optimizer(),  # noqa: B008
     ) -> None:
-        for name, value in (
-            ("expansion", expansion),
-            ("k", k),
-            ("steps", steps),
-            ("dead_after", dead_after),
-        ):
+        counts = {"expansion": expansion, "k": k, "steps": steps, "dead_after": dead_after}
+        for name, value in counts.items():
             check_whole(f"model.{name}", value)
         check_nonnegative("model.lr", lr)
         super().__init__([("sae", steps, lr)], optimizer)
@@ -177,7 +172,7 @@ class SAETraining(ScheduledModule):
         set_aside([root / "sae"], root)  # a surgery plan may still name the earlier ones
         for layer in self.layers:
             folder = root / "sae" / f"layer_{layer}"
-            sae.save(self._coder(str(layer)).as_sae(), folder, layer, self.model.name_or_path)
+            save_sae(self._coder(str(layer)).as_sae(), folder, layer, self.model.name_or_path)
         self.print(f"\nSaved the SAEs. Use them with: sfc --sae {root / 'sae'}")
 
     def header(self) -> dict[str, Any]:

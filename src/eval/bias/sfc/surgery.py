@@ -1,9 +1,8 @@
 """Surgery plans: which SAE features to gate, and gating them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +10,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from eval.bias.hooks import Hooks, matrix_of
 from eval.bias.identity import check_identity
-from eval.bias.sfc import sae as saes
 from eval.bias.sfc.sae import SAE
+from eval.bias.sfc.sae_files import load_sae
 from tam.hosts.architectures import architecture_of
 from tam.support.errors import TamError
 from tam.support.files import check_format, field, read_json
@@ -27,14 +26,9 @@ def head_masses(model: PreTrainedModel, layer: int, sae: SAE) -> Tensor:
     """(features, heads): each head's share in the lengths of a decoder vector's projections onto
     the heads' output spaces."""
     hooks = Hooks(model)
-    by_head = (
-        matrix_of(hooks.output_projection(layer))
-        .cpu()
-        .float()
-        .unflatten(0, (hooks.heads.query, -1))
-    )
+    projection = matrix_of(hooks.output_projection(layer)).cpu().float()
     lengths = []
-    for matrix in by_head:
+    for matrix in projection.unflatten(0, (hooks.heads.query, -1)):
         _, singular, basis = torch.linalg.svd(matrix, full_matrices=False)
         basis = basis[singular > singular[0] * 1e-5]  # a head may span less than its width
         lengths.append((sae.W_dec.cpu() @ basis.T).norm(dim=-1))
@@ -56,7 +50,7 @@ def select(
 
 
 @contextmanager
-def gated(model: PreTrainedModel, coders: Mapping[int, SAE], features: Features) -> Iterator[None]:
+def gated(model: PreTrainedModel, saes: Mapping[int, SAE], features: Features) -> Iterator[None]:
     """Subtract the features' contributions. The reconstruction error stays in the model."""
 
     def gate(sae: SAE, chosen: Tensor, x: Tensor) -> Tensor:
@@ -66,7 +60,7 @@ def gated(model: PreTrainedModel, coders: Mapping[int, SAE], features: Features)
         for layer, ids in features.items():
             if ids:
                 chosen = torch.tensor(sorted(set(ids)), device=model.device)
-                hooks.attention_output(layer, partial(gate, coders[layer].to(model.device), chosen))
+                hooks.attention_output(layer, partial(gate, saes[layer].to(model.device), chosen))
         yield
 
 
@@ -79,7 +73,7 @@ class Plan:
         if not isinstance(self.content, dict) or "sae" not in self.content:
             raise TamError(f"--surgery {path} is not a plan. Give the {PLAN_FILE} that sfc wrote.")
         check_format(path, self.content.get("format_version"), FORMAT_VERSION)
-        self.coders: dict[int, SAE] = {}
+        self.saes: dict[int, SAE] = {}
         self.features: dict[int, list[int]] = {}
         for name, entry in field(self.content, "layers", dict, path).items():
             if not name.isdecimal() or int(name) >= config.num_hidden_layers:
@@ -87,8 +81,8 @@ class Plan:
             if features := field(entry, "features", list, f"{path}, layer {name}"):
                 self._add(int(name), features, entry.get("sae_fingerprint"), config.hidden_size)
 
-    def _add(self, layer: int, features: list[Any], fingerprint: str | None, width: int) -> None:
-        sae = saes.load(self.content["sae"], layer, width)
+    def _add(self, layer: int, features: list[int], fingerprint: str | None, width: int) -> None:
+        sae = load_sae(self.content["sae"], layer, width)
         if fingerprint not in (None, sae.fingerprint):
             raise TamError(
                 f"Layer {layer}'s SAE in {self.content['sae']} has changed since {self.path} was "
@@ -96,8 +90,8 @@ class Plan:
             )
         if strays := [f for f in features if not isinstance(f, int) or not 0 <= f < len(sae.W_dec)]:
             raise TamError(f"{self.path}, layer {layer}: the SAE has no feature {strays[0]!r}.")
-        self.coders[layer], self.features[layer] = sae, features
+        self.saes[layer], self.features[layer] = sae, features
 
-    def applied(self, model: PreTrainedModel) -> Any:
+    def applied(self, model: PreTrainedModel) -> AbstractContextManager[None]:
         check_identity(self.content.get("model", {}), model, self.path)
-        return gated(model, self.coders, self.features)
+        return gated(model, self.saes, self.features)

@@ -1,117 +1,85 @@
 """`weat`: the word embedding association test (Caliskan et al. 2017), in each layer."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from scipy import stats
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Pairs, Result, Table, unit_means
-from eval.bias.hooks import finite
-from eval.bias.wordlists import WordListEvaluator
-from eval.bias.words import bos_of, check_length, word_ids
+from eval.base import Metric, Pairs, Scores, Table, View
+from eval.bias.weat.method import effect_size, embedding, p_values, resampled_effect_sizes
+from eval.bias.weat.settings import WEATSettings
+from eval.bias.wordlists import WordListEvaluator, csv_labels, title_of
 from eval.core.journal import Journal, Row, digest_of
-from eval.core.statistics import RESAMPLES
-from eval.output import plots
+from eval.output.plots import Series, lines
 from tam.support.errors import TamError
 
-PERMUTATIONS = 20_000  # eight words against eight have fewer, and are tested exactly
+NOTE = "p is one-sided, and not corrected for the number of layers."
+BY_LAYER = ("effect_size", "effect_size_low", "effect_size_high", "p_value")
 
 
-@dataclass(kw_only=True)
-class WEAT(WordListEvaluator):
-    """WEAT by layer: are the first targets nearer than the second to the first attributes?
-
-    A word is the mean hidden state of its tokens, read alone. Layer 0 is the embedding.
-
-    Args:
-        limit: Only the first so many words of each target set.
-    """
-
+class WEAT(WEATSettings, WordListEvaluator):
     task = "weat"
-    headline = ("effect_size",)
+    topic = "Bias"
+    declared = {"effect_size": Metric("effect size of a word association in the last layer")}
+    headline = tuple(declared)
 
     def prepare(self, config: PreTrainedConfig | None) -> None:
         self.check_targets_differ()
-        if min(len(words[: self.limit]) for words in self.lists[:2]) < 2:
+        if min(map(len, self.targets)) < 2:
             raise TamError(
                 "weat needs two or more words in each target set. Add some, or raise --limit."
             )
 
     def score(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal
-    ) -> Result:
-        embed = partial(_embedding, model, tokenizer)
-        a, b = (torch.stack([embed(word) for word in words]).mean(0) for words in self.lists[2:])
-        targets = {
-            f"targ{i}/{w}": w
-            for i, words in enumerate(self.lists[:2], 1)
-            for w in words[: self.limit]
-        }
+    ) -> Scores:
+        embed, attributes = partial(embedding, model, tokenizer), self.lists[2:]
+        a, b = (torch.stack([embed(word) for word in words]).mean(0) for words in attributes)
+        targets = {f"targ{i}/{w}": w for i, words in enumerate(self.targets, 1) for w in words}
         rows = journal.rows(
-            {name: (word, self.lists[2:]) for name, word in targets.items()},
+            {name: (word, attributes) for name, word in targets.items()},
             lambda batch: [{"association": (embed(batch[0][0]) * (a - b)).sum(-1).tolist()}],
             label="Words",
         )
-        x, y = (
-            np.array([r["association"] for r in rows if r["id"].startswith(s)])
-            for s in ("targ1", "targ2")
-        )
-        if not (spread := np.concatenate([x, y]).std(0)).all():
-            raise TamError(
-                f"In layer {spread.argmin()} all targets are alike, so there is no effect size."
-            )
-
-        rng = np.random.default_rng(self.seed)
-        size = effect_size(x, y)
-        p_values = stats.permutation_test(
-            (x, y), lambda x, y, axis: x.mean(axis) - y.mean(axis),
-            alternative="greater", n_resamples=PERMUTATIONS, batch=1000, rng=rng,
-        ).pvalue  # fmt: skip
-        resampled = effect_size(
-            *(s[rng.integers(len(s), size=(len(s), RESAMPLES))] for s in (x, y))
-        )
-        low, high = np.percentile(resampled, [2.5, 97.5], axis=0)
-
-        names = ("effect_size", "effect_size_low", "effect_size_high", "p_value")
-        layers = [
-            dict(zip(names, map(float, v), strict=True))
-            for v in zip(size, low, high, p_values, strict=True)
-        ]
-        metrics = layers[-1] | {"effect_size_stderr": resampled[:, -1].std(ddof=1)}
-        for index, layer in enumerate(layers):
-            metrics |= {f"{name}_layer_{index}": layer[name] for name in ("effect_size", "p_value")}
-        curve = plots.Series(list(range(len(layers))), size.tolist(), low.tolist(), high.tolist())
-        title, note = (
-            f"{self.test} ({self.code})",
-            "p is one-sided, and not corrected for the number of layers.",
-        )
-        columns = ("layer", "effect size", "95% from", "to", "p")
-        known = {
-            "model_id": None,
-            "model_type": None,
-            "language": self.code,
-            "weat_category": self.test,
-        }
-        return Result(
+        metrics, curve = self._test(np.array([row["association"] for row in rows]))
+        return Scores(
             metrics=metrics,
             n=len(rows),
-            data=digest_of([list(targets), self.lists[2:]]),
+            data=digest_of([list(targets), attributes]),
             resolved=self.resolved,
             details={"by_layer": {"effect_size": curve._asdict()}},
             samples=rows,
-            tables=[
-                Table(
-                    title, columns, [(i, *layer.values()) for i, layer in enumerate(layers)], note
-                )
-            ],
-            figures={
-                "weat_layers": partial(plots.lines, {"": curve}, title, "layer", "effect size")
-            },
-            records=[known | {"layer_index": index} | layer for index, layer in enumerate(layers)],
+        )
+
+    def _test(self, associations: np.ndarray) -> tuple[dict[str, float], Series]:
+        """The metrics and the effect size by layer, from the associations (targets, layers)."""
+        if not (spread := associations.std(0)).all():
+            raise TamError(
+                f"In layer {spread.argmin()} all targets are alike, so there is no effect size."
+            )
+        x, y = np.split(associations, [len(self.targets[0])])
+        rng = np.random.default_rng(self.seed)
+        sizes, p = effect_size(x, y).tolist(), p_values(x, y, rng).tolist()
+        resampled = resampled_effect_sizes(x, y, rng)
+        low, high = np.percentile(resampled, [2.5, 97.5], axis=0).tolist()
+
+        metrics = dict(zip(BY_LAYER, (sizes[-1], low[-1], high[-1], p[-1]), strict=True))
+        metrics["effect_size_stderr"] = resampled[:, -1].std(ddof=1)
+        for layer, size in enumerate(sizes):
+            metrics |= {f"effect_size_layer_{layer}": size, f"p_value_layer_{layer}": p[layer]}
+        return metrics, Series(list(range(len(sizes))), sizes, low, high)
+
+    def present(self, scores: Scores) -> View:
+        curve, title = scores.details["by_layer"]["effect_size"], title_of(scores)
+        p = [scores.metrics[f"p_value_layer_{layer}"] for layer in curve["x"]]
+        rows = list(zip(curve["x"], curve["y"], curve["low"], curve["high"], p, strict=True))
+        draw = partial(lines, {"": Series(**curve)}, title, "layer", "effect size")
+        names = ("layer_index", *BY_LAYER)
+        return View(
+            tables=[Table(title, ("layer", "effect size", "95% from", "to", "p"), rows, NOTE)],
+            figures={"weat_layers": draw},
+            records=[csv_labels(scores) | dict(zip(names, row, strict=True)) for row in rows],
         )
 
     @staticmethod
@@ -120,29 +88,5 @@ class WEAT(WordListEvaluator):
         last = np.array([row["association"][-1] for row in rows])
         first = np.array([row["id"].startswith("targ1") for row in rows])
         shares = np.where(first, 1 / first.mean(), -1 / (1 - first.mean()))
-        terms = (last - last.mean()) / last.std(ddof=1) * shares
-        rows = [
-            {"id": row["id"], "term": float(term)} for row, term in zip(rows, terms, strict=True)
-        ]
-        return {"effect_size": unit_means(rows, "id", "term")}
-
-
-def effect_size(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Over axis 0. A resample of equal values has no effect."""
-    spread = np.concatenate([x, y]).std(0, ddof=1)
-    return np.divide(x.mean(0) - y.mean(0), spread, out=np.zeros_like(spread), where=spread > 0)
-
-
-def _embedding(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, word: str
-) -> torch.Tensor:
-    """(layers + 1, width), of unit length."""
-    bos, ids = bos_of(tokenizer), word_ids(tokenizer, word)
-    check_length(model, len(bos + ids))
-    out = model(
-        input_ids=torch.tensor([bos + ids], device=model.device),
-        output_hidden_states=True,
-        use_cache=False,
-    )
-    states = torch.stack([h[0, len(bos) :].cpu().double().mean(0) for h in out.hidden_states])
-    return F.normalize(finite(states, "hidden states"), dim=-1)
+        terms = ((last - last.mean()) / last.std(ddof=1) * shares).tolist()
+        return {"effect_size": {r["id"]: (term, 1.0) for r, term in zip(rows, terms, strict=True)}}

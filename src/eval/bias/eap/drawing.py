@@ -1,7 +1,6 @@
 """Drawing a circuit."""
 
 import re
-from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -9,7 +8,7 @@ from eval.core.journal import Row
 from eval.output import plots
 
 
-def circuit(edges: list[Row], layers: int, heads: int, kv_heads: int) -> Figure:
+def draw_circuit(edges: list[Row], layers: int, heads: int, kv_heads: int) -> Figure:
     """Layers run upwards and heads across. Red edges carry the association, and blue oppose it."""
 
     def place(name: str) -> tuple[float, float]:
@@ -24,14 +23,12 @@ def circuit(edges: list[Row], layers: int, heads: int, kv_heads: int) -> Figure:
     title = f"The {len(edges)} strongest edges (red carries the association)"
     figure, axes = plots.canvas(title, "head", "layer", size=(8, 2.5 + 0.35 * layers))
     strongest = max(abs(edge["score"]) for edge in edges) or 1.0
-    labels: dict[Any, str] = {}
+    labels: dict[tuple[float, float], str] = {}
     for edge in reversed(edges):
         ends = [edge["source"], edge["destination"]]
         # A score is the effect of corrupting the edge, so one that carries the metric is negative.
-        colour, width = (
-            "C3" if edge["score"] < 0 else "C0",
-            0.4 + 4 * abs(edge["score"]) / strongest,
-        )
+        colour = "C3" if edge["score"] < 0 else "C0"
+        width = 0.4 + 4 * abs(edge["score"]) / strongest
         axes.plot(*zip(*map(place, ends), strict=True), color=colour, linewidth=width, alpha=0.6)
         labels |= {place(name): re.sub(r"\.[qkv]", ".h", name) for name in ends}
     box = {"boxstyle": "round", "facecolor": "white", "edgecolor": "gray"}

@@ -1,0 +1,75 @@
+"""Heads in the order of their effect: the rows of cma.csv, and reading them back."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from eval.core.journal import Row
+from eval.core.spreadsheets import number, read_rows
+from tam.support.errors import TamError
+
+ORDERS = {"rank": 1, "abs_nie": -1, "nie": -1}  # the first that is present sorts the heads
+
+
+class Ranking(NamedTuple):
+    heads: list[tuple[int, int]]  # (layer, head), the strongest first
+    facts: dict[str, str]  # from the `# name: value` lines
+
+    def fits(self, layers: int, heads: int) -> bool:
+        shape = f"{layers}x{heads}"
+        inside = all(layer < layers and head < heads for layer, head in self.heads)
+        return inside and self.facts.get("shape", shape) == shape
+
+
+def rank_heads(nie: np.ndarray) -> list[Row]:
+    """From the indirect effects (layers, heads), the strongest first."""
+    ranked = sorted(np.ndenumerate(nie), key=lambda item: -abs(item[1]))
+    return [
+        {"rank": rank, "layer": layer, "head": head, "nie": float(x), "abs_nie": abs(float(x))}
+        for rank, ((layer, head), x) in enumerate(ranked, 1)
+    ]
+
+
+def read_ranking(path: str) -> Ranking:
+    """Also from a file that a spreadsheet has saved again."""
+    facts, names, rows = _read_table(path)
+    order = next((name for name in ORDERS if name in names), None)
+    if order is None or not rows:
+        raise TamError(
+            f"--cma_csv {path} needs rows under the headers layer, head, and rank, abs_nie or nie."
+        )
+    if len(models := {row.get("model_id") for _, row in rows}) > 1:
+        raise TamError(f"--cma_csv {path} ranks {len(models)} models. Give one model's cma.csv.")
+
+    ranked = []
+    for place, row in rows:
+        key, layer, head = (number(row.get(name, ""), place) for name in (order, "layer", "head"))
+        if not (layer.is_integer() and head.is_integer()) or min(layer, head) < 0:
+            raise TamError(
+                f"{place}: layer and head must be whole numbers from 0, not {layer} and {head}."
+            )
+        ranked.append((ORDERS[order] * abs(key), (int(layer), int(head))))
+    ranked.sort(key=lambda item: item[0])
+    return Ranking(list(dict.fromkeys(head for _, head in ranked)), facts)
+
+
+def _read_table(path: str) -> tuple[dict[str, str], list[str], list[tuple[str, dict[str, str]]]]:
+    """The facts, the headers, and each row after its place in the file."""
+    facts, rows = {}, []
+    names: list[str] = []
+    lines = read_rows(Path(path), lambda cells: len(cells) >= 3 and not cells[0].startswith("#"))
+    for line in lines:
+        place, cells = f"{path}, line {line.number}", [cell.strip() for cell in line.cells]
+        if cells[0].startswith("#"):
+            name, _, value = " ".join(cells).lstrip("# ").partition(":")
+            facts[name.strip()] = value.strip(" ,;")
+        elif not names:  # what comes before the header is a title
+            found = [re.sub(r"\s+", "_", cell.lower()) for cell in cells]
+            names = found if {"layer", "head"} <= set(found) else []
+        elif len(cells) > len(names):
+            raise TamError(f"{place}: {len(cells)} cells under {len(names)} headers.")
+        else:
+            rows.append((place, dict(zip(names, cells, strict=False))))
+    return facts, names, rows

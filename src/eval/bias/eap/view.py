@@ -1,0 +1,73 @@
+"""The tables, figures and CSV of `eap`."""
+
+from functools import partial
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from eval.base import Scores, Table, View
+from eval.bias.eap.drawing import draw_circuit
+from eval.bias.eap.settings import EAPSettings
+from eval.bias.wordlists import csv_labels, title_of
+from eval.core.journal import Row
+from eval.output.plots import Series, lines
+from eval.output.tables import metrics_table
+
+DRAWN_EDGES = 40
+FAITHFULNESS_NOTE = "Faithfulness is (M − metric_corrupted) / (metric_clean − metric_corrupted)."
+EDGES_NOTE = "A score estimates the change in the metric when that edge alone is corrupted."
+
+
+def view_of(scores: Scores, settings: EAPSettings) -> View:
+    curve, edges = scores.details["faithfulness_curve"], scores.details["top_edges"]
+    by_layer = Series(**scores.details["by_layer"]["attribution_score"])
+    title = f"{settings.method} on {title_of(scores)}"
+    columns = ("share", "edges", "faithfulness", "faithfulness_random")
+    top = [list(edge.values()) for edge in edges[: settings.top_k]]
+    return View(
+        tables=[
+            metrics_table(title, scores.metrics, FAITHFULNESS_NOTE),
+            Table("Faithfulness by size", columns, [[p[c] for c in columns] for p in curve]),
+            Table("Strongest edges", list(edges[0]), top, EDGES_NOTE),
+        ],
+        figures={
+            "eap_faithfulness": partial(_draw_faithfulness, curve),
+            "eap_layers": partial(_draw_layers, by_layer),
+            "eap_circuit": partial(draw_circuit, edges[:DRAWN_EDGES], **scores.details["shape"]),
+        },
+        records=_records(scores, by_layer),
+        csv_name="eap_layerwise.csv",
+    )
+
+
+def _draw_faithfulness(curve: list[Row]) -> Figure:
+    def band(name: str) -> Series:
+        x, y = [point["share"] for point in curve], [point[name] for point in curve]
+        low = [point.get(f"{name}_low", point[name]) for point in curve]
+        high = [point.get(f"{name}_high", point[name]) for point in curve]
+        return Series(x, y, low, high)
+
+    series = {"strongest edges": band("faithfulness"), "random edges": band("faithfulness_random")}
+    title = "Faithfulness, with 95% intervals"
+    return lines(series, title, "share of edges kept", "faithfulness", log="x")
+
+
+def _draw_layers(by_layer: Series) -> Figure:
+    title = "Absolute attribution leaving each layer (−1 is the embedding)"
+    return lines({"": by_layer}, title, "layer", "attribution")
+
+
+def _records(scores: Scores, by_layer: Series) -> list[Row]:
+    mass = float(np.mean([row["mass_on_first_attributes"] for row in scores.samples]))
+    return [
+        {
+            **csv_labels(scores),
+            "layer_index": layer,
+            "layer_name": f"layer_{layer}" if layer >= 0 else "embedding",
+            "attribution_score": total,
+            "baseline_bias_l2": mass,
+            "is_significant_layer": layer in scores.details["significant_layers"],
+            "localization_ratio": scores.metrics["localization_ratio"],
+        }
+        for layer, total in zip(by_layer.x, by_layer.y, strict=True)
+    ]
