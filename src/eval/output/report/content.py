@@ -9,7 +9,7 @@ from eval.output import plots
 from eval.output.report.blocks import Block, Commands, Heading, Picture
 from eval.output.report.estimates import level
 from eval.output.report.measures import Measure, measures_of
-from eval.output.report.study import CONTROL, UNTOUCHED, Study, first_of
+from eval.output.report.study import CONTROL, UNTOUCHED, Study
 from eval.output.report.verdict import opening
 from eval.output.tables import cell
 
@@ -17,7 +17,7 @@ NEED_DEPTH = ("fusion_mode", "fusion_rank", "pe")  # without effect at depth 1
 
 
 def blocks(studies: list[Study], planned: list[Study]) -> Iterator[Block]:
-    measured = [(study, list(measures_of(study))) for study in studies]
+    measured = [(study, measures_of(study)) for study in studies]
     yield Heading(1, "Does toroidal attention help?")
     yield from opening(measured)
     for study, measures in measured:
@@ -38,7 +38,7 @@ def _study(study: Study, measures: list[Measure]) -> Iterator[Block]:
         shown = [measure for measure in measures if measure.topic == topic]
         yield Heading(3, topic)
         panels = {
-            m.name: {name: level(runs, m.metric) for name, runs in m.runs.items()} for m in shown
+            m.name: {name: level(runs, m.key) for name, runs in m.runs.items()} for m in shown
         }
         yield Picture(f"{study.title}: {topic}", plots.intervals(panels, (UNTOUCHED, CONTROL)))
         yield from map(_scores, shown)
@@ -71,7 +71,7 @@ def _scores(measure: Measure) -> Table:
     baselines = [name for name in (CONTROL, UNTOUCHED) if name in measure.runs]
     rows = []
     for name, runs in measure.runs.items():
-        score = level(runs, measure.metric)
+        score = level(runs, measure.key)
         interval = f" [{cell(score.low)}, {cell(score.high)}]" if score.has_interval else ""
         row = [name, len(runs), cell(score.value) + interval]
         for baseline in baselines:
@@ -79,8 +79,8 @@ def _scores(measure: Measure) -> Table:
             missing = "itself" if name == baseline else "other examples"
             row.append(missing if difference is None else measure.describe(difference))
         rows.append(row)
-    document = first_of(next(iter(measure.runs.values()))).document
+    document = measure.sample.document
     note = f"n = {document['n']}" + (", a part of the data" if document["partial"] else "")
     note += "" if measure.chance is None else f"; guessing gives {cell(measure.chance)}"
-    columns = ("experiment", "runs", measure.metric, *(f"against {name}" for name in baselines))
+    columns = ("experiment", "runs", measure.key, *(f"against {name}" for name in baselines))
     return Table(measure.name, columns, rows, note)

@@ -1,21 +1,19 @@
 """Scores and their differences, with 95% intervals that cover both examples and seeds.
 
 The two margins are added in quadrature. Examples are paired where the task can pair them, and so
-are seeds. Perplexity is handled as its logarithm, so its differences are ratios.
+are seeds. A metric that names its logarithm is averaged as that, so its differences are ratios.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from eval.base import Metric
 from eval.core import statistics
 from eval.core.paired import Units, difference, pairs_of, same_examples, same_tokens
+from eval.core.registry import class_of
 from eval.core.results import Saved
 from eval.output.report.study import Seeds, first_of
-
-LOGARITHMS = {"perplexity": "loss"}
-LOWER_IS_BETTER = ("perplexity", "copy_loss", "facts_loss")
-HIGHER_IS_BETTER = ("accuracy", "overall", "passkey", "prefill", "decode", "ebs", "facts_exact")
 
 
 class Estimate(NamedTuple):
@@ -28,10 +26,14 @@ class Estimate(NamedTuple):
         return self.low < self.high
 
 
-def _estimate(metric: str, mean: float, *margins: float) -> Estimate:
+def metric_of(runs: Seeds, key: str) -> Metric:
+    return class_of(first_of(runs).task).metric(key)
+
+
+def _estimate(metric: Metric, mean: float, *margins: float) -> Estimate:
     margin = float(np.linalg.norm(margins))
     bounds = np.array([mean, mean - margin, mean + margin])
-    return Estimate(*(np.exp(bounds) if metric in LOGARITHMS else bounds).tolist())
+    return Estimate(*(np.exp(bounds) if metric.logarithm else bounds).tolist())
 
 
 def _margin(values: list[float]) -> float:
@@ -51,17 +53,19 @@ def _values(runs: Seeds, name: str) -> list[float]:
     return [run.metrics[name] for run in runs.values()]
 
 
-def level(runs: Seeds, metric: str) -> Estimate:
-    name = LOGARITHMS.get(metric, metric)
+def level(runs: Seeds, key: str) -> Estimate:
+    metric = metric_of(runs, key)
+    name = metric.logarithm or key
     values = _values(runs, name)
     return _estimate(metric, float(np.mean(values)), _margin(values), _example_margin(runs, name))
 
 
-def change(runs: Seeds, baseline: Seeds, metric: str) -> Estimate | None:
+def change(runs: Seeds, baseline: Seeds, key: str) -> Estimate | None:
     """None if the two were not scored on the same examples."""
-    name, one, other = LOGARITHMS.get(metric, metric), first_of(runs), first_of(baseline)
+    metric, one, other = metric_of(runs, key), first_of(runs), first_of(baseline)
     if not (same_examples(one, other) and same_tokens(one, other)):
         return None
+    name = metric.logarithm or key
     ours, theirs = _values(runs, name), _values(baseline, name)
     if runs.keys() == baseline.keys():
         seeds = [_margin([runs[s].metrics[name] - baseline[s].metrics[name] for s in runs])]
@@ -83,18 +87,12 @@ def _mean_units(runs: Seeds, name: str) -> Units:
     }
 
 
-def has_direction(metric: str) -> bool:
-    return metric.startswith(LOWER_IS_BETTER + HIGHER_IS_BETTER)
-
-
-def verdict(difference: Estimate, metric: str) -> str:
+def verdict(difference: Estimate, metric: Metric) -> str:
     """better, worse or unclear; or higher or lower, for a metric with no better direction."""
-    even = 1.0 if metric in LOGARITHMS else 0.0
+    even = 1.0 if metric.logarithm else 0.0
     if not difference.has_interval or difference.low <= even <= difference.high:
         return "unclear"
-    higher = difference.value > even
-    if metric.startswith(LOWER_IS_BETTER):
-        return "worse" if higher else "better"
-    if metric.startswith(HIGHER_IS_BETTER):
-        return "better" if higher else "worse"
-    return "higher" if higher else "lower"
+    direction = "higher" if difference.value > even else "lower"
+    if metric.better is None:
+        return direction
+    return "better" if direction == metric.better else "worse"

@@ -3,50 +3,57 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from eval.base import Metric
 from eval.core.registry import TASKS, class_of
-from eval.output.report.estimates import LOGARITHMS, LOWER_IS_BETTER, Estimate, change, level
+from eval.core.results import Saved
+from eval.output.report.estimates import Estimate, change, level
 from eval.output.report.study import Seeds, Study, first_of
 
-TOPICS = {
-    "Quality": ("perplexity", "synthetic"),
-    "Long context": ("longbench", "scrolls", "recall", "manyshot"),
-    "Speed": ("speed",),
-    "MMLU": ("mmlu",),
-    "Bias": ("cma", "sfc", "atlas", "eap", "weat"),
-}
+FIRST_TOPICS = ("Quality", "Long context", "Speed", "MMLU", "Bias")  # any others follow these
 
 
 class Measure(NamedTuple):
-    topic: str
-    label: str
-    metric: str
+    label: str  # of the task, in its grid
+    key: str  # in the result's metrics
     runs: dict[str, Seeds]  # by experiment
 
     @property
+    def sample(self) -> Saved:
+        return first_of(next(iter(self.runs.values())))
+
+    @property
+    def topic(self) -> str:
+        return class_of(self.sample.task).topic
+
+    @property
+    def metric(self) -> Metric:
+        return class_of(self.sample.task).metric(self.key)
+
+    @property
     def name(self) -> str:
-        return self.label if self.label == self.metric else f"{self.label} {self.metric}"
+        """The metric's words, after the label. Those of a declared metric imply the task."""
+        task, words = self.sample.task, self.metric.words
+        implied = self.label == task and self.key in class_of(task).declared
+        return words if implied else f"{self.label} {words}"
 
     @property
     def chance(self) -> float | None:
-        sample = first_of(next(iter(self.runs.values())))
-        return class_of(sample.task).chance(sample.document["settings"]).get(self.metric)
+        return class_of(self.sample.task).chance(self.sample.document["settings"]).get(self.key)
 
     def guesses(self, experiment: str) -> bool:
         """True if its score is not clearly better than chance."""
         if self.chance is None:
             return False
-        _, low, high = level(self.runs[experiment], self.metric)
-        return (
-            high >= self.chance if self.metric.startswith(LOWER_IS_BETTER) else low <= self.chance
-        )
+        _, low, high = level(self.runs[experiment], self.key)
+        return high >= self.chance if self.metric.better == "lower" else low <= self.chance
 
     def against(self, experiment: str, baseline: str | None) -> Estimate | None:
         if experiment == baseline or experiment not in self.runs or baseline not in self.runs:
             return None
-        return change(self.runs[experiment], self.runs[baseline], self.metric)
+        return change(self.runs[experiment], self.runs[baseline], self.key)
 
     def amount(self, difference: float) -> str:
-        if self.metric not in LOGARITHMS:
+        if not self.metric.logarithm:
             return f"{difference:+.3g}" if abs(difference) < 1000 else f"{difference:+,.0f}"
         percent = 100 * (difference - 1)
         return f"{percent:+,.{2 if abs(percent) < 1 else 1}f}%"
@@ -56,21 +63,24 @@ class Measure(NamedTuple):
         return f"{value} [{low}, {high}]" if difference.has_interval else value
 
 
-def measures_of(study: Study) -> Iterator[Measure]:
-    for topic, tasks in {**TOPICS, "Other": TASKS.keys() - set().union(*TOPICS.values())}.items():
-        for label, by_experiment in study.results.items():
-            sample = first_of(next(iter(by_experiment.values())))
-            if sample.task not in tasks:
-                continue
-            # A suite run on only some of its tasks has no overall score.
-            names = [*class_of(sample.task).headline]
-            if not any(name in sample.metrics for name in names):
-                names = sample.document["settings"].get("tasks") or []
-            for metric in names:
-                runs = {
-                    experiment: seeds
-                    for experiment, seeds in by_experiment.items()
-                    if all(metric in saved.metrics for saved in seeds.values())
-                }
-                if runs:
-                    yield Measure(topic, label, metric, runs)
+def measures_of(study: Study) -> list[Measure]:
+    measures = [m for label, runs in study.results.items() for m in _of_task(label, runs)]
+    topics = [*FIRST_TOPICS, *(measure.topic for measure in measures)]
+    return sorted(measures, key=lambda measure: topics.index(measure.topic))
+
+
+def _of_task(label: str, by_experiment: dict[str, Seeds]) -> Iterator[Measure]:
+    sample = first_of(next(iter(by_experiment.values())))
+    if sample.task not in TASKS:
+        return
+    keys = class_of(sample.task).headline
+    if not any(key in sample.metrics for key in keys):  # a part of a suite has no overall score
+        keys = sample.document["settings"].get("tasks") or []
+    for key in keys:
+        runs = {
+            experiment: seeds
+            for experiment, seeds in by_experiment.items()
+            if all(key in saved.metrics for saved in seeds.values())
+        }
+        if runs:
+            yield Measure(label, key, runs)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from eval.output.report.blocks import Block, Bullets, Heading
-from eval.output.report.estimates import has_direction, level, verdict
+from eval.output.report.estimates import level, verdict
 from eval.output.report.measures import Measure
 from eval.output.report.study import CONTROL, UNTOUCHED, Study
 
@@ -53,10 +53,8 @@ def opening(studies: Sequence[tuple[Study, list[Measure]]]) -> Iterator[Block]:
     summaries = []
     for study, measures in studies:
         # Rates from different processes follow the machine's load. Speed is judged by its ratios.
-        own = [
-            f for m in measures if not m.metric.endswith("_per_sec") if (f := _finding(study, m))
-        ]
-        if tests := [finding for finding in own if has_direction(finding.measure.metric)]:
+        own = [f for m in measures if not m.key.endswith("_per_sec") if (f := _finding(study, m))]
+        if tests := [finding for finding in own if finding.measure.metric.better]:
             summaries.append(_summary(study, measures, tests))
         findings += own
     lost = [finding for finding in findings if not finding.counts["better"]]
@@ -70,10 +68,8 @@ def opening(studies: Sequence[tuple[Study, list[Measure]]]) -> Iterator[Block]:
         "Where toroidal attention beats its control": [
             f.text for f in findings if f.counts["better"]
         ],
-        "Where it does not": [f.text for f in lost if has_direction(f.measure.metric)],
-        "Measures with no better direction": [
-            f.text for f in lost if not has_direction(f.measure.metric)
-        ],
+        "Where it does not": [f.text for f in lost if f.measure.metric.better],
+        "Measures with no better direction": [f.text for f in lost if not f.measure.metric.better],
         "Which part earns a difference": [line for pair in studies for line in _parts(*pair)],
         "Runs that did not finish": [line for study, _ in studies for line in study.unfinished],
     }.items():
@@ -104,17 +100,17 @@ def _summary(study: Study, measures: list[Measure], tests: list[Finding]) -> str
 def _largest_part(study: Study, measures: list[Measure]) -> str | None:
     """The contrast with the largest clear gain, relative to its baseline's score."""
     gains = [
-        (abs(1 - level(m.runs[one], m.metric).value / base), part)
+        (abs(1 - level(m.runs[one], m.key).value / base), part)
         for part, (one, other) in study.contrasts.items()
         for m in _scored(measures)
         if (outcome := _outcome(m, one, other)) and outcome.word == "better"
-        if (base := level(m.runs[other], m.metric).value)
+        if (base := level(m.runs[other], m.key).value)
     ]
     return max(gains)[1] if gains else None
 
 
 def _scored(measures: list[Measure]) -> list[Measure]:
-    return [m for m in measures if has_direction(m.metric) and m.topic != "Speed"]
+    return [m for m in measures if m.metric.better and m.topic != "Speed"]
 
 
 def _finding(study: Study, measure: Measure) -> Finding | None:
@@ -162,5 +158,5 @@ def _parts(study: Study, measures: list[Measure]) -> Iterator[str]:
 
 
 def _clear(groups: Mapping[str, list[str]]) -> str:
-    clauses = [f"{word} on {', '.join(groups[word])}" for word in WORDS if word in groups]
+    clauses = [f"{word} in {', '.join(groups[word])}" for word in WORDS if word in groups]
     return "; ".join(clauses) or "no clear difference"
