@@ -42,10 +42,8 @@ def view_of(scores: Scores, settings: EAPSettings) -> View:
 
 def _draw_faithfulness(curve: list[Row]) -> Figure:
     def band(name: str) -> Series:
-        x, y = [point["share"] for point in curve], [point[name] for point in curve]
-        low = [point.get(f"{name}_low", point[name]) for point in curve]
-        high = [point.get(f"{name}_high", point[name]) for point in curve]
-        return Series(x, y, low, high)
+        low, high = (f"{name}_low", f"{name}_high") if f"{name}_low" in curve[0] else (name, name)
+        return Series(*([point[key] for point in curve] for key in ("share", name, low, high)))
 
     series = {"strongest edges": band("faithfulness"), "random edges": band("faithfulness_random")}
     title = "Faithfulness, with 95% intervals"
