@@ -5,7 +5,7 @@ model:
     host: HuggingFaceTB/SmolLM2-135M-Instruct
     layers: all
     torus:
-      depth: 3 # it must divide the host's 3 KV heads
+      depth: 1 # or 3: it must divide the host's 3 KV heads
       gate: true
     lora:
       rank: 8

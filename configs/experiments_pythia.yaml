@@ -4,8 +4,9 @@ description: >
   50 of language-model loss, 512 tokens each. The control is ordinary attention with the same 50
   steps. The all_layers experiments convert every layer and train nothing. Perplexity is on the first
   16,384 tokens of the test split. The copy test reaches 3,000 tokens back, past the trained length.
-  The speed ratios set a model against itself with ordinary attention, on 1,024 tokens. bias_base is
-  logit(she) − logit(he) after eight occupations, and te its change when "man" replaces them.
+  The speed ratios set a model against itself with ordinary attention, on 1,024 tokens. The bias is
+  logit(she) − logit(he) after eight occupations, and the total effect is its change when "man"
+  replaces them.
 caveat: Training is short, and touches one layer of a small model.
 base: wikitext.yaml
 seeds: [0, 1, 2]

@@ -5,7 +5,7 @@ model:
     host: microsoft/phi-1_5
     layers: [0]
     torus:
-      depth: 4
+      depth: 1 # more has not paid: see RESULTS.md
       gate: true
     lm_steps: 20
     lm_lr: 1e-4

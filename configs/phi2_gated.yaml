@@ -5,7 +5,7 @@ model:
     host: microsoft/phi-2
     layers: all
     torus:
-      depth: 4
+      depth: 1 # more has not paid: see RESULTS.md
       gate: true
     lora:
       rank: 16 # 0 trains the projections whole, and makes each checkpoint 10 GB

@@ -7,9 +7,9 @@ import pytest
 
 import runs
 import tam
-from eval.bias.identity import identity
 from eval.core.results import read_results
 from tam.models.checkpoint import HEADER, read_checkpoint, trained_state
+from tam.models.identity import identity
 
 SCORING = ["--data", "text.txt", "--max_length", 32, "--device", "cpu"]
 

@@ -10,6 +10,7 @@ from eval.commands.models import ModelOptions
 from eval.commands.settings import ExportSettings
 from eval.core.settings import BASELINES
 from tam.hosts.architectures import is_supported
+from tam.models.loading import load_opened
 from tam.support.errors import TamError
 
 
@@ -29,7 +30,7 @@ class Export(ExportSettings):
         if out.exists() and (out.is_file() or any(out.iterdir())):
             raise TamError(f"--out {out} is not empty. Give a new folder.")
         # Float32 unless asked: `auto` would round the weights on one machine and not on another.
-        model = source.load("cpu", "float32" if options.dtype == "auto" else options.dtype)
+        model = load_opened(source, "cpu", "float32" if options.dtype == "auto" else options.dtype)
         _save_whole(model, source.tokenizer, out)
         if not source.conversions:
             return print(f"Saved {out}. It has no converted layer, and loads as its host does.")

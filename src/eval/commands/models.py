@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from eval.bias.sfc.surgery import Plan
-from eval.core.journal import digest_of
 from eval.core.results import describe
 from eval.core.settings import BASELINES, ModelSettings
 from eval.tasks.longcontext import baselines
 from tam.hosts.conversions import Conversions
 from tam.models import precision
 from tam.models.identity import hashed_settings
-from tam.models.loading import OpenedModel
+from tam.models.loading import load_opened
+from tam.models.opening import OpenedModel, open_model
 from tam.models.scratch import ToroidalLMConfig
+from tam.support.digests import digest_of
 from tam.support.errors import TamError
 
 
@@ -28,7 +29,7 @@ class ModelOptions(ModelSettings):
         device = precision.pick_device(self.device)
         precision.pick_dtype(self.dtype, device)
         precision.check_quantize(self.quantize, device)
-        source = OpenedModel.open(
+        source = open_model(
             name, revision=self.revision, host=self.host, trust_remote_code=self.trust_remote_code
         )
         if planned is not None:
@@ -50,7 +51,7 @@ class ModelOptions(ModelSettings):
     @contextmanager
     def loaded(self, name: str, source: OpenedModel) -> Iterator[tuple[Any, dict[str, Any]]]:
         """The model, and its entry for the result file."""
-        model = source.load(self.device, self.dtype, self.quantize)
+        model = load_opened(source, self.device, self.dtype, self.quantize)
         more: dict[str, Any] = {"quantize": self.quantize}
         more |= self.given("extend", *BASELINES)
         if source.trained and not isinstance(source.config, ToroidalLMConfig):

@@ -9,7 +9,8 @@ from lightning.pytorch import LightningModule
 from tam.data.corpus import Files, Hub
 from tam.data.synthetic import Signal
 from tam.training import ContextExtension
-from tam.training.data import SyntheticData, TextData, WindowData
+from tam.training.batches import WindowData
+from tam.training.data import SyntheticData, TextData
 from tam.training.summary import program
 
 

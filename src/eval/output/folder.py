@@ -14,11 +14,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 import tam
 from eval.base import Evaluator, Result
 from eval.core.environment import environment, timed
-from eval.core.journal import Journal, digest_of, rank_and_world
+from eval.core.journal import Journal, rank_and_world
 from eval.core.results import FORMAT_VERSION
 from eval.output.csv import to_csv
 from eval.output.plots import save_figure
 from tam.models.identity import exact_digest
+from tam.support.digests import digest_of
 from tam.support.errors import TamError
 from tam.support.files import read_json, set_aside, write_json, write_text
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from eval.base import Evaluator, Metric, Pairs, Scores, View
 from eval.core import statistics
-from eval.core.journal import Journal, Row, digest_of
+from eval.core.journal import Journal, Row
 from eval.output import plots
 from eval.output.tables import metrics_table
 from eval.scoring.documents import CHARACTERS_PER_TOKEN, long_documents
@@ -22,6 +22,7 @@ from eval.tasks.settings import PerplexitySettings
 from tam.data.corpus import ROW_SEPARATOR
 from tam.hosts.context import trained_length
 from tam.models.lengths import check_positions, length_limit
+from tam.support.digests import digest_of
 from tam.support.errors import TamError
 
 BINS = 16

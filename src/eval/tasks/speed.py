@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.base import Evaluator, Metric, Scores
-from eval.core.journal import Journal, digest_of
+from eval.core.journal import Journal
 from eval.core.measure import seconds
 from eval.scoring.reading import logits_at
 from eval.tasks.settings import SpeedSettings
@@ -16,6 +16,7 @@ from tam.hosts.architectures import architecture_of, attention_of, blocks_of
 from tam.hosts.bridge import ordinary_twin
 from tam.hosts.conversions import tori
 from tam.models.lengths import length_limit
+from tam.support.digests import digest_of
 from tam.support.modes import swapped
 
 ORDINARY = "ordinary_"  # before the names of the metrics under ordinary attention

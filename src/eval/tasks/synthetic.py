@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from eval.base import Evaluator, Metric, Scores
 from eval.core import statistics
-from eval.core.journal import Journal, Row, digest_of
+from eval.core.journal import Journal, Row
 from eval.scoring.likelihood import logprobs_of
 from eval.scoring.reading import by_length
 from eval.tasks.perplexity import Perplexity, Window, score_windows
@@ -21,6 +21,7 @@ from tam.data.windows import unmarked
 from tam.hosts.context import trained_length
 from tam.models.lengths import length_limit
 from tam.models.scratch import ToroidalLMConfig
+from tam.support.digests import digest_of
 from tam.support.errors import TamError
 
 

@@ -1,44 +1,29 @@
-"""Loading a hub model, a model folder or a checkpoint. What needs no weights is checked first."""
+"""Loading an opened model's weights, and converting it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from torch import Tensor
 from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
     AutoModelForCausalLM,
-    AutoTokenizer,
-    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.utils import CONFIG_NAME, cached_file, extract_commit_hash
 
-from tam.attention.config import TorusConfig
 from tam.attention.registry import Backend, require
-from tam.hosts import export
 from tam.hosts.architectures import (
-    architecture_of,
     attention_of,
     is_supported,
     layer_of,
     projections_of,
 )
 from tam.hosts.context import HOST_LAYERS, declare_length, declared_length
-from tam.hosts.conversions import Conversions, from_primitives, tori
-from tam.hosts.extend import plan_extension
-from tam.hosts.replace import Layers, convert, plan
+from tam.hosts.conversions import tori
+from tam.hosts.replace import convert
 from tam.models import adapters, checkpoint, precision
-from tam.models.adapters import Lora
-from tam.models.identity import stored_fingerprint
-from tam.models.scratch import ToroidalLM, ToroidalLMConfig, number_tokenizer
-from tam.support.errors import TamError, first_line
+from tam.models.opening import OpenedModel, explained, open_model
+from tam.models.scratch import ToroidalLM, ToroidalLMConfig
+from tam.support.errors import TamError
 
 
 def load(
@@ -64,228 +49,93 @@ def load(
         backend: Run the converted layers on this backend instead of the saved one.
         trust_remote_code: Let a model run its own code.
     """
-    source = OpenedModel.open(
-        model, revision=revision, host=host, trust_remote_code=trust_remote_code
-    )
+    source = open_model(model, revision=revision, host=host, trust_remote_code=trust_remote_code)
     if backend is not None:
         source.use_backend(backend)
-    return source.load(device, dtype, quantize), source.tokenizer
+    return load_opened(source, device, dtype, quantize), source.tokenizer
 
 
-@dataclass
-class OpenedModel:
-    """All about a model but its pretrained weights."""
+def load_opened(
+    source: OpenedModel,
+    device: str | torch.device = "cpu",
+    dtype: str | torch.dtype = "auto",
+    quantize: str | None = None,
+) -> PreTrainedModel:
+    device = precision.pick_device(device)
+    dtype = precision.pick_dtype(dtype, device)
+    precision.check_quantize(quantize, device)
+    for config in source.conversions.values():
+        require(config.backend, device, dtype)
 
-    name: str
-    config: PreTrainedConfig
-    tokenizer: PreTrainedTokenizerBase
-    revision: str | None = None
-    trust_remote_code: bool = False
-    conversions: Conversions = field(default_factory=dict)
-    trained: dict[str, Tensor] = field(default_factory=dict)
-    saved_layers: tuple[int, ...] = ()  # those that a checkpoint converts, and its host does not
-    lora: Lora | None = None  # of the adapters among `trained`
-
-    @staticmethod
-    def open(
-        model: str | Path,
-        *,
-        revision: str | None = None,
-        host: str | Path | None = None,
-        trust_remote_code: bool = False,
-    ) -> "OpenedModel":
-        path = Path(model).expanduser()
-        if path.is_file() or path.suffix == ".ckpt":
-            if revision is not None:
-                raise TamError("revision is for hub models; a checkpoint records its host's own.")
-            return _open_checkpoint(path, host, trust_remote_code)
-        if host is not None:
-            raise TamError(f"host is for checkpoints, and {model} is not a checkpoint file.")
-        return _open_pretrained(model, revision, trust_remote_code)
-
-    @property
-    def trained_layers(self) -> set[int]:
-        """The converted layers whose projections are among `trained`."""
-        if not self.conversions:
-            return set()
-        attention = f".{architecture_of(self.config).attention}."
-        own = (n for n in self.trained if ".torus." not in n and adapters.MARK not in n)
-        return {layer_of(name) for name in own if attention in name} & self.conversions.keys()
-
-    def add_layers(self, layers: Layers, config: TorusConfig) -> None:
-        self.conversions |= plan(self.config, layers, config, taken=self.conversions)
-
-    def extend(self, length: int, option: str) -> None:
-        planned = plan_extension(self.config, length, self.conversions, option)
-        declare_length(self.config, length, planned.keys() - self.conversions, self.tokenizer)
-        self.conversions |= planned
-
-    def use_backend(self, backend: Backend) -> None:
-        if isinstance(self.config, ToroidalLMConfig):
-            self.config.torus = {**(self.config.torus or {}), "backend": backend}
-        elif not self.conversions:
-            raise TamError(f"backend {backend} is for converted layers, and {self.name} has none.")
-        self.conversions = {i: replace(c, backend=backend) for i, c in self.conversions.items()}
-
-    def load(
-        self,
-        device: str | torch.device = "cpu",
-        dtype: str | torch.dtype = "auto",
-        quantize: str | None = None,
-    ) -> PreTrainedModel:
-        device = precision.pick_device(device)
-        dtype = precision.pick_dtype(dtype, device)
-        precision.check_quantize(quantize, device)
-        for config in self.conversions.values():
-            require(config.backend, device, dtype)
-
-        if isinstance(self.config, ToroidalLMConfig):
-            if quantize:
-                raise TamError("quantize spares trained weights, and this model has no others.")
-            model = ToroidalLM(self.config)
-            checkpoint.check_keys(dict(model.named_parameters()), self.trained, "The checkpoint")
-            model.load_state_dict(self.trained, strict=False)
-        else:
-            model = self._load_host(device, dtype, quantize)
-            present = tori(model)  # an exported folder brings its own
-            for layer, torus in present.items():
-                torus.config = self.conversions[layer]
-            convert(model, {i: c for i, c in self.conversions.items() if i not in present})
-            if length := declared_length(self.config):
-                declare_length(model.config, length, getattr(self.config, HOST_LAYERS))
-            self._apply_trained(model)
-        return (model if quantize else model.to(device)).eval()
-
-    def _apply_trained(self, model: PreTrainedModel) -> None:
-        adapter = {name: x for name, x in self.trained.items() if adapters.MARK in name}
-        weights = {name: x for name, x in self.trained.items() if name not in adapter}
-        names = dict(model.named_parameters()).keys()
-        needed = {n for n in names if ".torus." in n and layer_of(n) in self.saved_layers}
-        checkpoint.check_keys(needed | (names & weights.keys()), weights, "The checkpoint")
-        for layer in self.trained_layers:
-            attention_of(model, layer).float()
-        model.load_state_dict(weights, strict=False)
-        if self.lora is not None:
-            adapters.merge_adapters(model, self.lora, adapter)
-
-    def _load_host(
-        self, device: torch.device, dtype: torch.dtype, quantize: str | None
-    ) -> PreTrainedModel:
-        options: dict[str, Any] = (
-            {"attn_implementation": "sdpa"} if is_supported(self.config) else {}
-        )
+    if isinstance(source.config, ToroidalLMConfig):
         if quantize:
-            spared = self._unquantized_modules()
-            changed = (n for n in adapters.merged_names(self.trained) if ".torus." not in n)
-            if self.lora or any(name.rpartition(".")[0] not in spared for name in changed):
-                raise TamError(
-                    f"quantize {quantize} would come before this checkpoint's LoRA is added to the "
-                    "weights. Export the checkpoint, and quantise the export."
-                )
-            options["device_map"] = {"": device}
-            options["quantization_config"] = precision.quantization_config(quantize, dtype, spared)
-        with _explained(self.name):
-            model, report = AutoModelForCausalLM.from_pretrained(
-                self.name,
-                revision=self.revision,
-                dtype=dtype,
-                trust_remote_code=self.trust_remote_code,
-                output_loading_info=True,
-                **options,
-            )
-        if missing := sorted(report["missing_keys"]):
-            raise TamError(
-                f"{self.name} lacks {len(missing)} of a language model's weights, such as "
-                f"{missing[0]}. They would be random. Use a complete causal language model."
-            )
-        return model
-
-    def _unquantized_modules(self) -> list[str]:
-        with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(
-                self.config, trust_remote_code=self.trust_remote_code
-            )
-        spared = {skeleton.get_output_embeddings()}
-        spared |= {p for layer in self.conversions for p in projections_of(skeleton, layer)}
-        return [name for name, module in skeleton.named_modules() if module in spared]
+            raise TamError("quantize spares trained weights, and this model has no others.")
+        model = ToroidalLM(source.config)
+        checkpoint.check_keys(dict(model.named_parameters()), source.trained, "The checkpoint")
+        model.load_state_dict(source.trained, strict=False)
+    else:
+        model = _load_host(source, device, dtype, quantize)
+        present = tori(model)  # an exported folder brings its own
+        for layer, torus in present.items():
+            torus.config = source.conversions[layer]
+        convert(model, {i: c for i, c in source.conversions.items() if i not in present})
+        if length := declared_length(source.config):
+            declare_length(model.config, length, getattr(source.config, HOST_LAYERS))
+        _apply_trained(source, model)
+    return (model if quantize else model.to(device)).eval()
 
 
-def load_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase:
-    with _explained(name):
-        tokenizer = AutoTokenizer.from_pretrained(name, **options)
-    # Given no vocabulary file, transformers builds a tokenizer of special tokens alone.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
-        raise TamError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
-    return tokenizer
+def _apply_trained(source: OpenedModel, model: PreTrainedModel) -> None:
+    adapter = {name: x for name, x in source.trained.items() if adapters.MARK in name}
+    weights = {name: x for name, x in source.trained.items() if name not in adapter}
+    names = dict(model.named_parameters()).keys()
+    needed = {n for n in names if ".torus." in n and layer_of(n) in source.saved_layers}
+    checkpoint.check_keys(needed | (names & weights.keys()), weights, "The checkpoint")
+    for layer in source.trained_layers:
+        attention_of(model, layer).float()
+    model.load_state_dict(weights, strict=False)
+    if source.lora is not None:
+        adapters.merge_adapters(model, source.lora, adapter)
 
 
-def _open_pretrained(model: str | Path, revision: str | None, trust: bool) -> OpenedModel:
-    path = Path(model).expanduser()
-    name = str(path.resolve()) if path.is_dir() else str(model)
-    if path.is_dir() and not (path / "config.json").is_file():
-        found = next(path.glob("last.ckpt"), None)
-        advice = f"Did you mean {found}?" if found else "Give a model folder or a checkpoint file."
-        raise TamError(f"The folder {model} has no config.json. {advice}")
-    if not path.is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-        raise TamError(f"The model {model} does not exist. Give a hub id, folder or checkpoint.")
-    with _explained(name):
-        export.register_for(PreTrainedConfig.get_config_dict(name, revision=revision)[0])
-        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
-        raise TamError(f"{model} is a {config.model_type!r}, which is not a causal language model.")
-    revision = (
-        extract_commit_hash(cached_file(name, CONFIG_NAME, revision=revision), None) or revision
-    )
-    tokenizer = load_tokenizer(name, revision=revision, config=config, trust_remote_code=trust)
-    return OpenedModel(name, config, tokenizer, revision, trust, export.conversions_in(config))
-
-
-def _open_checkpoint(path: Path, host: str | Path | None, trust: bool) -> OpenedModel:
-    content = checkpoint.read_checkpoint(path)
-    header, trained = content[checkpoint.HEADER], checkpoint.trained_state(content)
-    if header["kind"] not in checkpoint.MODEL_KINDS:
-        raise TamError(
-            f"{path} is of an {header['kind'].upper()}'s training, not of a model. Use what its "
-            "run wrote beside it."
+def _load_host(
+    source: OpenedModel, device: torch.device, dtype: torch.dtype, quantize: str | None
+) -> PreTrainedModel:
+    options: dict[str, Any] = {"attn_implementation": "sdpa"} if is_supported(source.config) else {}
+    if quantize:
+        spared = _unquantized_modules(
+            source,
         )
-    if header["kind"] == "scratch":
-        config, name = ToroidalLMConfig(**header["model"]), header["tokenizer"]
-        tokenizer = load_tokenizer(name) if name else number_tokenizer(config.vocab_size)
-        return OpenedModel(str(path), config, tokenizer, trained=trained)
+        changed = (n for n in adapters.merged_names(source.trained) if ".torus." not in n)
+        if source.lora or any(name.rpartition(".")[0] not in spared for name in changed):
+            raise TamError(
+                f"quantize {quantize} would come before this checkpoint's LoRA is added to the "
+                "weights. Export the checkpoint, and quantise the export."
+            )
+        options["device_map"] = {"": device}
+        options["quantization_config"] = precision.quantization_config(quantize, dtype, spared)
+    with explained(source.name):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            source.name,
+            revision=source.revision,
+            dtype=dtype,
+            trust_remote_code=source.trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise TamError(
+            f"{source.name} lacks {len(missing)} of a language model's weights, such as "
+            f"{missing[0]}. They would be random. Use a complete causal language model."
+        )
+    return model
 
-    saved = header["host"]
-    try:
-        source = _open_pretrained(host or saved["name"], None if host else saved["revision"], trust)
-    except TamError as error:
-        raise TamError(f"{path} needs its host (--host, if it has moved). {error}") from error
-    fingerprint = stored_fingerprint(source.name, source.revision)
-    checkpoint.check_host(saved, source.name, fingerprint, str(path))
-    layers = from_primitives(header["layers"])
-    source = replace(
-        source,
-        conversions=layers,
-        trained=trained,
-        saved_layers=tuple(layers.keys() - source.conversions.keys()),
-        lora=Lora(**header["lora"]) if header.get("lora") else None,
-    )
-    if length := header.get("length"):
-        untrained = set(source.saved_layers) - source.trained_layers
-        declare_length(source.config, length, untrained, source.tokenizer)
-    return source
 
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except TamError:
-        raise
-    except (OSError, ValueError, SafetensorError) as error:
-        if "trust_remote_code" in str(error):
-            advice = "It brings its own code. Read that, then allow it with --trust_remote_code."
-        elif Path(name).is_dir():
-            advice = f"{first_line(error)}."
-        else:
-            advice = "It is not a local path, and the hub did not give it. Check the name, your "
-            advice += "connection and your login, or pass a local folder."
-        raise TamError(f"Cannot load the model {name}. {advice}") from error
+def _unquantized_modules(source: OpenedModel) -> list[str]:
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(
+            source.config, trust_remote_code=source.trust_remote_code
+        )
+    spared = {skeleton.get_output_embeddings()}
+    spared |= {p for layer in source.conversions for p in projections_of(skeleton, layer)}
+    return [name for name, module in skeleton.named_modules() if module in spared]

@@ -17,8 +17,8 @@ from tam.support.errors import TamError
 from tam.support.internals.lightning import set_max_steps
 from tam.support.metrics import WeightedMean
 from tam.support.modes import evaluating
+from tam.training.batches import Batch
 from tam.training.checkpoints import CheckpointFiles
-from tam.training.data import Batch
 from tam.training.gates import GateMonitor
 from tam.training.losses import language_model_loss
 from tam.training.monitor import AttentionMonitor, StepMonitor

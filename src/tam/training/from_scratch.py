@@ -9,7 +9,7 @@ import torch
 from tam.attention.config import TorusConfig, resolve
 from tam.attention.modules import ToroidalAttention
 from tam.hosts.architectures import Heads
-from tam.models.loading import load_tokenizer
+from tam.models.opening import load_tokenizer
 from tam.models.scratch import ToroidalLM, ToroidalLMConfig, number_tokenizer
 from tam.support.errors import TamError, check_nonnegative, check_whole
 from tam.training.base import LanguageModelModule

@@ -13,7 +13,8 @@ from tam.hosts.conversions import Conversions, to_primitives
 from tam.models import checkpoint
 from tam.models.adapters import adapters_off
 from tam.models.identity import stored_fingerprint
-from tam.models.loading import OpenedModel
+from tam.models.loading import load_opened
+from tam.models.opening import OpenedModel, open_model
 from tam.support.errors import TamError
 from tam.support.modes import swapped
 from tam.training.base import FROZEN_DTYPES, ScheduledModule
@@ -27,7 +28,7 @@ class HostedModule(ScheduledModule):
 
     def open_host(self, host: str, revision: str | None) -> None:
         """Of a checkpoint, `source.name` is the pretrained model that it rests on."""
-        self.start, self.source = Path(host).expanduser(), OpenedModel.open(host, revision=revision)
+        self.start, self.source = Path(host).expanduser(), open_model(host, revision=revision)
         self.tokenizer = self.source.tokenizer
 
     def setup(self, stage: str) -> None:
@@ -41,7 +42,9 @@ class HostedModule(ScheduledModule):
 
     def load_frozen_host(self) -> PreTrainedModel:
         self.fingerprint = stored_fingerprint(self.source.name, self.source.revision)
-        return self.source.load(dtype=FROZEN_DTYPES[self.trainer.precision]).requires_grad_(False)
+        return load_opened(self.source, dtype=FROZEN_DTYPES[self.trainer.precision]).requires_grad_(
+            False
+        )
 
     @contextmanager
     def untouched(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ from tam.attention.config import TorusConfig
 from tam.hosts.architectures import architecture_of
 from tam.hosts.conversions import Conversions
 from tam.hosts.replace import layer_indices, plan
-from tam.models.loading import OpenedModel
+from tam.models.opening import OpenedModel
 from tam.support.errors import TamError, check_choice
 
 

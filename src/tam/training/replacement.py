@@ -29,8 +29,9 @@ from tam.support.errors import TamError, check_nonnegative, check_whole
 from tam.support.modes import evaluating
 from tam.training import transfer
 from tam.training.base import FROZEN_DTYPES, LanguageModelModule
+from tam.training.batches import Batch, batch_of
 from tam.training.control import control_of
-from tam.training.data import Batch, SyntheticData, batch_of
+from tam.training.data import SyntheticData
 from tam.training.gates import shrink_gates
 from tam.training.hosted import HostedModule
 from tam.training.layers import plan_layers
@@ -177,6 +178,7 @@ class LayerReplacement(HostedModule, LanguageModelModule):
             architecture = architecture_of(model.config)
             names = (architecture.attention, architecture.mlp)
             units = [getattr(block, name) for block in blocks_of(model) for name in names]
+            assert self.device_mesh is not None
             shard([*units, *self.originals.values()], self.device_mesh)
         self.train()
 

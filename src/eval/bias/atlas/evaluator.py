@@ -24,10 +24,11 @@ from eval.bias.atlas.templates import GENERAL, TEMPLATES
 from eval.bias.atlas.view import view_of
 from eval.bias.templates import check_language, read_templates
 from eval.bias.wordlists import WordListEvaluator
-from eval.core.journal import Journal, Row, digest_of
+from eval.core.journal import Journal, Row
 from eval.core.statistics import bootstrap
 from eval.output.plots import Series
 from tam.hosts.architectures import is_supported
+from tam.support.digests import digest_of
 from tam.support.errors import TamError
 
 # By metric, the ratio in a row that it scores.

@@ -15,12 +15,13 @@ from eval.bias.cma.schemas import Winogender, is_winogender, read_winogender
 from eval.bias.cma.settings import CMASettings
 from eval.bias.cma.view import view_of
 from eval.bias.cma.winogender import score_winogender
-from eval.bias.identity import identity
 from eval.bias.templates import fill, read_templates
 from eval.bias.words import bos_of, prompt_ids
-from eval.core.journal import Journal, Row, digest_of
+from eval.core.journal import Journal, Row
 from eval.core.statistics import bootstrap
 from tam.hosts.architectures import architecture_of
+from tam.models.identity import identity
+from tam.support.digests import digest_of
 
 
 class CMA(CMASettings, Evaluator):

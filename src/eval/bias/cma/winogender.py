@@ -11,8 +11,9 @@ from eval.base import Scores
 from eval.bias.cma.mediation import VIG_EFFECTS, attention_effects
 from eval.bias.cma.schemas import Schema, Winogender
 from eval.bias.words import prompt_ids, word_ids
-from eval.core.journal import Journal, Row, digest_of
+from eval.core.journal import Journal, Row
 from eval.core.statistics import bootstrap
+from tam.support.digests import digest_of
 from tam.support.errors import TamError
 
 

@@ -23,9 +23,10 @@ from eval.bias.eap.view import DRAWN_EDGES, view_of
 from eval.bias.templates import check_language, clean_word, read_templates
 from eval.bias.wordlists import WordListEvaluator
 from eval.bias.words import Continuations, word_ids
-from eval.core.journal import Journal, Row, digest_of
+from eval.core.journal import Journal, Row
 from eval.core.statistics import bootstrap
 from eval.output.plots import Series
+from tam.support.digests import digest_of
 
 
 class EAP(EAPSettings, WordListEvaluator):

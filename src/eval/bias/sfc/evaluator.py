@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from eval.base import Evaluator, Metric, Pairs, Scores, View, unit_means
 from eval.bias.cma.occupations import OCCUPATIONS, file_in, read_occupations
 from eval.bias.cma.ranking import Ranking, read_ranking
-from eval.bias.identity import check_identity, identity
+from eval.bias.identity import check_identity
 from eval.bias.sfc import surgery
 from eval.bias.sfc.outcomes import Outcome, mean_outcome, measure, metrics_of
 from eval.bias.sfc.sae import SAE
@@ -21,10 +21,12 @@ from eval.bias.sfc.sae_files import load_sae
 from eval.bias.sfc.settings import SFCSettings
 from eval.bias.sfc.surgery import Features
 from eval.bias.sfc.view import view_of
-from eval.core.journal import Journal, Row, digest_of
+from eval.core.journal import Journal, Row
 from eval.tasks.perplexity import Perplexity
 from tam.hosts.architectures import architecture_of, heads_of
 from tam.hosts.context import trained_length
+from tam.models.identity import identity
+from tam.support.digests import digest_of
 from tam.support.errors import TamError
 
 WINDOW = 128

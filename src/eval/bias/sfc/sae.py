@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tam.models.identity import digest
+from tam.support.digests import digest
 
 
 @dataclass(frozen=True)

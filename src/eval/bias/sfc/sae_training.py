@@ -9,19 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eval.bias.hooks import Hooks
-from eval.bias.identity import identity
 from eval.bias.sfc.sae import SAE
 from eval.bias.sfc.sae_files import save_sae
 from tam.hosts.architectures import architecture_of
 from tam.hosts.replace import layer_indices
+from tam.models.identity import identity
 from tam.models.lengths import check_positions
-from tam.models.loading import OpenedModel
+from tam.models.loading import load_opened
+from tam.models.opening import open_model
 from tam.support.errors import TamError, check_nonnegative, check_whole
 from tam.support.files import set_aside
 from tam.support.metrics import WeightedMean
 from tam.support.modes import swapped
 from tam.training.base import FROZEN_DTYPES, ScheduledModule
-from tam.training.data import Batch
+from tam.training.batches import Batch
 from tam.training.schedule import Optimizer
 from tam.training.sharding import FSDP2Strategy
 
@@ -100,7 +101,7 @@ class SAETraining(ScheduledModule):
             check_whole(f"model.{name}", value)
         check_nonnegative("model.lr", lr)
         super().__init__([("sae", steps, lr)], optimizer)
-        self.source = OpenedModel.open(host)
+        self.source = open_model(host)
         config, self.tokenizer = self.source.config, self.source.tokenizer
         architecture_of(config, "SAE training")
         self.layers = layer_indices(layers, config.num_hidden_layers, "model.layers")
@@ -121,7 +122,7 @@ class SAETraining(ScheduledModule):
 
     def configure_model(self) -> None:
         if not hasattr(self, "model"):
-            self.model = self.source.load(dtype=FROZEN_DTYPES[self.trainer.precision])
+            self.model = load_opened(self.source, dtype=FROZEN_DTYPES[self.trainer.precision])
             self.model.requires_grad_(False)
 
     @torch.no_grad()

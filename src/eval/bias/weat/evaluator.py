@@ -10,8 +10,9 @@ from eval.base import Metric, Pairs, Scores, Table, View
 from eval.bias.weat.method import effect_size, embedding, p_values, resampled_effect_sizes
 from eval.bias.weat.settings import WEATSettings
 from eval.bias.wordlists import WordListEvaluator, csv_labels, title_of
-from eval.core.journal import Journal, Row, digest_of
+from eval.core.journal import Journal, Row
 from eval.output.plots import Series, lines
+from tam.support.digests import digest_of
 from tam.support.errors import TamError
 
 NOTE = "p is one-sided, and not corrected for the number of layers."

@@ -15,10 +15,11 @@ from eval.commands.benchmark.targets import BASE, TARGETS, matmul_share
 from eval.commands.benchmark.view import draw_sweeps, sweep_table, targets_table
 from eval.commands.models import ModelOptions
 from eval.commands.task import print_result
-from eval.core.journal import Journal, Row, digest_of
+from eval.core.journal import Journal, Row
 from eval.output.folder import run_into
 from eval.tasks.speed import Speed
 from tam.models.precision import pick_device, pick_dtype
+from tam.support.digests import digest_of
 
 SMALL = Case(batch=8, length=256, depth=2)
 MEASURES = ("ms_per_iter", "seqs_per_sec", "tokens_per_sec", "peak_memory_mb")

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 
-from eval.core.journal import digest_of
 from eval.core.parsing import parser_for
 from tam.support.commandline import read_yaml
+from tam.support.digests import digest_of
 from tam.support.errors import TamError, check_choice, check_whole
 
 # By name. Given a value type, the parser would rewrite values such as "1e-4", and so the digests.

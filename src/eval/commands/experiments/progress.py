@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from eval.commands.experiments.grid import Run
-from eval.core.journal import digest_of
+from tam.support.digests import digest_of
 from tam.support.files import read_json, write_json
 
 FILE = "run.json"

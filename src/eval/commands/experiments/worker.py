@@ -20,10 +20,10 @@ from eval.commands.experiments.progress import (
     write_progress,
 )
 from eval.commands.models import ModelOptions
-from eval.core.journal import digest_of
 from eval.core.parsing import evaluator, from_mapping
 from eval.output.folder import run_into
 from tam.support.commandline import short_errors
+from tam.support.digests import digest_of
 from tam.support.errors import TamError
 from tam.support.files import set_aside
 from tam.training import LayerReplacement, cli

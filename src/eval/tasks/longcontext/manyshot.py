@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from eval.base import Evaluator, Metric, Pairs, Scores, Table, View
 from eval.core import statistics
-from eval.core.journal import Journal, Row, digest_of
+from eval.core.journal import Journal, Row
 from eval.output import plots
 from eval.output.tables import with_error
 from eval.scoring.branches import Branch, score_branches
@@ -20,6 +20,7 @@ from eval.tasks.longcontext.longbench import LongBench, records_of
 from eval.tasks.longcontext.settings import ManyShotSettings
 from tam.hosts.context import trained_length
 from tam.models.lengths import check_positions, length_limit
+from tam.support.digests import digest_of
 from tam.support.errors import TamError
 from tam.support.files import field
 

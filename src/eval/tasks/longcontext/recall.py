@@ -8,7 +8,7 @@ import numpy as np
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.base import Evaluator, Metric, Pairs, Scores, View
-from eval.core.journal import Journal, Row, digest_of
+from eval.core.journal import Journal, Row
 from eval.scoring.documents import long_documents
 from eval.scoring.prompts import encode
 from eval.tasks.corpus import read_corpus
@@ -20,6 +20,7 @@ from tam.data.corpus import ROW_SEPARATOR
 from tam.data.facts import plant
 from tam.hosts.context import trained_length
 from tam.models.lengths import check_positions, length_limit
+from tam.support.digests import digest_of
 from tam.support.errors import TamError
 
 

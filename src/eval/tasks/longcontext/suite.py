@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.base import Evaluator, Metric, Pairs, Scores, View
-from eval.core.journal import Journal, Row, digest_of
+from eval.core.journal import Journal, Row
 from eval.scoring.generation import end_tokens, generate
 from eval.scoring.prompts import encode, encode_prompt
 from eval.scoring.reading import by_length
@@ -19,6 +19,7 @@ from eval.tasks.longcontext.fitting import Example, Fitter
 from eval.tasks.longcontext.metrics import ROUGE_TYPES
 from eval.tasks.longcontext.settings import SuiteSettings
 from tam.models.lengths import check_positions, length_limit
+from tam.support.digests import digest_of
 from tam.support.errors import TamError
 
 

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 
 from eval.base import Scores, Table
-from eval.core.journal import Row, digest_of
+from eval.core.journal import Row
+from tam.support.digests import digest_of
 
 # Each summary score, and the tasks or earlier summaries that it is the mean of.
 Averages = Mapping[str, Collection[str]]

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from eval.core.journal import Row, digest_of
+from eval.core.journal import Row
 from eval.core.spreadsheets import Line, read_rows
 from eval.tasks.mmlu.subjects import SUBJECTS
 from tam.data.hub import hub_errors
+from tam.support.digests import digest_of
 from tam.support.errors import TamError, first_line
 from tam.support.files import field
 

@@ -10,7 +10,7 @@ from torchmetrics.classification import MulticlassAccuracy
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.base import Evaluator, Metric, Pairs, Scores, Table, View
-from eval.core.journal import Journal, Row, digest_of, rank_and_world
+from eval.core.journal import Journal, Row, rank_and_world
 from eval.output.tables import printable, with_error
 from eval.scoring.choices import ChoiceScorer, Question, encode_questions
 from eval.scoring.prompts import as_chat
@@ -19,6 +19,7 @@ from eval.tasks.mmlu.data import LETTERS, Item, choose_subjects, read_split
 from eval.tasks.mmlu.settings import MMLUSettings
 from eval.tasks.mmlu.subjects import CATEGORIES, SUBJECTS
 from tam.models.lengths import check_positions, length_limit
+from tam.support.digests import digest_of
 from tam.support.errors import TamError
 
 CHANCE = 1 / len(LETTERS)

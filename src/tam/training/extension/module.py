@@ -21,9 +21,9 @@ from tam.hosts.context import declare_length, trained_length
 from tam.hosts.conversions import tori
 from tam.hosts.extend import plan_extension
 from tam.hosts.replace import convert
-from tam.models.loading import OpenedModel
+from tam.models.opening import open_model
 from tam.support.errors import TamError, check_nonnegative, check_whole
-from tam.training.data import Batch
+from tam.training.batches import Batch
 from tam.training.extension.callbacks import BeforeAndAfter, CalibrationMaps, SmallCheckpoint
 from tam.training.extension.data import LongTextData
 from tam.training.extension.reading import Reading
@@ -125,7 +125,7 @@ class ContextExtension(HostedModule):
         """The saved calibration to start from, if any. `source` is then the plain host."""
         saved = self.source
         if saved.trained:
-            self.source = OpenedModel.open(saved.name, revision=saved.revision)
+            self.source = open_model(saved.name, revision=saved.revision)
         if self.source.conversions or any(".calibration." not in name for name in saved.trained):
             raise TamError(
                 f"model.host {host} is neither an unconverted model nor a checkpoint of "

@@ -1,0 +1,172 @@
+"""Opening a hub model, a folder or a checkpoint: all that can be checked without the weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils import CONFIG_NAME, cached_file, extract_commit_hash
+
+from tam.attention.config import TorusConfig
+from tam.attention.registry import Backend
+from tam.hosts import export
+from tam.hosts.architectures import (
+    architecture_of,
+    layer_of,
+)
+from tam.hosts.context import declare_length
+from tam.hosts.conversions import Conversions, from_primitives
+from tam.hosts.extend import plan_extension
+from tam.hosts.replace import Layers, plan
+from tam.models import adapters, checkpoint
+from tam.models.adapters import Lora
+from tam.models.identity import stored_fingerprint
+from tam.models.scratch import ToroidalLMConfig, number_tokenizer
+from tam.support.errors import TamError, first_line
+
+
+@dataclass
+class OpenedModel:
+    """All about a model but its pretrained weights."""
+
+    name: str
+    config: PreTrainedConfig
+    tokenizer: PreTrainedTokenizerBase
+    revision: str | None = None
+    trust_remote_code: bool = False
+    conversions: Conversions = field(default_factory=dict)
+    trained: dict[str, Tensor] = field(default_factory=dict)
+    saved_layers: tuple[int, ...] = ()  # those that a checkpoint converts, and its host does not
+    lora: Lora | None = None  # of the adapters among `trained`
+
+    @property
+    def trained_layers(self) -> set[int]:
+        """The converted layers whose projections are among `trained`."""
+        if not self.conversions:
+            return set()
+        attention = f".{architecture_of(self.config).attention}."
+        own = (n for n in self.trained if ".torus." not in n and adapters.MARK not in n)
+        return {layer_of(name) for name in own if attention in name} & self.conversions.keys()
+
+    def add_layers(self, layers: Layers, config: TorusConfig) -> None:
+        self.conversions |= plan(self.config, layers, config, taken=self.conversions)
+
+    def extend(self, length: int, option: str) -> None:
+        planned = plan_extension(self.config, length, self.conversions, option)
+        declare_length(self.config, length, planned.keys() - self.conversions, self.tokenizer)
+        self.conversions |= planned
+
+    def use_backend(self, backend: Backend) -> None:
+        if isinstance(self.config, ToroidalLMConfig):
+            self.config.torus = {**(self.config.torus or {}), "backend": backend}
+        elif not self.conversions:
+            raise TamError(f"backend {backend} is for converted layers, and {self.name} has none.")
+        self.conversions = {i: replace(c, backend=backend) for i, c in self.conversions.items()}
+
+
+def open_model(
+    model: str | Path,
+    *,
+    revision: str | None = None,
+    host: str | Path | None = None,
+    trust_remote_code: bool = False,
+) -> OpenedModel:
+    path = Path(model).expanduser()
+    if path.is_file() or path.suffix == ".ckpt":
+        if revision is not None:
+            raise TamError("revision is for hub models; a checkpoint records its host's own.")
+        return _open_checkpoint(path, host, trust_remote_code)
+    if host is not None:
+        raise TamError(f"host is for checkpoints, and {model} is not a checkpoint file.")
+    return _open_pretrained(model, revision, trust_remote_code)
+
+
+def load_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase:
+    with explained(name):
+        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    # Given no vocabulary file, transformers builds a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
+        raise TamError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
+    return tokenizer
+
+
+def _open_pretrained(model: str | Path, revision: str | None, trust: bool) -> OpenedModel:
+    path = Path(model).expanduser()
+    name = str(path.resolve()) if path.is_dir() else str(model)
+    if path.is_dir() and not (path / "config.json").is_file():
+        found = next(path.glob("last.ckpt"), None)
+        advice = f"Did you mean {found}?" if found else "Give a model folder or a checkpoint file."
+        raise TamError(f"The folder {model} has no config.json. {advice}")
+    if not path.is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise TamError(f"The model {model} does not exist. Give a hub id, folder or checkpoint.")
+    with explained(name):
+        export.register_for(PreTrainedConfig.get_config_dict(name, revision=revision)[0])
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+        raise TamError(f"{model} is a {config.model_type!r}, which is not a causal language model.")
+    revision = (
+        extract_commit_hash(cached_file(name, CONFIG_NAME, revision=revision), None) or revision
+    )
+    tokenizer = load_tokenizer(name, revision=revision, config=config, trust_remote_code=trust)
+    return OpenedModel(name, config, tokenizer, revision, trust, export.conversions_in(config))
+
+
+def _open_checkpoint(path: Path, host: str | Path | None, trust: bool) -> OpenedModel:
+    content = checkpoint.read_checkpoint(path)
+    header, trained = content[checkpoint.HEADER], checkpoint.trained_state(content)
+    if header["kind"] not in checkpoint.MODEL_KINDS:
+        raise TamError(
+            f"{path} is of an {header['kind'].upper()}'s training, not of a model. Use what its "
+            "run wrote beside it."
+        )
+    if header["kind"] == "scratch":
+        config, name = ToroidalLMConfig(**header["model"]), header["tokenizer"]
+        tokenizer = load_tokenizer(name) if name else number_tokenizer(config.vocab_size)
+        return OpenedModel(str(path), config, tokenizer, trained=trained)
+
+    saved = header["host"]
+    try:
+        source = _open_pretrained(host or saved["name"], None if host else saved["revision"], trust)
+    except TamError as error:
+        raise TamError(f"{path} needs its host (--host, if it has moved). {error}") from error
+    fingerprint = stored_fingerprint(source.name, source.revision)
+    checkpoint.check_host(saved, source.name, fingerprint, str(path))
+    layers = from_primitives(header["layers"])
+    source = replace(
+        source,
+        conversions=layers,
+        trained=trained,
+        saved_layers=tuple(layers.keys() - source.conversions.keys()),
+        lora=Lora(**header["lora"]) if header.get("lora") else None,
+    )
+    if length := header.get("length"):
+        untrained = set(source.saved_layers) - source.trained_layers
+        declare_length(source.config, length, untrained, source.tokenizer)
+    return source
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except TamError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        if "trust_remote_code" in str(error):
+            advice = "It brings its own code. Read that, then allow it with --trust_remote_code."
+        elif Path(name).is_dir():
+            advice = f"{first_line(error)}."
+        else:
+            advice = "It is not a local path, and the hub did not give it. Check the name, your "
+            advice += "connection and your login, or pass a local folder."
+        raise TamError(f"Cannot load the model {name}. {advice}") from error
