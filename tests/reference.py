@@ -3,12 +3,16 @@
 It shares no code with the package.
 """
 
+import random
 from dataclasses import dataclass, replace
 
 import torch
 from hypothesis import strategies as st
 
 from tam import TorusConfig, toroidal_attention
+from tam.attention.cache import KVCache
+from tam.attention.config import resolve
+from tam.attention.modules import Torus
 
 
 def rotate(x, angles):
@@ -198,3 +202,39 @@ def geared_cases(draw, **options):
     case = draw(cases(**options))
     gear, anchors = draw(st.sampled_from([1, 2, 3, 10, 2**30])), draw(st.sampled_from([0, 1, 9]))
     return replace(case, causal=True, config=replace(case.config, gear=gear, anchors=anchors))
+
+
+@torch.no_grad()
+def read_in_pieces(case, backend, dtype, device="cpu", extra=None):
+    """A torus's output through a cache, in pieces and single tokens; and `chunked`'s in one go.
+
+    `extra` is "gate" or "calibrated". In a calibration, the first KV head does not read far.
+    """
+    changes = {
+        None: {},
+        "gate": {"gate": True, "layout": "heads"},
+        "calibrated": {"calibrated": True, "depth": 1, "lambda_distance": 0, "layout": "heads"},
+    }[extra]
+    config = resolve(replace(case.config, backend=backend, pe="standard", **changes))
+    case = replace(case, config=config, causal=True, n_q=case.n_k)
+    q, k, v, _, options = case.tensors(dtype, device)
+    torch.manual_seed(case.seed)
+    torus = Torus(config, case.width, torch.rand(case.planes), (q.shape[1], k.shape[1])).to(device)
+    for parameter in torus.parameters():
+        parameter.normal_(std=0.3)
+    if extra == "calibrated":
+        torus.calibration.reach.uniform_()[0] = 0
+    elif extra == "gate":
+        torus.gate.weight[: q.shape[1] // case.groups] = 0
+    torus.to(torch.promote_types(dtype, torch.float32))
+
+    rng, mask, cache, pieces = random.Random(case.seed), options.pop("mask"), KVCache(config), []
+    if mask is not None:
+        mask = mask.expand(case.batch, 1, case.n_k, case.n_k)
+    while (start := cache.length) < case.n_k:
+        rows = slice(start, start + rng.choice([1, 1, 1, 2, 9, 40]))
+        seen = None if mask is None else mask[:, :, rows, : rows.stop]
+        new = (x[:, :, rows] for x in (q, k, v))
+        pieces.append(torus(*new, mask=seen, past=cache, **options)[0])
+    torus.config = replace(config, backend="chunked")
+    return torch.cat(pieces, dim=2), torus(q, k, v, mask=mask, **options)[0]

@@ -6,11 +6,12 @@ from importlib.util import find_spec
 import pytest
 import torch
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import flash_stand_in
 import runs
 import tiny
-from reference import Case, cases, geared_cases, naive_attention
+from reference import Case, cases, geared_cases, naive_attention, read_in_pieces
 from tam import ToroidalAttention, TorusConfig, toroidal_attention
 from tam.attention.backends import flash_kernel
 
@@ -20,6 +21,7 @@ FLASH = pytest.param("flash2", marks=needs_flash)
 backends = pytest.mark.parametrize("backend", ["sdpa", "chunked", FLASH])
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 4e-2}
 WIDE = {"hidden_size": 256, "initializer_range": 0.05}  # heads of 64
+FLASH_CASES = {"widths": (36, 64, 80), "masks": (None, None, "left", "right", "packed")}
 
 
 @pytest.mark.parametrize("backend", ["sdpa", "chunked"])
@@ -38,6 +40,14 @@ def test_the_gear_equals_the_definition(backend, dtype, case):
     assert case.errors(backend, dtype, "cuda").max() < TOLERANCE[dtype]
 
 
+@backends
+@settings(max_examples=40)
+@given(case=geared_cases(**FLASH_CASES), extra=st.sampled_from([None, "gate", "calibrated"]))
+def test_a_cache_gives_what_the_whole_text_gives(backend, case, extra):
+    got, want = read_in_pieces(case, backend, torch.float16, "cuda", extra)
+    torch.testing.assert_close(got, want, atol=2e-2, rtol=2e-2)
+
+
 def test_a_calibration_on_the_gpu_follows_one_on_the_cpu(tmp_path, hosts, text):
     for device in ("cpu", "cuda"):
         runs.fit(runs.extension_config(tmp_path / device, hosts("phi"), text, accelerator=device))
@@ -48,7 +58,7 @@ def test_a_calibration_on_the_gpu_follows_one_on_the_cpu(tmp_path, hosts, text):
 @needs_flash
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @settings(max_examples=200)
-@given(case=cases(widths=(36, 64, 80), masks=(None, None, "left", "right", "packed")))
+@given(case=cases(**FLASH_CASES) | geared_cases(**FLASH_CASES))
 def test_flash2_equals_the_definition(dtype, case):
     assert case.errors("flash2", dtype, "cuda").max() < TOLERANCE[dtype]
 

@@ -12,6 +12,7 @@ from eval.scoring.likelihood import logprobs_of
 from eval.scoring.reading import PIECE, logits_at, reads_in_pieces
 from tam.attention.registry import BACKENDS
 from tam.hosts.architectures import is_supported, sliding_layers
+from tam.hosts.caches import BoundedCache
 from tam.hosts.conversions import conversions
 from tam.support.internals.transformers import attention_name
 
@@ -116,6 +117,8 @@ def _read_group(
         }
     # A sliding layer forgets as it goes, and cannot be cropped back.
     crops = cache is not None and not any(cache.is_sliding)
+    if crops and isinstance(cache, BoundedCache):
+        cache.activate_past_recording()
     inputs, places = (torch.tensor(x, device=device) for x in ([ids], wanted))
     logits, _ = logits_at(model, inputs, places, cache if crops else copy.deepcopy(cache), **layout)
     if crops:

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from tam.hosts.architectures import is_supported
-from tam.hosts.caches import CACHE
+from tam.hosts.caches import CACHE, BoundedCache, BoundedLayer
 from tam.hosts.replace import length_dependent_rotary
 
 PIECE = 1024  # tokens read at once through the KV cache, so that memory grows linearly
@@ -38,9 +38,9 @@ def _caches_only_keys_and_values(model: PreTrainedModel) -> bool:
     if model not in _PROBED:
         ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
         cache = model(input_ids=ids, use_cache=True).get(CACHE)
-        _PROBED[model] = type(cache) is DynamicCache and all(
-            type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and layer.get_seq_length() == 2
-            for layer in cache.layers
+        plain = (DynamicLayer, DynamicSlidingWindowLayer, BoundedLayer)
+        _PROBED[model] = type(cache) in (DynamicCache, BoundedCache) and all(
+            type(layer) in plain and layer.get_seq_length() == 2 for layer in cache.layers
         )
     return _PROBED[model]
 

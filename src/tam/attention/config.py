@@ -86,11 +86,6 @@ class TorusConfig:
             raise TamError(
                 "gate needs layout 'heads': slices of a head have no attention of their own."
             )
-        if self.counts_from_start and not BACKENDS[self.backend].takes_gear:
-            raise TamError(
-                f"backend {self.backend!r} does not take gear, anchors or calibrated. "
-                "Use backend 'sdpa'."
-            )
 
     @property
     def counts_from_start(self) -> bool:

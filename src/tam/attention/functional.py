@@ -72,7 +72,9 @@ def build_problem(
     inv_freq: Tensor | None,
     twist: Tensor | None = None,
     dropout: float = 0.0,
+    n_cached: int = 0,
 ) -> Problem:
+    """The mask also covers the `n_cached` keys before `k`, which a cache has yet to add."""
     _check_shapes(q, k, v)
     kv_heads = k.shape[1]
     width = platter_width(config, kv_heads, q.shape[-1])
@@ -91,7 +93,7 @@ def build_problem(
         ring=Ring.of(config, causal),
         strength=float(config.lambda_distance),
         scale=width**-0.5 if scale is None else float(scale),
-        mask=None if mask is None else _token_mask(mask, q, k),
+        mask=None if mask is None else _token_mask(mask, q, n_cached + k.shape[2]),
         inv_freq=None if inv_freq is None else in_float64(inv_freq, q.device),
         twist=None if twist is None else in_float64(twist, q.device),
         dropout=dropout,
@@ -126,11 +128,11 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
         )
 
 
-def _token_mask(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
+def _token_mask(mask: Tensor, q: Tensor, n_keys: int) -> Tensor:
     """The mask as a view (B or 1, Nq, Nk)."""
     if mask.dtype != torch.bool:
         raise TamError(f"mask must be boolean (True means visible), not {mask.dtype}.")
-    full = (q.shape[0], 1, q.shape[2], k.shape[2])
+    full = (q.shape[0], 1, q.shape[2], n_keys)
     shape = (1,) * (4 - mask.ndim) + tuple(mask.shape)
     if mask.ndim > 4 or any(n not in (1, want) for n, want in zip(shape, full, strict=True)):
         raise TamError(

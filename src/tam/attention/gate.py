@@ -32,8 +32,7 @@ class Gate(nn.Module):
         groups = gates.flatten(1).any(1).nonzero()[:, 0]
         if not len(groups):
             return own
-        q, k, v = (x[:, groups] for x in (problem.q, problem.k, problem.v))
-        torus = fusion(attend(replace(problem, q=q, k=k, v=v)))
+        torus = fusion(attend(problem.regrouped(lambda x: x[:, groups])))
         return own.index_copy(1, groups, _blend(own[:, groups], torus, gates[groups]))
 
     def with_weights(
@@ -66,8 +65,8 @@ class Gate(nn.Module):
 
 def without_torus(problem: Problem) -> Problem:
     """Every KV head as a group of its own, with no penalty or twist."""
-    q, k, v = (x.flatten(1, 2)[:, :, None] for x in (problem.q, problem.k, problem.v))
-    return replace(problem, q=q, k=k, v=v, strength=0.0, twist=None)
+    apart = problem.regrouped(lambda x: x.flatten(1, 2)[:, :, None])
+    return replace(apart, strength=0.0, twist=None)
 
 
 def _blend(own: Tensor, torus: Tensor, gates: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from tam.attention.geometry import Span
 from tam.attention.positions import turn
-from tam.attention.problem import Problem
+from tam.attention.problem import Distant, Problem
 
 
 class Keys(NamedTuple):
@@ -35,6 +35,9 @@ class Keys(NamedTuple):
         mask = None if self.mask is None else self.mask[..., columns]
         k, v = self.k[..., columns, :], self.v[..., columns, :]
         return Keys(k, v, self.positions[:, columns], mask, self.first + columns.start, self.turned)
+
+    def of_groups(self, groups: Tensor | slice) -> "Keys":
+        return self._replace(k=self.k[:, groups], v=self.v[:, groups])
 
 
 class Block(NamedTuple):
@@ -57,7 +60,9 @@ def own_positions(problem: Problem) -> Tensor:
     """(B or 1, Nk), on the CPU. Left padding lies at negative positions."""
     if problem.key_positions is not None:
         return problem.key_positions.cpu()
-    positions = problem.n_distant + torch.arange(problem.n_keys)[None]
+    positions = torch.arange(problem.n_keys)[None]
+    if problem.distant is not None:
+        return positions + problem.distant.start[:, None]
     if problem.mask is None:
         return positions
     return positions - problem.mask.any(1).byte().argmax(-1, keepdim=True).cpu()
@@ -88,25 +93,32 @@ class KeySet:
 
     def blocks(self, rows: slice) -> Iterator[Block]:
         """For these queries, one block for each lap or arc that holds keys of this set."""
-        i, j, inv_freq = self.i[:, rows], self.keys.positions, self.problem.inv_freq
+        i, j = self.i[:, rows], self.keys.positions
         place, candidates = i // self.gear + self.lead, self._may_meet(i, j)
         lowest, highest = (x - j // self.gear for x in place.aminmax(dim=1, keepdim=True))
         for span in self.spans:
             columns = _extent(candidates & (highest >= span.first) & (lowest <= span.last))
             if columns.start == columns.stop:
                 continue
-            q, keys = self.q[..., rows, :], self.keys.cut(columns)
-            if inv_freq is not None and (self.gear > 1 or span.shift):
-                steps = (place - i + span.shift).to(inv_freq.device)
-                q = turn(q, steps[:, None, None, None, :, None] * inv_freq)
-            yield Block(q, keys, partial(self._bias, rows, keys, span))
+            keys = self.keys.cut(columns)
+            yield Block(
+                self.turned_queries(rows, span), keys, partial(self._bias, rows, keys, span)
+            )
+
+    def turned_queries(self, rows: slice, span: Span) -> Tensor:
+        """These queries at the places from which they meet the span's keys."""
+        q, i, inv_freq = self.q[..., rows, :], self.i[:, rows], self.problem.inv_freq
+        if inv_freq is None or (self.gear == 1 and not span.shift):
+            return q
+        steps = (i // self.gear + self.lead - i + span.shift).to(inv_freq.device)
+        return turn(q, steps[:, None, None, None, :, None] * inv_freq)
 
     def split(self, rows: slice) -> tuple["KeySet", "KeySet"]:
         """The first keys, which all these queries see with a bias of zero; and the others."""
         count = 0
         if self.geared and len(self.spans) == 1 and not self.problem.strength:
             j, mask = self.keys.positions, self.keys.mask
-            seen = self._is_member(j) & (j <= self.i[:, rows].amin(1, True) - self.ring.collar)
+            seen = self.is_member(j) & (j <= self.i[:, rows].amin(1, True) - self.ring.collar)
             if mask is not None:
                 seen = seen & mask[:, rows].all(1).cpu()
             count = int(seen.all(0).cumprod(0).sum()) if self.ring.window < 0 else 0
@@ -114,14 +126,14 @@ class KeySet:
         plain.keys, others.keys = self.keys.cut(slice(0, count)), self.keys.cut(slice(count, None))
         return plain, others
 
-    def _is_member(self, j: Tensor) -> Tensor:
+    def is_member(self, j: Tensor) -> Tensor:
         return (j >= 0) & ((j < self.ring.anchors) == self.anchors)
 
     def _may_meet(self, i: Tensor, j: Tensor) -> Tensor:
         """(B or 1, K): the keys that one of the queries at `i` could have in this set."""
         (first, last), collar = i.aminmax(dim=1, keepdim=True), self.ring.collar
         reached = j <= last - collar if self.geared else (j > first - collar) & (j <= last)
-        return reached & self._is_member(j)
+        return reached & self.is_member(j)
 
     def _bias(self, rows: slice, keys: Keys, span: Span) -> Tensor:
         problem, device = self.problem, self.q.device
@@ -130,7 +142,7 @@ class KeySet:
         offsets = torch.arange(span.first - 1, span.last + 2, device=device)
         table = self.ring.bias(offsets, span, problem.strength, problem.score_dtype)
         entry = (i // self.gear + (self.lead - span.first + 1)) - j // self.gear
-        visible = self._is_member(j)
+        visible = self.is_member(j)
         if self.geared:
             visible = visible & (j <= i - self.ring.collar)
         if keys.mask is not None:
@@ -143,25 +155,29 @@ def key_sets(
     problem: Problem, groups: Tensor | slice = slice(None)
 ) -> tuple[list[KeySet], list[KeySet]]:
     """The near keys, which are the collar and the anchors; and all others, of these groups."""
-    stretches = _stretches(problem)
-    own, i = stretches[-1], stretches[-1].positions[:, -problem.n_queries :]
+    own = Keys(problem.k, problem.v, own_positions(problem), problem.mask, problem.n_distant)
+    i = own.positions[:, -problem.n_queries :]
+    anchors, far = [own], [own.of_groups(groups)]
+    if (distant := problem.distant) is not None:
+        stored_anchors, stored_far = distant_keys(distant)
+        anchors.append(stored_anchors)
+        far.append(stored_far.of_groups(groups) if distant.groups is None else stored_far)
+
     of = partial(KeySet, problem, problem.q, i)
-    collar = [of(own, anchors=anchors, geared=False) for anchors in (True, False)]
-    near = collar + [of(keys, anchors=True, geared=True) for keys in stretches]
-
+    near = [of(own, anchors=are_anchors, geared=False) for are_anchors in (True, False)]
+    near += [of(keys, anchors=True, geared=True) for keys in anchors]
     q = problem.q if problem.correction is None else problem.correction.q.reshape_as(problem.q)
-    stretches = [x._replace(k=x.k[:, groups], v=x.v[:, groups]) for x in stretches]
-    far = [KeySet(problem, q[:, groups], i, x, anchors=False, geared=True) for x in stretches]
-    return near, far
+    return near, [KeySet(problem, q[:, groups], i, x, anchors=False, geared=True) for x in far]
 
 
-def _stretches(problem: Problem) -> list[Keys]:
-    own = Keys(problem.k, problem.v, own_positions(problem), problem.mask, first=0)
-    if problem.distant is None:
-        return [own]
-    k, v = (x.to(problem.q.dtype).unflatten(1, problem.k.shape[1:4]) for x in problem.distant)
-    count = k.shape[-2]
-    return [Keys(k, v, torch.arange(count)[None], None, 0, turned=True), own._replace(first=count)]
+def distant_keys(distant: Distant) -> tuple[Keys, Keys]:
+    """The anchors, whose empty slots lie at position −1; and the far keys."""
+    start, anchors, far = distant.start[:, None], distant.anchors, distant.far
+    slots = torch.arange(anchors.n_keys)
+    return (
+        Keys(anchors.k, anchors.v, torch.where(slots < start, slots, -1), anchors.mask, 0, True),
+        Keys(far.k, far.v, start + torch.arange(-far.n_keys, 0), far.mask, anchors.n_keys, True),
+    )
 
 
 def _extent(wanted: Tensor) -> slice:

@@ -53,6 +53,15 @@ class Ring(NamedTuple):
         window = -1 if config.window_size is None else config.window_size
         return Ring(period, collar, window, config.wrap, causal, config.gear, config.anchors)
 
+    @property
+    def horizon(self) -> int | None:
+        """The largest offset i − j at which a key other than an anchor shows, if there is one."""
+        if self.wrap or self.window < 0:
+            return None
+        if self.window < self.collar:
+            return self.window
+        return (self.window - self.collar + self.collar // self.gear + 1) * self.gear - 1
+
     def distance(self, d: Tensor) -> Tensor:
         if not self.wrap:
             return d.abs()
@@ -100,6 +109,25 @@ class Ring(NamedTuple):
             else:
                 spans.append(Span(band.first, band.last, shift))
         return spans
+
+    def lap_of(self, d: int) -> int:
+        return max(0, d - self.collar) // (self.period - self.collar) if self.wrap else 0
+
+    def repeated_spans(self, low: int, high: int, gap: int) -> list[tuple[Span, int]]:
+        """The spans from offset `low` ≥ 0 to `high`, each with the number of laps that repeat it.
+
+        However many laps there are, this takes the same time and gives at most six spans.
+        """
+        length, bottom, top = self.period - self.collar, self.lap_of(low), self.lap_of(high)
+        n_keys = self.collar + 2 * length if self.wrap else high + 1
+        pattern, repeated = self.spans(1, n_keys, laps=True, gap=gap), []
+        for lap, count in {bottom + 1: top - bottom - 1, bottom: 1, top: 1}.items():
+            further = max(0, lap - 1) * length
+            for first, last, shift in pattern:
+                span = Span(max(low, first + further), min(high, last + further), shift - further)
+                if count > 0 and bool(shift) == bool(lap) and span.first <= span.last:
+                    repeated.append((span, count))
+        return repeated
 
 
 def platter_bias(depth: int, strength: float, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,19 +1,18 @@
 """The modules: `Torus`, which goes inside any attention layer, and a whole layer built on it."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from tam.attention.backends import chunked
+from tam.attention.cache import KVCache, Past
 from tam.attention.calibration import Calibration
 from tam.attention.config import TorusConfig, platter_width, resolve
 from tam.attention.functional import build_problem, run_backend
 from tam.attention.fusion import build_fusion
 from tam.attention.gate import Gate
-from tam.attention.gear import own_positions
 from tam.attention.geometry import Ring
 from tam.attention.platters import stack, unstack, weights_by_head
 from tam.attention.positions import (
@@ -23,7 +22,7 @@ from tam.attention.positions import (
     usual_frequencies,
     whole_harmonics,
 )
-from tam.attention.problem import Distant, Problem
+from tam.attention.problem import Problem
 from tam.attention.scales import HeadScales
 from tam.support.errors import TamError, check_whole
 
@@ -64,23 +63,29 @@ class Torus(nn.Module):
         return_attention: bool = False,
         turned_by: Tensor | None = None,
         key_positions: Tensor | None = None,
-        distant: Distant | None = None,
+        past: Past | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """The output (B, H, Nq, E) and, on request, token-level weights (B, H, Nq, Nk).
 
         `turned_by` (B or 1, Nq) is the rotary position of each query, if that is not its position
-        among the keys. For `key_positions` and `distant`, see `Problem`.
+        among the keys. For `key_positions`, see `Problem`. With a `past`, `k` and `v` are the new
+        tokens' alone, while `mask` and `key_positions` cover all.
         """
+        n_cached = 0 if past is None else past.length
         problem = build_problem(
             q, k, v, self.config,
             causal=causal, mask=mask, scale=scale, inv_freq=inv_freq,
-            twist=self.twist, dropout=dropout,
+            twist=self.twist, dropout=dropout, n_cached=n_cached,
         )  # fmt: skip
-        problem = replace(problem, key_positions=key_positions, distant=distant)
+        problem.key_positions = key_positions
         if self.calibration is not None and problem.q.numel():
             problem.correction = self.calibration(
-                q.to(problem.q.dtype), _rotary_angles(problem, turned_by)
+                q.to(problem.q.dtype), _rotary_angles(problem, turned_by, n_cached)
             )
+        if past is not None:
+            if return_attention or self.weights_hook is not None:
+                raise TamError("The bounded cache gives no attention weights. Read without it.")
+            problem = past.join(problem)
         weights = None
         if self.weights_hook is not None:
             out, weights = self._edited(problem, self.weights_hook)
@@ -110,12 +115,15 @@ class Torus(nn.Module):
         return repr(self.config)
 
 
-def _rotary_angles(problem: Problem, positions: Tensor | None) -> Tensor | None:
+def _rotary_angles(problem: Problem, positions: Tensor | None, n_cached: int) -> Tensor | None:
     """(B or 1, 1, Nq, r)"""
     if problem.inv_freq is None:
         return None
     if positions is None:
-        positions = own_positions(replace(problem, mask=None))[:, -problem.n_queries :]
+        positions = problem.key_positions
+    if positions is None:
+        positions = torch.arange(n_cached + problem.n_keys)[None]
+    positions = positions[:, -problem.n_queries :]
     return positions.to(problem.inv_freq.device)[:, None, :, None] * problem.inv_freq
 
 
@@ -169,17 +177,30 @@ class ToroidalAttention(nn.Module):
         self.torus = Torus(self.config, width, usual, (n_heads, n_kv_heads))
         self.out_proj = nn.Linear(d_model, d_model, bias=bias)
 
+    def new_cache(self) -> KVCache:
+        """An empty KV cache for `forward`, to read a text in pieces or a token at a time."""
+        if not self.causal:
+            raise TamError("A cache is for causal attention: here later tokens change the past.")
+        return KVCache(self.config)
+
     def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, return_attention: bool = False
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        return_attention: bool = False,
+        cache: KVCache | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Attend over `x` (B, N, d_model).
 
         `mask` is boolean and broadcasts to (B, 1, N, N); True means visible. `return_attention`
-        adds the weights (B, H, N, N), before dropout, whose rows sum to 1.
+        adds the weights (B, H, N, N), before dropout, whose rows sum to 1. With a `cache`, `x`
+        follows the tokens in it, and the mask's last axis covers those too.
         """
         if x.ndim != 3 or x.shape[-1] != self.q_proj.in_features:
             raise TamError(f"x must be (B, N, {self.q_proj.in_features}), not {tuple(x.shape)}.")
-        out, weights = self._attend(*self._project(x), mask, return_attention)
+        q, k, v = self._project(x, 0 if cache is None else cache.length)
+        out, weights = self._attend(q, k, v, mask, return_attention, cache)
         return out if weights is None else (out, weights)
 
     def _project(self, x: Tensor, start: int = 0) -> tuple[Tensor, Tensor, Tensor]:
@@ -198,7 +219,13 @@ class ToroidalAttention(nn.Module):
         return q, k, v
 
     def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, return_attention: bool = False
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        return_attention: bool = False,
+        cache: KVCache | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         config = self.config
         # Else keys move only by laps of a whole period, which whole harmonics do not notice.
@@ -212,5 +239,6 @@ class ToroidalAttention(nn.Module):
             inv_freq=self.frequencies if turns else None,
             dropout=self.dropout if self.training else 0.0,
             return_attention=return_attention,
+            past=cache,
         )
         return self.out_proj(out.transpose(1, 2).flatten(2)), weights

@@ -1,5 +1,6 @@
 """One call of the operation, in the form that every backend takes. Shapes: see `platters.py`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,12 +10,32 @@ from torch import Tensor
 from tam.attention.geometry import Ring, Span, platter_bias
 from tam.attention.positions import turn
 
+Change = Callable[[Tensor], Tensor]
+
+
+class Stored(NamedTuple):
+    """Keys at consecutive positions, each already turned to its geared one, and their values."""
+
+    k: Tensor  # (B, G, D, 1, K, W), with no twist
+    v: Tensor
+    mask: Tensor | None = None  # (B or 1, Nq, K)
+
+    @property
+    def n_keys(self) -> int:
+        return self.k.shape[-2]
+
 
 class Distant(NamedTuple):
-    """The first keys of a text, which lie beyond every query's collar and need no gradient."""
+    """Keys from before a call's own. They lie beyond every query's collar, and need no gradient."""
 
-    k: Tensor  # (B, Hkv, N, E), each turned to its geared position
-    v: Tensor
+    start: Tensor  # (B or 1,), on the CPU: the position of the call's first key
+    anchors: Stored  # from position 0. Slots from `start` on are still empty
+    far: Stored  # up to `start`. Any anchors and padding among them are to be passed over
+    groups: Tensor | None = None  # the only groups that `far` holds, since no others read far
+
+    def changed(self, k: Change, v: Change = lambda same: same) -> "Distant":
+        anchors, far = (Stored(k(x.k), v(x.v), x.mask) for x in (self.anchors, self.far))
+        return self._replace(anchors=anchors, far=far)
 
 
 class Correction(NamedTuple):
@@ -66,7 +87,7 @@ class Problem:
 
     @property
     def n_distant(self) -> int:
-        return 0 if self.distant is None else self.distant.k.shape[2]
+        return 0 if self.distant is None else self.distant.anchors.n_keys + self.distant.far.n_keys
 
     @property
     def score_dtype(self) -> torch.dtype:
@@ -100,7 +121,23 @@ class Problem:
         if self.twist is None:
             return self
         angles = self.twist[:, None, None, :]
-        return replace(self, q=turn(self.q, angles), k=turn(self.k, angles), twist=None)
+        q, k = turn(self.q, angles), turn(self.k, angles)
+        distant = self.distant and self.distant.changed(lambda keys: turn(keys, angles))
+        return replace(self, q=q, k=k, distant=distant, twist=None)
+
+    def regrouped(self, change: Change) -> "Problem":
+        """With `change` applied to the groups and platters of all queries, keys and values."""
+        distant = self.distant and self.distant.changed(change, change)
+        return replace(self, q=change(self.q), k=change(self.k), v=change(self.v), distant=distant)
+
+    def groups_reading_far(self) -> Tensor | slice:
+        """The groups whose far keys count, or could come to count through a gradient."""
+        if self.distant is not None and self.distant.groups is not None:
+            return self.distant.groups
+        reach = self.correction and self.correction.reach
+        if reach is None or (reach.requires_grad and torch.is_grad_enabled()) or reach.all():
+            return slice(None)
+        return reach.nonzero()[:, 0]
 
     def queries_by_key_platter(self) -> Tensor:
         """(B, G, D, D, R, Nq, W): one copy of the queries for each platter of keys, first.

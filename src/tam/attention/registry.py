@@ -17,7 +17,6 @@ class Needs(NamedTuple):
     cuda: bool = False
     half: bool = False  # float16 or bfloat16, even inside a float32 layer
     package: tuple[str, str] | None = None  # a module to import, and where users get it
-    takes_gear: bool = True  # with anchors and calibration
     takes_any_mask: bool = True  # False: only padding, and texts packed end to end
 
 
@@ -31,7 +30,6 @@ BACKENDS: dict[Backend, Needs] = {
             "flash_attn.flash_attn_interface",
             "the flash-attn package, from the extra 'flash'",
         ),
-        takes_gear=False,
         takes_any_mask=False,
     ),
 }

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, Cache, PreTrainedConfig
 
+from tam.attention.cache import KVCache, Past
 from tam.attention.modules import Torus
 from tam.attention.registry import BACKENDS
-from tam.hosts.frozen import FrozenText
+from tam.hosts.caches import BoundedCache
+from tam.hosts.frozen import FrozenLayer, FrozenText
 from tam.support.errors import TamError
 from tam.support.internals.torch import drop_hooks
 from tam.support.internals.transformers import (
@@ -83,23 +85,23 @@ def toroidal_forward(
     tam_key_positions: Tensor | None = None,
     tam_frozen: FrozenText | None = None,
     tam_cached: int | None = None,
+    tam_store: KVCache | None = None,
     tam_dtype: torch.dtype | None = None,
     **_: Any,
 ) -> tuple[Tensor, Tensor | None]:
     host, torus = attention.host, attention.torus
     check_implementation(host.config)
     mask = _boolean_mask(attention_mask)
+    past: Past | None = tam_store
+    if tam_frozen is not None:
+        past = FrozenLayer(tam_frozen, attention.layer_idx)
     if tam_cached is not None:  # a static cache also hands over the slots that it has not filled
         filled = tam_cached + q.shape[2]
         k, v = k[:, :, :filled], v[:, :, :filled]
-    if mask is not None:
+    if mask is not None and past is None:
         mask = mask[..., : k.shape[2]]
     if tam_dtype is not None and BACKENDS[torus.config.backend].half:
         q, k, v = (x.to(tam_dtype) for x in (q, k, v))
-    distant = None
-    if tam_frozen is not None:
-        inv_freq = host.rotary.inv_freq
-        k, v, distant = tam_frozen.join(attention.layer_idx, k, v, torus.config, inv_freq)
     out, weights = torus(
         q,
         k,
@@ -113,7 +115,7 @@ def toroidal_forward(
         return_attention=attention_name(host.config) == "eager",
         turned_by=position_ids,
         key_positions=tam_key_positions,
-        distant=distant,
+        past=past,
     )
     dtype = v.dtype if tam_dtype is None else _own_dtype(attention)
     return out.transpose(1, 2).to(dtype), None if weights is None else weights.to(dtype)
@@ -137,10 +139,13 @@ def _own_dtype(attention: nn.Module) -> torch.dtype | None:
 def _before(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """Tell `toroidal_forward` about the cache, and let a float32 layer sit in a half model."""
     kwargs = dict(kwargs)
-    for value in (*args, *kwargs.values()):
-        if isinstance(value, Cache):
-            kwargs["tam_cached"] = int(value.get_seq_length(attention.layer_idx))
-            break
+    cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, Cache)), None)
+    if cache is not None:
+        kwargs["tam_cached"] = int(cache.get_seq_length(attention.layer_idx))
+    if isinstance(cache, BoundedCache):
+        kwargs["tam_store"] = cache.store_for(
+            attention.layer_idx, attention.torus, _may_bound(attention)
+        )
     hidden, own = args[0] if args else kwargs["hidden_states"], _own_dtype(attention)
     if own not in (None, hidden.dtype) and not torch.is_autocast_enabled(hidden.device.type):
         kwargs["tam_dtype"] = hidden.dtype
@@ -149,6 +154,16 @@ def _before(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
         else:
             kwargs["hidden_states"] = hidden.to(own)
     return args, kwargs
+
+
+def _may_bound(attention: Any) -> bool:
+    """Not in an ordinary twin, nor where weights over all keys, or gradients, are wanted."""
+    return (
+        attention_name(attention.config) == IMPLEMENTATION
+        and attention_name(attention.host.config) != "eager"
+        and attention.torus.weights_hook is None
+        and not torch.is_grad_enabled()
+    )
 
 
 def _after(_: nn.Module, args: Any, kwargs: dict[str, Any], output: tuple[Any, ...]) -> Any:

@@ -10,10 +10,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from tam.attention.config import TorusConfig
 from tam.attention.gear import to_gear
-from tam.attention.positions import in_float64
-from tam.attention.problem import Distant
+from tam.attention.problem import Distant, Problem, Stored
 
 
 @dataclass(frozen=True)
@@ -29,31 +27,46 @@ class FrozenText:
     capacity: int
     start: int = 0
     keep: bool = False
-    layers: dict[int, Distant] = field(default_factory=dict)
+    layers: dict[int, Tensor] = field(default_factory=dict)  # keys and values, stacked
 
     def at(self, start: int, keep: bool = False) -> "FrozenText":
         return replace(self, start=start, keep=keep)
 
-    def join(
-        self, layer: int, k: Tensor, v: Tensor, config: TorusConfig, inv_freq: Tensor
-    ) -> tuple[Tensor, Tensor, Distant]:
-        """The passage's keys and values (B, Hkv, N, E) after those of its collar, and the rest."""
-        if layer not in self.layers:
-            shape = (*k.shape[:2], self.capacity, k.shape[3])
-            self.layers[layer] = Distant(k.new_empty(shape), v.new_empty(shape))
-        stored, inv_freq = self.layers[layer], in_float64(inv_freq, k.device)
-        edge, start = max(0, self.start - (config.collar or 0)), self.start
-        if self.keep:
-            stop = start + k.shape[2]
-            stored.k[:, :, start:stop] = to_gear(
-                k, torch.arange(start, stop), config.gear, inv_freq
+    def keys(self, layer: int) -> Tensor:
+        """(Hkv, N, E), of the batch's first text."""
+        return self.layers[layer][0, 0].flatten(0, 2)
+
+
+@dataclass(frozen=True)
+class FrozenLayer:
+    """One layer's `Past`. A passage has no padding, and so no mask."""
+
+    text: FrozenText
+    layer: int
+
+    @property
+    def length(self) -> int:
+        return self.text.start
+
+    def join(self, problem: Problem) -> Problem:
+        k, v, ring, inv_freq = problem.k, problem.v, problem.ring, problem.inv_freq
+        assert inv_freq is not None
+        text, start = self.text, self.text.start
+        if self.layer not in text.layers:
+            text.layers[self.layer] = k.new_empty(2, *k.shape[:-2], text.capacity, k.shape[-1])
+        stored, edge = text.layers[self.layer], max(0, start - ring.collar)
+        if text.keep:
+            stop = start + problem.n_keys
+            stored[0, ..., start:stop, :] = to_gear(
+                k, torch.arange(start, stop), ring.gear, inv_freq
             )
-            stored.v[:, :, start:stop] = v
-        collar = to_gear(
-            stored.k[:, :, edge:start], torch.arange(edge, start), config.gear, inv_freq, back=True
-        )
-        return (
-            torch.cat([collar, k], dim=2),
-            torch.cat([stored.v[:, :, edge:start], v], dim=2),
-            Distant(stored.k[:, :, :edge], stored.v[:, :, :edge]),
+            stored[1, ..., start:stop, :] = v
+        collar_k, collar_v = stored[..., edge:start, :]
+        collar_k = to_gear(collar_k, torch.arange(edge, start), ring.gear, inv_freq, back=True)
+        anchors, far = (Stored(*stored[..., :stop, :]) for stop in (min(edge, ring.anchors), edge))
+        return replace(
+            problem,
+            k=torch.cat([collar_k, k], dim=-2),
+            v=torch.cat([collar_v, v], dim=-2),
+            distant=Distant(torch.tensor([edge]), anchors, far),
         )

@@ -20,6 +20,7 @@ from tam.hosts.architectures import (
     rotary_of,
     sliding_layers,
 )
+from tam.hosts.caches import bound_by_default
 from tam.hosts.context import HOST_LENGTH
 from tam.hosts.conversions import Conversions, conversions
 from tam.hosts.saving import save_converted
@@ -111,6 +112,7 @@ def convert(model: PreTrainedModel, planned: Mapping[int, TorusConfig]) -> PreTr
         torus.to(weight.device, torch.promote_types(weight.dtype, torch.float32))
         bridge.attach(attention, torus.train(attention.training), bridge.Host(model.config, rotary))
     model.save_pretrained = partial(save_converted, model)
+    bound_by_default(model)
     return model
 
 

@@ -7,7 +7,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor, nn
 from transformers import (
     Cache,
-    DynamicCache,
     GenerationMixin,
     PreTrainedConfig,
     PreTrainedModel,
@@ -17,7 +16,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 
 from tam.attention.config import TorusConfig
 from tam.attention.modules import ToroidalAttention
-from tam.hosts.caches import CACHE
+from tam.hosts.caches import CACHE, BoundedCache
+from tam.support.internals.transformers import choose_generation_cache
 
 
 class ToroidalLMConfig(PreTrainedConfig):
@@ -50,15 +50,19 @@ class Block(nn.Module):
     def forward(self, x: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
         start = 0 if cache is None else cache.get_seq_length(self.index)
         q, k, v = self.attention._project(self.attention_norm(x), start)
+        store = None
+        if isinstance(cache, BoundedCache):
+            store = cache.store_for(self.index, self.attention.torus, not torch.is_grad_enabled())
         if cache is not None:
             k, v = cache.update(k, v, self.index)
-        x = x + self.attention._attend(q, k, v, mask)[0]
+        x = x + self.attention._attend(q, k, v, mask, cache=store)[0]
         return x + self.mlp(x)
 
 
 class Decoder(nn.Module):
     def __init__(self, config: ToroidalLMConfig) -> None:
         super().__init__()
+        self.config = config
         self.embedding = nn.Embedding(config.vocab_size, config.hidden_size)
         self.blocks = nn.ModuleList(Block(config, i) for i in range(config.num_hidden_layers))
         self.norm = nn.LayerNorm(config.hidden_size)
@@ -68,7 +72,7 @@ class Decoder(nn.Module):
     ) -> BaseModelOutputWithPast:
         cache = options.get("cache", options.get("past_key_values"))
         if cache is None and options.get("use_cache"):
-            cache = DynamicCache()
+            cache = BoundedCache(config=self.config)
         mask = None if attention_mask is None else attention_mask[:, None, None, :].bool()
         states = [self.embedding(input_ids)]
         for block in self.blocks:
@@ -87,6 +91,7 @@ class ToroidalLM(PreTrainedModel, GenerationMixin):
         self.decoder = Decoder(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
+        choose_generation_cache(self, CACHE, BoundedCache)
 
     def _init_weights(self, module: nn.Module) -> None:
         """Every module keeps PyTorch's own initialisation."""

@@ -96,7 +96,6 @@ def test_anchors_stay_visible_behind_a_window():
         ({"calibrated": 1}, "calibrated must be true or false"),
         ({"calibrated": True, "depth": 2}, "needs depth 1"),
         ({"calibrated": True}, "needs parameters"),
-        ({"backend": "flash2"}, "'flash2' does not take gear"),
         ({"collar": 0}, "for causal attention"),
     ],
 )

@@ -4,7 +4,6 @@ It is the one that can return or edit attention weights. Shapes: see `platters.p
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -63,11 +62,16 @@ def attend_edited(problem: Problem, edit: Callable[[Tensor], Tensor]) -> tuple[T
 
 
 def _prepared(problem: Problem) -> Problem:
-    q, k, v = (x.to(problem.score_dtype) for x in (problem.q, problem.k, problem.v))
-    correction = problem.correction
-    if correction is not None:
-        correction = correction._replace(q=correction.q.to(q.dtype))
-    return replace(problem, q=q, k=k, v=v, correction=correction).twisted()
+    dtype = problem.score_dtype
+    exact = problem.regrouped(lambda x: x.to(dtype))
+    if exact.correction is not None:
+        exact.correction = exact.correction._replace(q=exact.correction.q.to(dtype))
+    if (distant := exact.distant) is not None and distant.groups is not None:
+        # The other groups give their far keys no weight, so zeros can stand for them.
+        zeros = exact.k.new_zeros(*exact.k.shape[:4], *distant.far.k.shape[4:])
+        k, v = (zeros.index_copy(1, distant.groups, x) for x in distant.far[:2])
+        exact.distant = distant._replace(far=distant.far._replace(k=k, v=v), groups=None)
+    return exact.twisted()
 
 
 def _weigher(problem: Problem) -> Callable[[slice], tuple[Tensor, range]]:
@@ -144,6 +148,6 @@ def _mix(problem: Problem, weights: Tensor, keys: range) -> Tensor:
     if problem.dropout:
         weights = F.dropout(weights, problem.dropout)
     v = problem.v[:, :, :, 0, max(0, keys.start) : keys.stop]
-    if problem.distant is not None:
-        v = torch.cat([problem.distant.v.to(v.dtype).unflatten(1, v.shape[1:3]), v], dim=-2)
+    if (distant := problem.distant) is not None:
+        v = torch.cat([distant.anchors.v[:, :, :, 0], distant.far.v[:, :, :, 0], v], dim=-2)
     return torch.einsum("bgprisj,bgsje->bgprie", weights, v)

@@ -1,34 +1,14 @@
-"""The operation as a few banded FlashAttention-2 calls. Shapes: see `platters.py`.
+"""The operation on FlashAttention-2. Shapes: see `platters.py`."""
 
-Within a band of offsets the penalty is linear, which is an ALiBi slope, and the lap is constant.
-Each platter of keys is a KV head with its own copy of the group's queries. Bands and key platters
-are then merged by log-sum-exp (LSE), and the constant part of the penalty is added there.
-"""
-
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from tam.attention.backends import chunked, flash_kernel, flash_mask
-from tam.attention.backends.merge import for_backward, merge, merge_two
-from tam.attention.geometry import Band, Ring
+from tam.attention.backends import chunked, flash_gear, selfcheck
+from tam.attention.backends.flash_bands import bands_of, calls_for, over
 from tam.attention.problem import Problem
 from tam.attention.registry import require
-from tam.support.errors import TamError
-
-
-class Call(NamedTuple):
-    rows: slice
-    keys: slice
-    shift: int
-    bias: Tensor  # (D, D·R), by key platter and query: what the kernel's own slope leaves out
-    options: flash_kernel.Options
 
 
 @torch.compiler.disable
@@ -38,129 +18,15 @@ def attend(problem: Problem) -> Tensor:
 
 
 def _attend(problem: Problem) -> Tensor:
-    width = problem.q.shape[-1]
-    if width > flash_kernel.MAX_WIDTH or problem.scale <= 0:
-        raise TamError(
-            f"backend 'flash2' needs a positive scale and platters of at most 256 channels, not "
-            f"{problem.scale} and {width}. Use backend 'sdpa'."
-        )
-    q = problem.queries_by_key_platter().movedim(-2, 1).flatten(2, 5)  # (B, Nq, G·D·D·R, W)
-    k, v = (x.movedim(-2, 1).flatten(2, 4) for x in (problem.k, problem.v))  # (B, Nk, G·D, W)
-    if problem.mask is not None:
-        extras = flash_mask.channels(problem, room=flash_kernel.MAX_WIDTH - width)
-        q, k = (
-            torch.cat([x, extra[:, :, None].expand(*x.shape[:3], -1)], dim=-1)
-            for x, extra in zip((q, k), extras, strict=True)
-        )
-    padded = q.shape[-1] + -q.shape[-1] % 8
-    q, k, v = (
-        x if x.shape[-1] == padded else F.pad(x, (0, padded - x.shape[-1])) for x in (q, k, v)
-    )
-    out = _Merged.apply(q, k, v, problem)[..., :width]  # (B, Nq, G, D·R, W)
-    return out.unflatten(3, problem.q.shape[2:4]).movedim(1, -2)
-
-
-def _calls(problem: Problem) -> Iterator[Call]:
-    n_q, n_k = problem.n_queries, problem.n_keys
-    per_step = problem.strength / problem.ring.period
-    by_platter = problem.platter_bias().repeat_interleave(problem.q.shape[3], dim=1)
-    heads = problem.q.shape[1:4].numel() * problem.depth
-    for first, last, shift, distance, slope in _bands(problem):
-        # The kernel's diagonal joins its last query and last key. Trim both to lay it on the end
-        # of the band nearer to offset 0, and to leave no query without a key.
-        if first >= 0:
-            rows = slice(max(0, first - (n_k - n_q)), n_q)
-            keys = slice(max(0, n_k - n_q - last), n_k - first)
-        else:
-            rows, keys = slice(0, n_q + last), slice(n_k - n_q - last, n_k)
-            distance, slope = distance + slope * (last - first), -slope
-        slopes = by_platter.new_full((heads,), per_step * slope) if per_step else None
-        reach = last - first
-        if slopes is not None:
-            # A window as long as the keys selects the causal kernel, whose LSE is offset by ALiBi.
-            reach = min(reach, keys.stop - keys.start - 1)
-        window = (reach, 0) if first >= 0 else (0, reach)
-        options = flash_kernel.Options(problem.scale, problem.dropout, *window, slopes)
-        yield Call(rows, keys, shift, by_platter - per_step * distance, options)
-
-
-def _bands(problem: Problem) -> list[Band]:
-    """Bands that do not straddle offset 0. With no penalty, the ring's corners do not matter."""
-    if problem.strength or not problem.ring.causal:
-        return list(problem.ring.bands(problem.n_queries, problem.n_keys))
-    return [Band(*span, distance=0, slope=0) for span in problem.spans()]
-
-
-class _Merged(torch.autograd.Function):
-    """The kernel's LSE has no gradient. Its backward, given the merged output and the merged LSE
-    in place of its own, yields one band's share of the true gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor:
-        groups, depth, _ = problem.q.shape[1:4]
-        shape = (*q.shape[:2], groups, q.shape[2] // (groups * depth))  # (B, Nq, G, D·R)
-        out = q.new_zeros(*shape, q.shape[-1], dtype=torch.float32)
-        lse = out.new_full(shape, -torch.inf)
-        ctx.problem, ctx.calls = replace(problem, q=q[:0], k=k[:0], v=v[:0], mask=None), []
-        for call in _calls(problem):
-            rows, keys = call.rows, call.keys
-            part, part_lse, rng_state = flash_kernel.forward(
-                problem.advance(q[:, rows], call.shift), k[:, keys], v[:, keys], call.options
-            )
-            part_lse = part_lse.mT.unflatten(2, (groups, depth, -1)) + call.bias
-            if problem.mask is not None:
-                part_lse = part_lse.masked_fill(part_lse < flash_mask.BURIED / 2, -torch.inf)
-            band = merge(part.unflatten(2, (groups, depth, -1)), part_lse, dim=3)
-            if ctx.calls:
-                band = merge_two((out[:, rows], lse[:, rows]), band)
-            out[:, rows], lse[:, rows] = band
-            ctx.calls.append((call, rng_state))
-        out = out.to(q.dtype)
-        ctx.save_for_backward(q, k, v, out, lse)
-        return out
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        q, k, v, out, lse = ctx.saved_tensors
-        depth = k.shape[2] // out.shape[2]
-        grad, out = (x.repeat_interleave(depth, dim=2).flatten(2, 3) for x in (grad, out))
-        lse = for_backward(lse)[:, :, :, None]
-        dq, dk, dv = (torch.zeros_like(x, dtype=torch.float32) for x in (q, k, v))
-        for (rows, keys, shift, bias, options), rng_state in ctx.calls:
-            part_dq, part_dk, part_dv = flash_kernel.backward(
-                grad[:, rows], ctx.problem.advance(q[:, rows], shift), k[:, keys], v[:, keys],
-                out[:, rows], (lse[:, rows] - bias).flatten(2).mT, rng_state, options,
-            )  # fmt: skip
-            dq[:, rows] += ctx.problem.advance(part_dq, -shift)
-            dk[:, keys] += part_dk
-            dv[:, keys] += part_dv
-        return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), None
+    if not problem.is_geared:
+        return over(problem, calls_for(problem, bands_of(problem)))[0]
+    # As in backend sdpa, dropout in gear is written out.
+    return chunked.attend(problem) if problem.dropout else flash_gear.attend(problem.twisted())
 
 
 @cache
 def _self_check(device: torch.device, dtype: torch.dtype) -> None:
     require("flash2", device, dtype)
-    # A new thread is free of the caller's no_grad, autocast and checkpointing hooks.
-    with ThreadPoolExecutor(1) as thread:
-        error = max(thread.map(lambda causal: _error(device, dtype, causal), (True, False)))
-    if error > 0.03:
-        raise RuntimeError(
-            f"backend 'flash2' differs from 'chunked' by {error:.1%} on a small test input on "
-            f"{device}. The installed flash-attn does not act as 2.8 does. Use backend 'sdpa'."
-        )
-
-
-def _error(device: torch.device, dtype: torch.dtype, causal: bool) -> float:
-    """The largest relative difference from `chunked`, in the output or a gradient."""
-    rng = torch.Generator().manual_seed(0)
-    q, k, v, grad = torch.randn(4, 1, 1, 2, 1, 40, 64, generator=rng).to(device, dtype)
-    inputs = q, k, v = [x.clone().requires_grad_() for x in (q, k, v)]
-    ring = Ring(period=18, collar=4 if causal else 0, window=-1, wrap=True, causal=causal)
-    inv_freq = torch.rand(8, generator=rng).to(device)
-    problem = Problem(q, k, v, ring, 4.0, 0.125, inv_freq=inv_freq)
-    got, want = (
-        torch.stack([out, *torch.autograd.grad(out, inputs, grad)]).detach().float().flatten(1)
-        for out in (_attend(problem), chunked.attend(problem))
+    selfcheck.check(
+        "flash2", _attend, device, dtype, "The installed flash-attn does not act as 2.8 does."
     )
-    return float(((got - want).norm(dim=1) / want.norm(dim=1)).nan_to_num(torch.inf).max())

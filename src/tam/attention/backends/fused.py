@@ -25,16 +25,22 @@ def exists_for(q: Tensor) -> bool:
 def forward(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
-    shape = q.shape
-    (q,), k, v, bias = _four_dimensional([q], k, v, bias)
+    (heads,), k, v, bias = _four_dimensional([q], k, v, bias)
+    out, lse = by_head(heads, k, v, bias, scale)
+    return out.reshape(q.shape), lse.reshape(q.shape[:-1])
+
+
+def by_head(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """The kernel in its own shapes: q is (B, H, T, W), and the bias (B or 1, H or 1, T, K)."""
+    q, k, v = map(_dense_rows, (q, k, v))
     if q.is_cpu:
-        out, lse = kernels.cpu_attention(q, k, v, attn_mask=bias, scale=scale)
-    else:
-        out, lse, _, _ = kernels.cuda_attention(
-            *map(_aligned, (q, k, v)), _cuda_bias(bias, q), True, scale=scale
-        )
-        out, lse = out[..., : shape[-1]], lse[..., : q.shape[2]]
-    return out.reshape(shape), lse.reshape(shape[:-1])
+        return kernels.cpu_attention(q, k, v, attn_mask=bias, scale=scale)
+    out, lse, _, _ = kernels.cuda_attention(
+        *map(_aligned, (q, k, v)), _cuda_bias(bias, q), True, scale=scale
+    )
+    return out[..., : q.shape[-1]], lse[..., : q.shape[2]]
 
 
 def backward(

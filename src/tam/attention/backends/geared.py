@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tam.attention.backends import fused
-from tam.attention.backends.merge import NO_KEYS
+from tam.attention.backends.merge import NO_KEYS, carrying
 from tam.attention.calibration import far_share
 from tam.attention.gear import Block, KeySet, key_sets
 from tam.attention.problem import Problem
@@ -26,17 +26,30 @@ TILES_PER_STRIP = 4  # the kernel is fastest on many queries and no bias
 
 @torch.compiler.disable
 def attend(problem: Problem) -> Tensor:
-    groups = _reading_far(problem)
+    groups = problem.groups_reading_far()
     near, far = key_sets(problem, groups)
-    size = max(32, TILE[problem.q.device.type] // problem.depth)
-    strips = []
-    for rows in _tiles(slice(0, problem.n_queries), TILES_PER_STRIP * size):
-        near_out, near_lse = _over(near, rows, size)
-        far_out, far_lse = torch.zeros_like(near_out), torch.full_like(near_lse, NO_KEYS)
-        far_out[:, groups], far_lse[:, groups] = _over(far, rows, size)
-        share = far_share(near_lse, far_lse, problem.correction)
-        strips.append(torch.lerp(near_out, far_out, share[..., None]).to(problem.q.dtype))
+    strips = [
+        joined(problem, groups, over(near, rows), over(far, rows)) for rows in strips_of(problem)
+    ]
     return torch.cat(strips, dim=-2)
+
+
+def joined(problem: Problem, groups: Tensor | slice, near: Part, far: Part) -> Tensor:
+    """The output, from that over the near keys and that of `groups` over the far keys."""
+    (near_out, near_lse), (far_out, far_lse) = near, far
+    if isinstance(groups, Tensor):
+        far_out = torch.zeros_like(near_out).index_copy(1, groups, far_out)
+        far_lse = torch.full_like(near_lse, NO_KEYS).index_copy(1, groups, far_lse)
+    share = far_share(near_lse, far_lse, problem.correction)
+    return torch.lerp(near_out, far_out, share[..., None]).to(problem.q.dtype)
+
+
+def strips_of(problem: Problem) -> list[slice]:
+    return _tiles(slice(0, problem.n_queries), TILES_PER_STRIP * _tile_size(problem))
+
+
+def _tile_size(problem: Problem) -> int:
+    return max(32, TILE[problem.q.device.type] // problem.depth)
 
 
 def _tiles(rows: slice, size: int) -> list[slice]:
@@ -49,15 +62,7 @@ def _tiles(rows: slice, size: int) -> list[slice]:
     ]
 
 
-def _reading_far(problem: Problem) -> Tensor | slice:
-    """The groups whose far keys count, or could come to count through a gradient."""
-    reach = problem.correction and problem.correction.reach
-    if reach is None or (reach.requires_grad and torch.is_grad_enabled()) or reach.all():
-        return slice(None)
-    return reach.nonzero()[:, 0]
-
-
-def _over(sets: list[KeySet], rows: slice, size: int) -> Part:
+def over(sets: list[KeySet], rows: slice) -> Part:
     """Of a strip of queries over these keys: in one piece where it can be, else tile by tile."""
     problem, q = sets[0].problem, sets[0].q
 
@@ -68,20 +73,20 @@ def _over(sets: list[KeySet], rows: slice, size: int) -> Part:
     plain, others = zip(*(keys.split(rows) for keys in sets), strict=True)
     outputs, lses = zip(
         *(
-            _merged(parts(others, t, True) or [_blind(problem, q[..., t, :])])
-            for t in _tiles(rows, size)
+            merged(parts(others, t, True) or [blind_part(problem, q[..., t, :])])
+            for t in _tiles(rows, _tile_size(problem))
         ),
         strict=True,
     )
-    return _merged([(torch.cat(outputs, -2), torch.cat(lses, -1)), *parts(plain, rows, False)])
+    return merged([(torch.cat(outputs, -2), torch.cat(lses, -1)), *parts(plain, rows, False)])
 
 
-def _blind(problem: Problem, q: Tensor) -> Part:
+def blind_part(problem: Problem, q: Tensor) -> Part:
     out = (q * 0).to(problem.score_dtype)
     return out, out.new_full(q.shape[:-1], NO_KEYS)
 
 
-def _merged(parts: list[Part]) -> Part:
+def merged(parts: list[Part]) -> Part:
     out, lse = parts[0][0].to(parts[0][1].dtype), parts[0][1]
     for other, other_lse in parts[1:]:
         out = torch.lerp(out, other.to(out.dtype), torch.sigmoid(other_lse - lse)[..., None])
@@ -132,12 +137,7 @@ class _WithLSE(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
-        # A score's gradient is weight · (grad · value − grad · out + lse_grad). The kernel lacks
-        # the last term, and reads `out` for the middle one alone, so `out` can carry both. In a
-        # merge lse_grad is linear in grad, which keeps the quotient bounded.
-        wide = grad.double()
-        along = lse_grad[..., None] / wide.square().sum(-1, keepdim=True).clamp(min=1e-300)
-        out = (out - along * wide).to(out.dtype)
+        out = carrying(out, grad, lse_grad)
         with torch.autocast(q.device.type, enabled=False):
             grads = fused.backward(grad, q, k, v, out, lse, ctx.build_bias(), ctx.scale)
         return *grads, None, None

@@ -23,3 +23,15 @@ def merge_two(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> tuple[Tenso
 def for_backward(lse: Tensor) -> Tensor:
     """Kernels compute weights as exp(score − LSE), so a query that saw nothing needs +∞."""
     return lse.masked_fill(lse.isneginf(), torch.inf)
+
+
+def carrying(out: Tensor, grad: Tensor, lse_grad: Tensor) -> Tensor:
+    """What to give a kernel's backward as its output, so that the LSE's gradient counts too.
+
+    A score's gradient is weight · (grad · value − grad · out + lse_grad). Kernels lack the last
+    term, and read `out` for the middle one alone, so `out` can carry both. In a merge lse_grad is
+    linear in grad, which keeps the quotient bounded.
+    """
+    wide = grad.double()
+    along = lse_grad[..., None] / wide.square().sum(-1, keepdim=True).clamp(min=1e-300)
+    return (out - along * wide).to(out.dtype)

@@ -13,10 +13,10 @@ def attend(problem: Problem) -> Tensor:
     if problem.dropout or not fused.exists_for(problem.q):
         # As in PyTorch's own SDPA, what no fused kernel computes is written out.
         return chunked.attend(problem)
+    if problem.n_queries == 1 and not problem.needs_grad and problem.key_positions is None:
+        return decode.attend(problem)
     if problem.is_geared:
         return geared.attend(problem.twisted())
-    if problem.n_queries == 1 and not problem.needs_grad:
-        return decode.attend(problem)
     return tiles.attend(problem.twisted())
 
 

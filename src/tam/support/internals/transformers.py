@@ -1,6 +1,8 @@
 """Transformers' private names."""
 
 import copy
+from functools import partial
+from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
@@ -26,3 +28,23 @@ def keep_in_float32(model: PreTrainedModel, prefixes: set[str]) -> None:
 def optional_file(model: str, file: str, revision: str | None) -> str | None:
     """The local path of a model's file, or None if it has no such file."""
     return cached_file(model, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+
+def choose_generation_cache(model: PreTrainedModel, argument: str, kind: type) -> bool:
+    """Have `generate` make a `kind` when no cache is given or named. False if it already does."""
+    if "_prepare_cache_for_generation" in vars(model):
+        return False
+    model._prepare_cache_for_generation = partial(_prepare_cache, model, argument, kind)
+    return True
+
+
+def _prepare_cache(
+    model: PreTrainedModel, argument: str, kind: type, options: Any, inputs: dict[str, Any],
+    *args: Any, **kwargs: Any,
+) -> None:  # fmt: skip
+    given = inputs.get(argument)
+    type(model)._prepare_cache_for_generation(model, options, inputs, *args, **kwargs)
+    if given is None and options.cache_implementation is None and inputs.get(argument) is not None:
+        inputs[argument] = kind(config=model.config)
+        if options.is_assistant:
+            inputs[argument].activate_past_recording()

@@ -66,7 +66,7 @@ def whiteners(
     pairs = []
     for layer, torus in tori(model).items():
         gear, collar = torus.config.gear, torus.config.collar or 0
-        keys = text.layers[layer].k[0, :, torus.config.anchors :].float()
+        keys = text.keys(layer)[:, torus.config.anchors :].float()
         # As the text's last query, turned back to position 0, meets them.
         place = text.capacity // gear + collar - collar // gear
         keys = turn(keys, -place * in_float64(rotary_of(model).inv_freq, keys.device))

@@ -1,12 +1,16 @@
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
-from reference import Case, cases
+import tiny
+from reference import Case, cases, geared_cases, read_in_pieces
 from tam import TamError, ToroidalAttention, TorusConfig, toroidal_attention
+from tam.attention.backends import fused
 
 FLASH = TorusConfig(backend="flash2", period=16, collar=4)
 
@@ -15,6 +19,46 @@ FLASH = TorusConfig(backend="flash2", period=16, collar=4)
 @given(case=cases())
 def test_outputs_and_gradients_equal_the_definition(flash_on_cpu, case):
     assert case.errors("flash2", torch.float16).max() < 5e-3
+
+
+@settings(max_examples=200)
+@given(case=geared_cases(), flat=st.booleans())
+def test_the_gear_and_anchors_equal_the_definition(flash_on_cpu, case, flat):
+    if flat:  # then every key goes to flash-attn
+        line = replace(case.config, lambda_distance=0, window_size=None, wrap=False)
+        case = replace(case, config=line)
+    assert case.errors("flash2", torch.float16).max() < 5e-3
+
+
+@settings(max_examples=60)
+@given(
+    case=geared_cases(masks=(None, "left", "packed")),
+    extra=st.sampled_from([None, "gate", "calibrated"]),
+)
+def test_a_cache_a_gate_and_a_calibration_act_as_in_chunked(flash_on_cpu, case, extra):
+    got, want = read_in_pieces(case, "flash2", torch.float16, extra=extra)
+    torch.testing.assert_close(got, want, atol=1e-2, rtol=1e-2)
+
+
+def test_an_extended_model_trains_and_generates_on_flash_attn_alone(flash_on_cpu, monkeypatch):
+    ids, mask = tiny.tokens(2, 150), (torch.arange(150) >= torch.tensor([[0], [41]])).long()
+
+    def results(backend):
+        model = tiny.calibrated("phi", backend=backend, initializer_range=0.05).half()
+        learned = [x for name, x in model.named_parameters() if ".torus." in name]
+        logits = model(ids, attention_mask=mask).logits[:, 41:].float()
+        grads = torch.autograd.grad(logits.square().sum(), learned)
+        steps = model.generate(
+            ids, attention_mask=mask, max_new_tokens=1, prefill_chunk_size=149, pad_token_id=0,
+            output_logits=True, return_dict_in_generate=True,
+        ).logits  # fmt: skip
+        return logits, steps[0], *(x.float() for x in grads)
+
+    want = results("chunked")
+    toroidal_attention(*torch.randn(3, 1, 4, 8, 8).half(), FLASH)  # the self-check
+    monkeypatch.delattr(fused, "by_head")
+    for ours, theirs in zip(results("flash2"), want, strict=True):
+        assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
 @pytest.mark.parametrize("n", [1, 37])

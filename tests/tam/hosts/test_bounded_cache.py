@@ -1,0 +1,128 @@
+"""The cache that a converted model makes for itself."""
+
+import copy
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+import tiny
+from tam import TamError, TorusConfig, extend
+from tam.hosts.caches import CACHE, BoundedLayer, cache_bytes
+from tam.hosts.conversions import tori
+
+ROTARY = [host for host in tiny.HOSTS if host != "gpt2"]
+WINDOWED = TorusConfig(depth=2, wrap=False, window_size=9)
+GREEDY = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False, "pad_token_id": 0}
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def close(got, want):
+    torch.testing.assert_close(got, want, atol=3e-4, rtol=0)
+
+
+def is_bounded(cache):
+    return all(isinstance(layer, BoundedLayer) for layer in cache.layers)
+
+
+def padded(length, padding):
+    return tiny.tokens(2, length), (torch.arange(length) >= torch.tensor([[0], [padding]])).long()
+
+
+@pytest.mark.parametrize("host", ROTARY)
+@pytest.mark.parametrize("prefill_chunk_size", [None, 50])
+def test_generation_gives_the_uncached_logits_through_laps_and_padding(host, prefill_chunk_size):
+    model, (ids, mask) = tiny.calibrated(host), padded(900, 77)  # the first lap ends at 800
+    out = model.generate(
+        ids, attention_mask=mask, prefill_chunk_size=prefill_chunk_size,
+        output_logits=True, return_dict_in_generate=True, **GREEDY,
+    )  # fmt: skip
+    assert is_bounded(out[CACHE])
+    for row, start in enumerate((0, 77)):
+        want = model(out.sequences[row, None, start:-1], use_cache=False).logits[0, -12:]
+        close(torch.stack(out.logits, dim=1)[row], want)
+
+
+@pytest.mark.parametrize("host", tiny.HOSTS)
+def test_a_windowed_layer_is_bounded_too(host):
+    model, ids = tiny.converted(host, config=WINDOWED), tiny.tokens(2, 120)
+    cache = model(ids[:, :100])[CACHE]
+    whole = model(ids[:, :100], **{CACHE: DynamicCache()})[CACHE]
+    assert cache_bytes(cache) < 0.5 * cache_bytes(whole)
+    steps = [model(piece, **{CACHE: cache}).logits for piece in ids[:, 100:].split([1, 18, 1], 1)]
+    close(torch.cat(steps, dim=1), model(ids, use_cache=False).logits[:, 100:])
+
+
+@pytest.mark.parametrize(
+    "search", [{"num_beams": 3, "num_return_sequences": 2}, {"num_beams": 2, "do_sample": True}]
+)
+def test_beams_score_as_without_a_cache(search):
+    model, (ids, mask), found = tiny.calibrated("phi"), padded(90, 55), []
+    for use_cache in (True, False):
+        torch.manual_seed(1)
+        found.append(
+            model.generate(
+                ids, attention_mask=mask, use_cache=use_cache, output_scores=True,
+                return_dict_in_generate=True, **GREEDY | search,
+            )
+        )  # fmt: skip
+    assert is_bounded(found[0][CACHE])
+    assert torch.equal(found[0].sequences, found[1].sequences)
+    close(found[0].sequences_scores, found[1].sequences_scores)
+
+
+@pytest.mark.parametrize("helper", ["prompt_lookup_num_tokens", "assistant_model"])
+def test_assisted_generation_takes_back_its_wrong_guesses(helper):
+    model, ids = tiny.calibrated(), tiny.tokens(1, 150) % 7 + 1
+    guesser = {helper: extend(tiny.model(seed=1), 400) if helper == "assistant_model" else 5}
+    assert torch.equal(model.generate(ids, **GREEDY, **guesser), model.generate(ids, **GREEDY))
+
+
+def test_a_quarter_of_the_heads_reading_far_need_a_third_of_the_bytes():
+    model, ids = tiny.calibrated("phi"), tiny.tokens(1, 1500)
+    for torus in tori(model).values():
+        torus.calibration.reach.copy_(torch.tensor([0, 0, 1, 0]))
+    bounded, whole = (model(ids, **given)[CACHE] for given in ({}, {CACHE: DynamicCache()}))
+    assert cache_bytes(bounded) < cache_bytes(whole) / 3
+
+
+def test_copies_of_a_cache_go_their_own_ways():
+    model, ids = tiny.calibrated(), tiny.tokens(3, 100)
+    ids[:, :80] = ids[0, :80]
+    prefix = model(ids[:1, :80])[CACHE]
+    for rows in (slice(0, 1), slice(1, 3)):
+        cache = copy.deepcopy(prefix)
+        cache.batch_repeat_interleave(len(ids[rows]))
+        close(model(ids[rows, 80:], **{CACHE: cache}).logits, model(ids[rows]).logits[:, 80:])
+
+
+def test_a_copy_of_the_model_makes_bounded_caches_too():
+    model = copy.deepcopy(tiny.calibrated())
+    out = model.generate(tiny.tokens(1, 50), return_dict_in_generate=True, **GREEDY)
+    assert is_bounded(out[CACHE])
+
+
+def test_all_keys_are_kept_for_whoever_needs_them():
+    model, ids = tiny.calibrated(), tiny.tokens(1, 100)
+    named = model.generate(
+        ids, cache_implementation="dynamic", return_dict_in_generate=True, **GREEDY
+    )
+    eager = tiny.calibrated(attn_implementation="eager")(ids, output_attentions=True)
+    with torch.enable_grad():
+        with_gradients = model(ids)
+    for out in (named, eager, with_gradients, model(ids, **{CACHE: DynamicCache()})):
+        assert out[CACHE].layers[0].keys.shape[2] >= 100
+
+
+def test_what_it_cannot_do_is_refused_by_name():
+    cache = tiny.calibrated()(tiny.tokens(1, 100))[CACHE]
+    with pytest.raises(TamError, match="cannot crop 50 tokens"):
+        cache.crop(-50)
+    with pytest.raises(TamError, match="no single tensor of keys"):
+        list(cache)
+    assert cache.get_seq_length() == 100
