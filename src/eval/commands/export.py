@@ -16,7 +16,7 @@ from tam.support.errors import TamError
 
 class Export(ExportSettings):
     def main(self, options: ModelOptions) -> None:
-        for name in ("quantize", "surgery", *BASELINES):
+        for name in ("quantize", "bfloat16_linear", "surgery", *BASELINES):
             if getattr(options, name):
                 raise TamError(
                     f"--{name} is not part of an export. Apply it when you load the folder."

@@ -51,9 +51,11 @@ class ModelOptions(ModelSettings):
     @contextmanager
     def loaded(self, name: str, source: OpenedModel) -> Iterator[tuple[Any, dict[str, Any]]]:
         """The model, and its entry for the result file."""
-        model = load_opened(source, self.device, self.dtype, self.quantize)
+        model = load_opened(source, self.device, self.dtype, self.quantize, self.bfloat16_linear)
         more: dict[str, Any] = {"quantize": self.quantize}
         more |= self.given("extend", *BASELINES)
+        if self.bfloat16_linear:
+            more["bfloat16_linear"] = True
         if source.trained and not isinstance(source.config, ToroidalLMConfig):
             more["host"] = source.name
         tuned = bool(source.trained) or name in self.fine_tuned
@@ -80,5 +82,6 @@ class ModelOptions(ModelSettings):
             numbers = value if isinstance(value, list) else [value]
             parts += [flag.replace("_", "-"), *(str(n).removesuffix(".0") for n in numbers)]
         parts += filter(None, [self.revision, self.dtype.removeprefix("auto"), self.quantize])
+        parts += ["bfloat16-linear"] if self.bfloat16_linear else []
         parts += ["surgery"] if self.surgery else []
         return re.sub(r"[^\w.-]+", "_", "-".join(parts)).strip(".") or "model"

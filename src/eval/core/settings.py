@@ -94,6 +94,7 @@ class ModelSettings(Settings):
         surgery: Gate the features of this plan, which sfc wrote.
         device: auto, cpu, cuda, cuda:N or mps.
         dtype: auto is bfloat16 on a GPU that has it, else float32. Trained layers stay float32.
+        bfloat16_linear: Multiply in bfloat16 in the linear layers alone, which some CPUs do faster.
         quantize: Quantise all but the converted layers' attention and the head, by bitsandbytes.
         revision: A hub model's branch, tag or commit.
         host: Where a checkpoint's pretrained model is now, if it has moved.
@@ -112,6 +113,7 @@ class ModelSettings(Settings):
     surgery: LocalPath | None = None
     device: str = "auto"
     dtype: DType = "auto"
+    bfloat16_linear: bool = False
     quantize: Quantize | None = None
     revision: str | None = None
     host: LocalPath | None = None

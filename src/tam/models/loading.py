@@ -20,7 +20,7 @@ from tam.hosts.architectures import (
 from tam.hosts.context import HOST_LAYERS, declare_length, declared_length
 from tam.hosts.conversions import tori
 from tam.hosts.replace import convert
-from tam.models import adapters, checkpoint, precision
+from tam.models import adapters, checkpoint, linear, precision
 from tam.models.opening import OpenedModel, explained, open_model
 from tam.models.scratch import ToroidalLM, ToroidalLMConfig
 from tam.support.errors import TamError
@@ -36,6 +36,7 @@ def load(
     host: str | Path | None = None,
     backend: Backend | None = None,
     trust_remote_code: bool = False,
+    bfloat16_linear: bool = False,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Load a model, in eval mode, and its tokenizer.
 
@@ -48,11 +49,12 @@ def load(
         host: Where a checkpoint's pretrained model is now, if it has moved.
         backend: Run the converted layers on this backend instead of the saved one.
         trust_remote_code: Let a model run its own code.
+        bfloat16_linear: Multiply in bfloat16 in the linear layers alone, which some CPUs do faster.
     """
     source = open_model(model, revision=revision, host=host, trust_remote_code=trust_remote_code)
     if backend is not None:
         source.use_backend(backend)
-    return load_opened(source, device, dtype, quantize), source.tokenizer
+    return load_opened(source, device, dtype, quantize, bfloat16_linear), source.tokenizer
 
 
 def load_opened(
@@ -60,10 +62,13 @@ def load_opened(
     device: str | torch.device = "cpu",
     dtype: str | torch.dtype = "auto",
     quantize: str | None = None,
+    bfloat16_linear: bool = False,
 ) -> PreTrainedModel:
     device = precision.pick_device(device)
     dtype = precision.pick_dtype(dtype, device)
     precision.check_quantize(quantize, device)
+    if bfloat16_linear:
+        linear.check_float32(dtype, quantize)
     for config in source.conversions.values():
         require(config.backend, device, dtype)
 
@@ -82,6 +87,8 @@ def load_opened(
         if length := declared_length(source.config):
             declare_length(model.config, length, getattr(source.config, HOST_LAYERS))
         _apply_trained(source, model)
+    if bfloat16_linear:
+        linear.narrow_linear_layers(model)
     return (model if quantize else model.to(device)).eval()
 
 

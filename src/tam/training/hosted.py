@@ -13,6 +13,7 @@ from tam.hosts.conversions import Conversions, to_primitives
 from tam.models import checkpoint
 from tam.models.adapters import adapters_off
 from tam.models.identity import stored_fingerprint
+from tam.models.linear import check_float32
 from tam.models.loading import load_opened
 from tam.models.opening import OpenedModel, open_model
 from tam.support.errors import TamError
@@ -24,6 +25,7 @@ class HostedModule(ScheduledModule):
     source: OpenedModel
     fingerprint: str
     conversions: Conversions
+    bfloat16_linear: bool
     originals: Any  # by layer, the host's own attention module
 
     def open_host(self, host: str, revision: str | None) -> None:
@@ -33,6 +35,8 @@ class HostedModule(ScheduledModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
+        if self.bfloat16_linear:
+            check_float32(FROZEN_DTYPES[self.trainer.precision])
         folder = Path(self.trainer.default_root_dir).resolve()
         if stage == "fit" and self.start.is_file() and self.start.resolve().parent == folder:
             raise TamError(
@@ -42,9 +46,8 @@ class HostedModule(ScheduledModule):
 
     def load_frozen_host(self) -> PreTrainedModel:
         self.fingerprint = stored_fingerprint(self.source.name, self.source.revision)
-        return load_opened(self.source, dtype=FROZEN_DTYPES[self.trainer.precision]).requires_grad_(
-            False
-        )
+        dtype = FROZEN_DTYPES[self.trainer.precision]
+        return load_opened(self.source, dtype=dtype).requires_grad_(False)
 
     @contextmanager
     def untouched(self) -> Iterator[None]:

@@ -25,6 +25,7 @@ from tam.hosts.replace import convert, plan
 from tam.models import adapters, checkpoint
 from tam.models.adapters import Lora
 from tam.models.lengths import check_positions
+from tam.models.linear import narrow_linear_layers
 from tam.support.errors import TamError, check_nonnegative, check_whole
 from tam.support.modes import evaluating
 from tam.training import transfer
@@ -63,6 +64,7 @@ class LayerReplacement(HostedModule, LanguageModelModule):
         gate_penalty: The weight of the L1 penalty on each gate. It shuts those that do not pay.
         lora: With a rank, adapters in every block are trained, and no projection is trained whole.
         control: Train the control instead: ordinary attention with as many trained parameters.
+        bfloat16_linear: Multiply in bfloat16 in the linear layers alone, which some CPUs do faster.
     """
 
     def __init__(
@@ -82,6 +84,7 @@ class LayerReplacement(HostedModule, LanguageModelModule):
         gate_penalty: float = 0.0,
         lora: Lora = Lora(),  # noqa: B008
         control: bool = False,
+        bfloat16_linear: bool = False,
     ) -> None:
         check_whole("model.transfer_steps", transfer_steps or 0, 0)
         check_whole("model.lm_steps", lm_steps, 0)
@@ -90,6 +93,7 @@ class LayerReplacement(HostedModule, LanguageModelModule):
             check_nonnegative(f"model.{name}", value)
         super().__init__([("lm", 1, lm_lr)], optimizer)
         self.open_host(host, revision)
+        self.bfloat16_linear = bfloat16_linear
         self.lora = lora if lora.rank else None
         self.layers: Conversions = {}
         if layers != [] or self.lora is None:
@@ -169,6 +173,8 @@ class LayerReplacement(HostedModule, LanguageModelModule):
             for name, parameter in sorted(earlier.items())
             if not parameter.requires_grad
         }
+        if self.bfloat16_linear:
+            narrow_linear_layers(model, training=True)
         if self.gradient_checkpointing:
             # transformers is renaming this method.
             enable = getattr(model, "activation_checkpointing_enable", None)

@@ -7,9 +7,12 @@ import runs
 import tiny
 from eval.commands.benchmark import command as benchmark
 from eval.commands.benchmark.cases import Case, contender
+from eval.commands.benchmark.models import contenders
 from eval.commands.benchmark.targets import TARGETS
 from eval.core import measure
 from eval.tasks import speed as model_speed
+from tam import TorusConfig
+from tam.hosts.conversions import tori
 
 
 @pytest.mark.parametrize("mode", ["forward", "decode"])
@@ -61,6 +64,27 @@ def test_the_targets_suite_reports_measurements_and_no_verdict(tmp_path, monkeyp
     assert list(metrics) == [f"target/{n}" for n in (*TARGETS, "matmul_share", "matmul_gflops")]
     assert (metrics["target/window"], metrics["target/memory_sdpa"]) == (2, 6)
     assert ["measure", "measured"] in map(str.split, capsys.readouterr().out.splitlines())
+
+
+def test_whole_models_are_set_beside_their_host(tmp_path, hosts, capsys):
+    flags = ("--suite=models", "--prompts=200,1500", "--repeats=1", "--model", hosts("phi"))
+    metrics = runs.evaluate("benchmark", tmp_path, *flags, "--torus.backend=sdpa")["metrics"]
+    names = ("untouched", "Self-Extend", "extended", "extended, a quarter far")
+    host, rival, whole, quarter = (metrics[f"1500/{name}/cache_mb"] for name in names)
+    assert host == (1500 + 16) * 2 * 2 * 32 * 4 / 1e6  # layers, keys and values, width, bytes
+    assert host < rival <= whole < 1.15 * host
+    assert metrics["1500/extended, a quarter far/cache_ratio"] == quarter / host < 1 / 3
+    rates = [metrics[f"200/{name}/decode_tokens_per_sec"] for name in ("untouched", "extended")]
+    assert metrics["200/extended/decode_time_ratio"] == pytest.approx(rates[0] / rates[1])
+    assert "Whole models" in capsys.readouterr().out
+
+
+def test_the_contenders_share_the_host_s_weights_and_leave_it_as_it_was():
+    host = tiny.model("phi")
+    models = contenders(host, 500, TorusConfig())
+    assert {id(model.lm_head.weight) for model in models.values()} == {id(host.lm_head.weight)}
+    assert [bool(tori(model)) for model in models.values()] == [False, True, True, True]
+    assert host.config.max_position_embeddings == tiny.CONTEXT
 
 
 @pytest.mark.parametrize("host", tiny.HOSTS)

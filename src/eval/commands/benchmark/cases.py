@@ -1,7 +1,7 @@
 """What the benchmark times: a shape, a mode, and the contenders that compute it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import get_args
 
@@ -14,7 +14,9 @@ from tam.attention.config import Layout, TorusConfig
 from tam.attention.functional import toroidal_attention
 from tam.attention.geometry import Ring, Span, platter_bias
 from tam.attention.platters import stack, unstack
+from tam.attention.positions import usual_frequencies
 from tam.attention.registry import Backend, require
+from tam.hosts.extend import ANCHORS
 from tam.support.errors import TamError
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -25,7 +27,7 @@ MAX_DENSE_BYTES = 1.1e9
 
 @dataclass(frozen=True)
 class Case:
-    """Causal attention with λ = 0.1 and a period of 2,048. A window is on a line."""
+    """Causal attention with λ = 0.1. A window is on a line. A gear is as `tam.extend` sets it."""
 
     batch: int = 1
     length: int = 2048
@@ -34,20 +36,30 @@ class Case:
     depth: int = 4
     window: int | None = None
     layout: Layout = "heads"
+    period: int = 2048
+    gear: int = 1
+    rotary: bool = False  # with rotary positions, each lap needs its own turn of the queries
 
     @property
     def name(self) -> str:
         shape = f"b{self.batch}_n{self.length}_h{self.heads}x{self.head_width}_d{self.depth}"
-        return f"{shape}_{self.layout}" + (f"_w{self.window}" if self.window else "")
+        window = f"_w{self.window}" if self.window else ""
+        turns = f"_p{self.period}_g{self.gear}" if self.rotary else ""
+        return f"{shape}_{self.layout}{window}{turns}"
 
     def config(self, backend: Backend = "sdpa") -> TorusConfig:
-        return TorusConfig(
+        config = TorusConfig(
+            period=self.period,
             depth=self.depth,
             window_size=self.window,
             wrap=self.window is None,
             layout=self.layout,
             backend=backend,
         )
+        if self.gear == 1:
+            return config
+        collar = self.period // 4
+        return replace(config, lambda_distance=0, collar=collar, gear=self.gear, anchors=ANCHORS)
 
     def inputs(self, mode: Mode, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
         rng = torch.Generator().manual_seed(0)
@@ -67,7 +79,8 @@ def contender(name: str, case: Case, q: Tensor) -> Attention:
         return _dense(case, q)
     config = case.config(name)  # type: ignore[arg-type]
     require(config.backend, q.device, q.dtype)
-    return partial(toroidal_attention, config=config)
+    inv_freq = usual_frequencies(case.head_width // 2).to(q.device) if case.rotary else None
+    return partial(toroidal_attention, config=config, inv_freq=inv_freq)
 
 
 def _dense(case: Case, like: Tensor) -> Attention:

@@ -9,15 +9,17 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.base import Evaluator, Scores, View
 from eval.commands.benchmark.cases import CONTENDERS, Case
+from eval.commands.benchmark.models import PAIRS, contenders, race_models, random_phi
 from eval.commands.benchmark.race import Entrant, race
 from eval.commands.benchmark.settings import BenchmarkSettings
-from eval.commands.benchmark.targets import BASE, TARGETS, matmul_share
-from eval.commands.benchmark.view import draw_sweeps, sweep_table, targets_table
+from eval.commands.benchmark.targets import BASE, matmul_share, targets_for
+from eval.commands.benchmark.view import draw_sweeps, models_table, sweep_table, targets_table
 from eval.commands.models import ModelOptions
 from eval.commands.task import print_result
 from eval.core.journal import Journal, Row
 from eval.output.folder import run_into
 from eval.tasks.speed import Speed
+from tam.attention.registry import require
 from tam.models.precision import pick_device, pick_dtype
 from tam.support.digests import digest_of
 
@@ -31,6 +33,10 @@ class Benchmark(BenchmarkSettings, Evaluator):
     def main(self, options: ModelOptions) -> None:
         self.device = pick_device(options.device)
         self.dtype = pick_dtype(options.dtype, self.device)
+        self.torus = options.torus
+        if self.suite == "models":  # the backend is for the layers that the suite converts
+            require(self.torus.backend, self.device, self.dtype)
+            options.overrides_backend = False
         run = partial(run_into, Path(self.out), self, resumable=False, device=self.device)
         if not options.model:
             return print_result(Path(self.out), *run(None, None, None))
@@ -56,13 +62,15 @@ class Benchmark(BenchmarkSettings, Evaluator):
         }
         if self.suite != "sweep" and self.limit is None:
             # A ratio's two sides have a race of their own, so that they share the machine's load.
-            races |= {name: target.entrants for name, target in TARGETS.items()}
+            races |= {name: target.entrants for name, target in targets_for(self.device).items()}
         return races
 
     def score(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal
     ) -> Scores:
-        races = self.races()
+        if self.suite == "models":
+            return self._score_models(model or random_phi(self.device, self.dtype), journal)
+        races, targets = self.races(), targets_for(self.device)
         names = {name: name for name in races}
 
         def run(batch: list[str]) -> list[Row]:
@@ -71,7 +79,7 @@ class Benchmark(BenchmarkSettings, Evaluator):
         with torch.enable_grad():
             samples = journal.rows(names, run, label="Races")
         by_race = {sample["id"]: sample["rows"] for sample in samples}
-        swept = [row for name, rows in by_race.items() if name not in TARGETS for row in rows]
+        swept = [row for name, rows in by_race.items() if name not in targets for row in rows]
         measured = self._targets(by_race) | ({} if model is None else _generation(model, tokenizer))
         return Scores(
             metrics=_sweep_metrics(swept) | {f"target/{k}": v for k, v in measured.items()},
@@ -82,15 +90,40 @@ class Benchmark(BenchmarkSettings, Evaluator):
             samples=samples,
         )
 
+    def _score_models(self, host: PreTrainedModel, journal: Journal) -> Scores:
+        models = contenders(host, max(self.prompts), self.torus)
+        lengths = {str(length): length for length in self.prompts[: self.limit]}
+
+        def run(batch: list[int]) -> list[Row]:
+            return [{"rows": race_models(models, batch[0], self.repeats)}]
+
+        samples = journal.rows(lengths, run, label="Lengths")
+        rows = [row for sample in samples for row in sample["rows"]]
+        keys = [key for pair in PAIRS for key in pair]
+        return Scores(
+            metrics={f"{r['length']}/{r['contender']}/{k}": r[k] for r in rows for k in keys},
+            n=len(samples),
+            data=digest_of(lengths),
+            resolved={
+                "dtype": str(self.dtype).removeprefix("torch."),
+                "backend": self.torus.backend,
+            },
+            details={"models": rows},
+            samples=samples,
+        )
+
     def _targets(self, by_race: dict[str, list[Row]]) -> dict[str, float]:
-        if not by_race.keys() >= TARGETS.keys():
+        targets = targets_for(self.device)
+        if not by_race.keys() >= targets.keys():
             return {}
-        values = {name: target.value(by_race[name]) for name, target in TARGETS.items()}
+        values = {name: target.value(by_race[name]) for name, target in targets.items()}
         forward_ms = by_race["forward_cost"][0]["ms_per_iter"]
         share = matmul_share(forward_ms, self.device, self.dtype, self.repeats)
         return {name: value for name, value in values.items() if value is not None} | share
 
     def present(self, scores: Scores) -> View:
+        if "models" in scores.details:
+            return View(tables=[models_table(scores.details["models"])])
         view, tables = View(), []
         if ran := _available(scores.details.get("rows", [])):
             tables.append(sweep_table(ran, scores.details["unavailable"]))

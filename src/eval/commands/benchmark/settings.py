@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from eval.core.settings import CommandSettings, LocalPath, TaskSettings
 from tam.attention.config import Layout, TorusConfig, platter_width
-from tam.support.errors import check_whole
+from tam.support.errors import TamError, check_whole
 
 Mode = Literal["forward", "forward_backward", "decode"]
 
@@ -20,7 +20,10 @@ class BenchmarkSettings(TaskSettings, CommandSettings):
     a time. Batch 8, 256 tokens and depth 2 always comes first.
 
     Args:
-        suite: The sweep, targets (a fixed set of speed ratios and memory peaks), or all.
+        suite: The sweep, targets (a fixed set of speed ratios and memory peaks), or all for both.
+            Or models: --model extended, beside itself untouched and under Self-Extend. With no
+            --model, that suite builds a random one of phi-1_5's shape.
+        prompts: The lengths of the prompts in the models suite.
         lengths: Lengths to sweep.
         depths: Depths to sweep.
         windows: Line windows to sweep.
@@ -31,7 +34,8 @@ class BenchmarkSettings(TaskSettings, CommandSettings):
         limit: Sweep only the first so many cases, and skip the targets suite.
     """
 
-    suite: Literal["all", "sweep", "targets"] = "all"
+    suite: Literal["all", "sweep", "targets", "models"] = "all"
+    prompts: list[int] = field(default_factory=lambda: [2048, 4096, 8192])
     lengths: list[int] = field(default_factory=lambda: [512, 1024, 2048])
     depths: list[int] = field(default_factory=lambda: [1, 2, 4, 8])
     windows: list[int] = field(default_factory=lambda: [128, 512])
@@ -45,8 +49,10 @@ class BenchmarkSettings(TaskSettings, CommandSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_counts("repeats")
-        for name in ("lengths", "windows"):
+        for name in ("lengths", "windows", "prompts"):
             for value in getattr(self, name):
                 check_whole(f"--{name}", value)
+        if not self.prompts:
+            raise TamError("--prompts is empty. Give lengths such as 2048,8192.")
         for depth in self.depths:
             platter_width(TorusConfig(depth=depth), HEADS, HEAD_WIDTH)

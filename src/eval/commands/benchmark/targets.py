@@ -1,5 +1,6 @@
 """The `targets` suite: a fixed set of speed ratios within one run, and two peaks of memory."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,9 +10,11 @@ from eval.commands.benchmark.race import Entrant
 from eval.commands.benchmark.settings import Mode
 from eval.core import measure
 from eval.core.journal import Row
+from tam.attention.registry import BACKENDS
 
 BASE = Case()
 WINDOW = Case(window=128)
+LONG = Case(length=16384, depth=1, rotary=True)
 
 
 class Target(NamedTuple):
@@ -30,8 +33,10 @@ def _against_dense(case: Case, mode: Mode = "forward") -> tuple[Entrant, Entrant
     return Entrant(case, mode, "dense"), Entrant(case, mode, "sdpa")
 
 
-def _against_ordinary(case: Case) -> tuple[Entrant, Entrant]:
-    return Entrant(case, "forward", "sdpa"), Entrant(case, "forward", "ordinary")
+def _against_ordinary(
+    case: Case, mode: Mode = "forward", backend: str = "sdpa"
+) -> tuple[Entrant, Entrant]:
+    return Entrant(case, mode, backend), Entrant(case, mode, "ordinary")
 
 
 def _memory(backend: str) -> Target:
@@ -57,9 +62,35 @@ TARGETS = {
     "depth_one": Target(
         "Depth 1, time over ordinary attention's", _against_ordinary(Case(depth=1))
     ),
+    "decode_cost": Target(
+        "One token over 16,384 keys, depth 1, time over ordinary attention's",
+        _against_ordinary(LONG, "decode"),
+    ),
+    "decode_laps": Target(
+        "The same, time at period 32 over that at 2,048",
+        tuple(Entrant(case, "decode", "sdpa") for case in (replace(LONG, period=32), LONG)),
+    ),
+    "decode_gear": Target(
+        "The same in gear 21 with no cache of turned keys, time over ordinary attention's",
+        _against_ordinary(replace(LONG, gear=21), "decode"),
+    ),
     "memory_sdpa": _memory("sdpa"),
     "memory_chunked": _memory("chunked"),
 }
+# In half precision, PyTorch's ordinary attention is FlashAttention-2.
+CUDA_TARGETS = {
+    f"geared_{backend}_{length}": Target(
+        f"In gear, depth 1, {length:,} tokens, time of {backend} over ordinary attention's",
+        _against_ordinary(replace(LONG, length=length, gear=gear), backend=backend),
+    )
+    for backend, needs in BACKENDS.items()
+    if needs.cuda
+    for length, gear in ((8192, 10), (32768, 42))
+}
+
+
+def targets_for(device: torch.device) -> dict[str, Target]:
+    return TARGETS | CUDA_TARGETS if device.type == "cuda" else TARGETS
 
 
 def matmul_share(

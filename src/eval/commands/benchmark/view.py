@@ -6,8 +6,9 @@ from matplotlib.figure import Figure
 
 from eval.base import Table
 from eval.commands.benchmark.cases import CONTENDERS, Case
+from eval.commands.benchmark.models import PAIRS
 from eval.commands.benchmark.settings import Mode
-from eval.commands.benchmark.targets import TARGETS
+from eval.commands.benchmark.targets import CUDA_TARGETS, TARGETS
 from eval.core.journal import Row
 from eval.output.plots import make_logarithmic
 from eval.output.tables import cell
@@ -16,7 +17,7 @@ COLUMNS = (
     *("case", "mode", "contender", "ms_per_iter", "quartiles"),
     *("seqs_per_sec", "tokens_per_sec", "peak_memory_mb"),
 )
-WORDS = {name: target.words for name, target in TARGETS.items()} | {
+WORDS = {name: target.words for name, target in (TARGETS | CUDA_TARGETS).items()} | {
     "matmul_share": "Forward, share of the matmul rate",
     "matmul_gflops": "Matmul rate, GFLOP/s",
     "decode_tokens_per_sec": "Generation, tokens per second",
@@ -35,6 +36,26 @@ def targets_table(metrics: Mapping[str, float]) -> Table:
     values = {words: metrics.get(f"target/{name}") for name, words in WORDS.items()}
     lines = [(words, value) for words, value in values.items() if value is not None]
     return Table("Measurements", ("measure", "measured"), lines)
+
+
+def models_table(rows: list[Row]) -> Table:
+    """Each measure, and after it its ratio to the untouched model's at that length."""
+    lines = [
+        [row["length"], row["contender"], *(row[key] for pair in PAIRS for key in pair)]
+        for row in rows
+    ]
+    columns = (
+        "prompt tokens/s",
+        "time",
+        "decoded tokens/s",
+        "time",
+        "peak MB",
+        "×",
+        "cache MB",
+        "×",
+    )
+    note = "After each measure: the time or the size, as a multiple of the untouched model's."
+    return Table("Whole models", ("tokens", "model", *columns), lines, note)
 
 
 def draw_sweeps(columns: Mapping[str, list[Case]], modes: list[Mode], rows: list[Row]) -> Figure:

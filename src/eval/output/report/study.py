@@ -124,7 +124,8 @@ def _host(models: list[dict[str, Any]], root: Path) -> str | None:
 
 
 def _role(model: dict[str, Any] | None, host: str | None) -> str | None:
-    if not model or any(model.get(change) for change in ("quantize", "surgery", *BASELINES)):
+    changes = ("quantize", "bfloat16_linear", "surgery", *BASELINES)
+    if not model or any(model.get(change) for change in changes):
         return None
     if model["type"] == "base":
         return UNTOUCHED if _origin(model) == host else None

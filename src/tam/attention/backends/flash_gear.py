@@ -59,13 +59,15 @@ def _beyond_collar(keys: KeySet) -> Part:
         member = member[:, None].to(q.device).expand(-1, problem.n_queries, -1)
         mask = member if mask is None else mask & member
 
+    no_bias = q.new_zeros(problem.depth, 1, dtype=torch.float32)
+
     def part(rows: slice, causal: bool) -> Part:
         own = replace(
             problem, q=q[..., rows, :], k=k, v=v, mask=None if mask is None else mask[:, rows],
             ring=problem.ring._replace(causal=causal),
         )  # fmt: skip
         options = flash_kernel.Options(problem.scale, 0.0, -1, 0 if causal else -1, None)
-        out, lse = over(own, [Call(slice(None), slice(None), 0, q.new_zeros(()), options)])
+        out, lse = over(own, [Call(slice(None), slice(None), 0, no_bias, options)])
         return out, lse.clamp(min=NO_KEYS)
 
     if stored:

@@ -21,6 +21,7 @@ from tam.hosts.context import declare_length, trained_length
 from tam.hosts.conversions import tori
 from tam.hosts.extend import plan_extension
 from tam.hosts.replace import convert
+from tam.models.linear import narrow_linear_layers
 from tam.models.opening import open_model
 from tam.support.errors import TamError, check_nonnegative, check_whole
 from tam.training.batches import Batch
@@ -65,6 +66,7 @@ class ContextExtension(HostedModule):
         optimizer: Adam and the shape of the schedule.
         revision: The host's branch, tag or commit on the hub.
         control: Train the control instead: the same calibration, with no gear and no ring.
+        bfloat16_linear: Multiply in bfloat16 in the linear layers alone, which some CPUs do faster.
     """
 
     def __init__(
@@ -84,6 +86,7 @@ class ContextExtension(HostedModule):
         optimizer: Optimizer = Optimizer(beta1=0.8),  # noqa: B008
         revision: str | None = None,
         control: bool = False,
+        bfloat16_linear: bool = False,
     ) -> None:
         for name, count in (
             ("steps", steps),
@@ -103,6 +106,7 @@ class ContextExtension(HostedModule):
         selecting = select_steps if far_share < 1 else 0
         super().__init__([("select", selecting, lr), ("calibrate", steps, lr)], optimizer)
         self.open_host(host, revision)
+        self.bfloat16_linear = bfloat16_linear
         self.start_from = self._set_calibration_aside(host)
         if sliding_layers(self.source.config):
             raise TamError(f"model.host {host} has sliding layers, which calibration cannot read.")
@@ -144,6 +148,8 @@ class ContextExtension(HostedModule):
         if hasattr(self, "model"):
             return
         model = self.load_frozen_host()
+        if self.bfloat16_linear:
+            narrow_linear_layers(model)
         shared = {id(x): x for x in (*model.parameters(), model.config)}
         self.originals = {
             i: copy.deepcopy(attention_of(model, i), dict(shared)) for i in self.conversions
