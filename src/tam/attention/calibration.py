@@ -28,15 +28,24 @@ class Calibration(nn.Module):
 
     def forward(self, q: Tensor, angles: Tensor | None) -> Correction:
         """For queries (B, H, Nq, E) that rotary positions have turned by `angles` (B, 1, Nq, r)."""
-        with torch.autocast(q.device.type, enabled=False):
-            exact = q.to(torch.promote_types(q.dtype, self.lens.dtype))
-            unturned = exact if angles is None else turn(exact, -angles)
-            change = unturned @ self.lens.to(exact.dtype)
-            change = change if angles is None else turn(change, angles)
-            sharpness = self.log_sharpness.exp()
-            far_q = exact * sharpness[:, None, None] + change
         reach = self.reach if self.learns_reach else self.reach.detach()
-        return Correction(far_q.to(q.dtype), sharpness, self.offset, reach)
+        sharpness = self.log_sharpness.exp()
+        with torch.autocast(q.device.type, enabled=False):
+            if torch.is_grad_enabled() or not q.is_cpu or reach.all():  # asking would stall a GPU
+                far_q = _corrected(q, angles, sharpness, self.lens)
+            else:  # the other heads' far queries are never used
+                heads = reach.repeat_interleave(len(sharpness) // len(reach)).nonzero()[:, 0]
+                some = _corrected(q[:, heads], angles, sharpness[heads], self.lens[heads])
+                far_q = q.index_copy(1, heads, some)
+        return Correction(far_q, sharpness, self.offset, reach)
+
+
+def _corrected(q: Tensor, angles: Tensor | None, sharpness: Tensor, lens: Tensor) -> Tensor:
+    exact = q.to(torch.promote_types(q.dtype, lens.dtype))
+    unturned = exact if angles is None else turn(exact, -angles)
+    change = unturned @ lens.to(exact.dtype)
+    change = change if angles is None else turn(change, angles)
+    return change.addcmul_(exact, sharpness[:, None, None]).to(q.dtype)
 
 
 def far_share(near_lse: Tensor, far_lse: Tensor, correction: Correction | None) -> Tensor:

@@ -57,5 +57,11 @@ def turn(x: Tensor, angles: Tensor) -> Tensor:
     exact = torch.promote_types(x.dtype, torch.float32)
     cos, sin = angles.cos().to(x.device, exact), angles.sin().to(x.device, exact)
     a, b, rest = x[..., :planes], x[..., planes : 2 * planes], x[..., 2 * planes :]
+    if x.dtype == exact and not torch.is_grad_enabled():  # in place, with no temporaries
+        out = x.expand(*torch.broadcast_shapes(a.shape, cos.shape)[:-1], -1)
+        out = out.clone(memory_format=torch.contiguous_format)
+        out[..., :planes].mul_(cos).addcmul_(b, sin, value=-1)
+        out[..., planes : 2 * planes].mul_(cos).addcmul_(a, sin)
+        return out
     a, b = (a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype)
     return torch.cat([a, b, rest.expand(*a.shape[:-1], -1)], dim=-1)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from reference import Case, cases, geared_cases, read_in_pieces
 from tam import TamError, ToroidalAttention, TorusConfig, toroidal_attention
-from tam.attention.backends import fused
+from tam.attention.backends import fused, stretches
 
 GEARED = TorusConfig(depth=1, lambda_distance=0, period=16, collar=5, gear=3, anchors=2)
 MASKS = (None, "left", "left", "right", "packed")
@@ -28,6 +28,12 @@ def test_pieces_and_single_tokens_give_what_the_whole_gives(backend, case, extra
 @given(cases() | geared_cases())
 def test_one_token_follows_the_definition(case):
     assert replace(case, n_q=1).errors("sdpa", torch.float64).max() < 1e-9
+
+
+def test_keys_may_be_turned_in_pieces(monkeypatch):
+    monkeypatch.setattr(stretches, "TURNED_AT_ONCE", 1)
+    case = Case(replace(GEARED, lambda_distance=1), n_q=1, n_k=777, planes=3, mask="left")
+    assert case.errors("sdpa", torch.float64).max() < 1e-9
 
 
 @pytest.mark.parametrize("gear", [1, 3])

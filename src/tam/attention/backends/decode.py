@@ -6,7 +6,7 @@ query too, and the platter penalty is added when the results are merged. Keys be
 copied only if they have yet to be turned to their geared positions, which a `KVCache` has done.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 
@@ -43,10 +43,10 @@ def _geared(problem: Problem) -> Tensor:
     return joined(problem, groups, _over(problem, positions, near), over_far)
 
 
-def _over(problem: Problem, positions: list[int], stretches: list[Stretch]) -> Part:
+def _over(problem: Problem, positions: list[int], stretches: Iterable[Stretch]) -> Part:
     """The output (B, G, D, R, 1, W) and the LSE of the problem's queries over these keys."""
     q = problem.queries_by_key_platter()
-    stretches = [x for x in stretches if x.keys.k.numel()]
+    stretches = (x for x in stretches if x.keys.k.numel())
     out, lse = _merged(problem, q, [p for x in stretches for p in _parts(problem, q, positions, x)])
     return out[:, :, 0], lse[:, :, 0].clamp(min=NO_KEYS)
 

@@ -124,12 +124,11 @@ class _WithLSE(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         bias = build_bias()
         out, lse = fused.forward(q, k, v, bias, scale)
-        blind = (
-            lse.new_zeros((), dtype=torch.bool)
-            if bias is None
-            else bias[:, None, :1].amax(-1).isneginf()
-        )
-        out = out.masked_fill(blind[..., None], 0)
+        blind = lse.new_zeros((), dtype=torch.bool)
+        if bias is not None:
+            blind = bias[:, None, :1].amax(-1).isneginf()
+            if not blind.is_cpu or blind.any():  # asking would stall a GPU
+                out = out.masked_fill(blind[..., None], 0)
         ctx.save_for_backward(q, k, v, out, lse.masked_fill(blind, torch.inf))
         ctx.build_bias, ctx.scale = build_bias, scale
         return out, lse.masked_fill(blind, NO_KEYS)

@@ -1,5 +1,7 @@
 """The keys of one new token, cut into stretches that are views. Shapes: see `platters.py`."""
 
+from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -8,6 +10,8 @@ from torch import Tensor
 from tam.attention.gear import to_gear
 from tam.attention.geometry import Ring
 from tam.attention.problem import Problem, Stored
+
+TURNED_AT_ONCE = 2**19  # numbers
 
 
 class Stretch(NamedTuple):
@@ -27,7 +31,7 @@ class Stretch(NamedTuple):
 
 def near_and_far(
     problem: Problem, groups: Tensor | slice
-) -> tuple[list[int], list[Stretch], list[Stretch]]:
+) -> tuple[list[int], list[Stretch], Iterator[Stretch]]:
     """The query's position in each row, its near keys, and the far keys of these groups."""
     ring, distant, mask = problem.ring, problem.distant, problem.mask
     if distant is not None:
@@ -46,16 +50,15 @@ def near_and_far(
         near = [_anchors_of(collar), _others_of(collar)]
     else:
         near = [_between(collar, 0, None)]
-    beyond = _in_gear(columns_of(own, 0, edge), problem.inv_freq)
-    near.append(_anchors_of(beyond))
-    far = [_of_groups(_others_of(beyond), groups)]
+    beyond = columns_of(own, 0, edge)
+    near += _in_gear(_anchors_of(beyond), problem.inv_freq)
+    far = _in_gear(_of_groups(_others_of(beyond), groups), problem.inv_freq)
     if distant is not None:
         slots = Stretch(distant.anchors, [0] * len(starts), places, ring._replace(window=-1))
         near.append(_between(slots, 0, starts))
         stored = Stretch(distant.far, [j - distant.far.n_keys for j in starts], places, ring)
-        far.append(
-            _of_groups(_others_of(stored), groups if distant.groups is None else slice(None))
-        )
+        held = groups if distant.groups is None else slice(None)
+        far = chain(far, [_of_groups(_others_of(stored), held)])
     return positions, near, far
 
 
@@ -101,9 +104,17 @@ def _of_groups(stretch: Stretch, groups: Tensor | slice) -> Stretch:
     return stretch._replace(keys=Stored(k[:, groups], v[:, groups], mask))
 
 
-def _in_gear(stretch: Stretch, inv_freq: Tensor | None) -> Stretch:
-    keys, gear = stretch.keys, stretch.ring.gear
-    if gear == 1 or inv_freq is None or not keys.n_keys:
-        return stretch
-    positions = torch.tensor(stretch.starts).view(-1, 1, 1, 1, 1) + torch.arange(keys.n_keys)
-    return stretch._replace(keys=keys._replace(k=to_gear(keys.k, positions, gear, inv_freq)))
+def _in_gear(stretch: Stretch, inv_freq: Tensor | None) -> Iterator[Stretch]:
+    """Turned to their geared positions, in pieces that a CPU reads before they leave its cache."""
+    k, gear, count = stretch.keys.k, stretch.ring.gear, stretch.keys.n_keys
+    if gear == 1 or inv_freq is None or not k.numel():
+        yield stretch
+        return
+    size = max(256, count * TURNED_AT_ONCE // k.numel()) if k.is_cpu else count
+    for start in range(0, count, size):
+        piece = columns_of(stretch, start, start + size)
+        positions = torch.tensor(piece.starts).view(-1, 1, 1, 1, 1) + torch.arange(
+            piece.keys.n_keys
+        )
+        turned = to_gear(piece.keys.k, positions, gear, inv_freq)
+        yield piece._replace(keys=piece.keys._replace(k=turned))
