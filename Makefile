@@ -21,11 +21,32 @@ test: install
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 
-# Needs a CUDA device. flash2 is tested and timed too if the extra `flash` is installed.
-gpu: install
+# Needs a CUDA device, and downloads nothing. Each piece can be run alone. flash2 is tested and
+# timed too if the extra `flash` is installed.
+GPU_PIECES := gpu-sdpa gpu-triton gpu-flash2 gpu-sweep gpu-targets gpu-models
+BENCHMARK := $(BIN)/python evaluate.py benchmark --device cuda
+.PHONY: gpu-name $(GPU_PIECES)
+
+gpu: $(GPU_PIECES)
+$(GPU_PIECES): gpu-name
+
+gpu-name: install
 	$(BIN)/python -c 'import torch; print(torch.cuda.get_device_name())'
-	$(BIN)/pytest --quiet -m gpu
-	$(BIN)/python evaluate.py benchmark --device cuda --suite sweep --lengths 2048,8192
+
+gpu-sdpa:
+	$(BIN)/pytest --quiet -m gpu -k 'not triton and not flash2'
+
+gpu-triton gpu-flash2:
+	$(BIN)/pytest --quiet -m gpu -k $(@:gpu-%=%)
+
+gpu-sweep:
+	$(BENCHMARK) --suite sweep --lengths 2048,8192 --out results/$@
+
+gpu-targets:
+	$(BENCHMARK) --suite targets --out results/$@
+
+gpu-models:
+	$(BENCHMARK) --suite models --prompts 8192,32768 --torus.backend triton --out results/$@
 
 format: install
 	$(BIN)/ruff check --fix .

@@ -4,12 +4,13 @@ import types
 import typing
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
+from os.path import expanduser
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from jsonargparse import ArgumentParser, Namespace
 
 from eval.core.registry import TASKS, class_of
-from eval.core.settings import Settings
+from eval.core.settings import Settings, holds_paths
 from tam.support.commandline import bracket_lists, parser_error
 from tam.support.errors import TamError, check_choice
 
@@ -58,6 +59,8 @@ def from_mapping(cls: type[S], settings: Mapping[str, Any], prog: str) -> S:
     for name, value in settings.items():
         if name not in {field.name for field in fields(cls)}:
             raise TamError(f"There is no setting {name!r}. See `{prog} --help`.")
+        if value == "~" and holds_paths(kinds.get(name)):  # the parser would read YAML's null
+            value = expanduser(value)
         if (
             _mentions(kinds.get(name), list)
             and not isinstance(value, list | None)

@@ -33,7 +33,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, kind in get_type_hints(type(self)).items():
-            if _holds_paths(kind):
+            if holds_paths(kind):
                 setattr(self, name, _expanded(getattr(self, name)))
 
     def check_counts(self, *names: str, minimum: int = 1) -> None:
@@ -42,8 +42,8 @@ class Settings:
                 check_whole(f"--{name}", getattr(self, name), minimum)
 
 
-def _holds_paths(kind: object) -> bool:
-    return kind is LocalPath or any(map(_holds_paths, get_args(kind)))
+def holds_paths(kind: object) -> bool:
+    return kind is LocalPath or any(map(holds_paths, get_args(kind)))
 
 
 def _expanded(value: Any) -> Any:

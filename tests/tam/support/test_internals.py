@@ -70,10 +70,13 @@ def test_the_training_loop_can_be_read_and_bounded():
         trainer.fit_loop.epoch_loop.batch_progress.increment_ready()
         seen.append(lightning.is_accumulating(trainer))
     assert seen == [True, False]
+    assert lightning.batch_number(trainer) == 1
 
 
 def test_no_other_file_uses_these_names():
     source = Path(tam.__file__).parents[1]
-    private = re.compile(r"_attn_implementation|_commit_hash|fit_loop|torch\._|ops\.aten|\._pytree")
+    private = re.compile(
+        r"_attn_implementation|\b_commit_hash|_prepare_cache_for|fit_loop|torch\._|ops\.aten|\._pytree"
+    )
     users = {p.parent.name for p in source.rglob("*.py") if private.search(p.read_text("utf-8"))}
     assert users == {"internals"}

@@ -57,9 +57,8 @@ def test_a_run_killed_before_and_after_the_change_of_phase_resumes_exactly(tmp_p
     options = {"accumulate_grad_batches": 2, "val_check_interval": 4}
     whole, broken = (runs.config(tmp_path / n, hosts("gpt2"), text, **options) for n in "ab")
     runs.fit(whole)
-    program = (
-        "import sys; sys.path += ['tests', 'tests/tam']; from tam.training.cli import main; main()"
-    )
+    program = "import sys; sys.path += ['tests', 'tests/tam/training']\n"
+    program += "from tam.training.cli import main; main()"
     for step, resume in ((2, []), (5, ["--ckpt_path", "last"])):
         flags = ["--trainer.callbacks+=test_checkpoints.Kill", f"--trainer.callbacks.step={step}"]
         flags += ["--checkpoint.every_n_steps=2", *resume]

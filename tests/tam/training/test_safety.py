@@ -5,7 +5,7 @@ import torch
 
 import runs
 import tam
-from tam.training import cli
+from tam.training import LayerReplacement, cli
 
 
 def held_out_loss(path, data):
@@ -55,8 +55,15 @@ def test_a_run_that_ends_worse_says_so_and_names_its_best_checkpoint(
     assert f"Use {tmp_path / 'best.ckpt'}, from step 0" in message
 
 
-def test_best_is_the_step_with_the_lowest_held_out_loss(tmp_path, host, text):
-    settings = {"transfer_steps": 0, "lm_steps": 12, "lm_lr": 0.5, "optimizer": {"warmup": 1.0}}
+def test_best_is_the_step_with_the_lowest_held_out_loss(tmp_path, host, text, monkeypatch):
+    step = LayerReplacement.training_step
+
+    def turns_uphill(module, batch):
+        losses = step(module, batch)
+        return losses | {"loss": losses["loss"] * (1 if module.global_step < 5 else -10)}
+
+    monkeypatch.setattr(LayerReplacement, "training_step", turns_uphill)
+    settings = {"transfer_steps": 0, "lm_steps": 12, "lm_lr": 0.01, "optimizer": {"warmup": 1.0}}
     data = runs.fit(runs.config(tmp_path, host, text, settings, val_check_interval=1)).datamodule
     losses = runs.scalars(tmp_path, "val/loss")
     best = min(losses, key=losses.get)

@@ -31,3 +31,8 @@ def is_accumulating(trainer: Trainer) -> bool:
 
 def set_max_steps(trainer: Trainer, steps: int) -> None:
     trainer.fit_loop.epoch_loop.max_steps = steps
+
+
+def batch_number(trainer: Trainer) -> int:
+    """Of the present batch, from the start of the run and across resumes."""
+    return trainer.fit_loop.total_batch_idx

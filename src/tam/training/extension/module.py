@@ -24,6 +24,7 @@ from tam.hosts.replace import convert
 from tam.models.linear import narrow_linear_layers
 from tam.models.opening import open_model
 from tam.support.errors import TamError, check_nonnegative, check_whole
+from tam.support.internals.lightning import batch_number
 from tam.training.batches import Batch
 from tam.training.extension.callbacks import BeforeAndAfter, CalibrationMaps, SmallCheckpoint
 from tam.training.extension.data import LongTextData
@@ -208,7 +209,7 @@ class ContextExtension(HostedModule):
         known = sorted(question.known_at for question in reading.questions)
         enough = known[: self.questions][-1] + collar
         earliest = min(total, max(enough, self.passage, self.trained_length // 2))
-        drawn = self.trainer.fit_loop.total_batch_idx * self.trainer.world_size + self.global_rank
+        drawn = batch_number(self.trainer) * self.trainer.world_size + self.global_rank
         stop = total - round(drawn * GOLDEN % 1 * (total - earliest))
         far = [q for q in reading.questions if q.known_at <= max(known[0], stop - collar)]
         chosen = torch.randperm(len(far))[: self.questions].tolist()
