@@ -130,9 +130,8 @@ def _bias(problem: Problem, stretch: Stretch) -> Tensor | None:
         if ring.gear == 1 and len(set(tops)) == 1 and tops[0] >= count - 1:
             bias = table[None, capacity - 1 - tops[0] :][:, :count]
         else:
-            starts, places = torch.tensor([stretch.starts, stretch.places], device=k.device)[
-                ..., None
-            ]
+            by_row = torch.tensor([stretch.starts, stretch.places], device=k.device)
+            starts, places = by_row[..., None]
             d = places - (starts + torch.arange(count, device=k.device)) // ring.gear
             bias = table[capacity - 1 - d.clamp(min=0)]
     if mask is None:

@@ -43,10 +43,9 @@ def near_and_far(
     edge = max(0, problem.n_keys - ring.collar)
     own = Stretch(Stored(problem.k, problem.v, mask), starts, places, ring)
 
-    collar = columns_of(own, edge, problem.n_keys)._replace(
-        places=positions, ring=ring._replace(gear=1)
-    )
-    if 0 <= ring.window < ring.period:
+    ungeared = own._replace(places=positions, ring=ring._replace(gear=1))
+    collar = columns_of(ungeared, edge, problem.n_keys)
+    if 0 <= ring.window < ring.collar:  # it hides none of the anchors
         near = [_anchors_of(collar), _others_of(collar)]
     else:
         near = [_between(collar, 0, None)]
@@ -65,9 +64,8 @@ def near_and_far(
 def columns_of(stretch: Stretch, start: int, stop: int) -> Stretch:
     k, v, mask = stretch.keys
     columns = slice(start, max(start, stop))
-    keys = Stored(
-        k[..., columns, :], v[..., columns, :], None if mask is None else mask[..., columns]
-    )
+    mask = None if mask is None else mask[..., columns]
+    keys = Stored(k[..., columns, :], v[..., columns, :], mask)
     return stretch._replace(keys=keys, starts=[j + start for j in stretch.starts])
 
 
@@ -85,9 +83,8 @@ def _between(stretch: Stretch, low: int, high: list[int] | None) -> Stretch:
     columns = torch.arange(min(lows), max(highs), device=device)
     first, stop = torch.tensor([lows, highs], device=device)[..., None, None]
     inside = (columns >= first) & (columns < stop)
-    return stretch._replace(
-        keys=stretch.keys._replace(mask=inside if mask is None else inside & mask)
-    )
+    mask = inside if mask is None else inside & mask
+    return stretch._replace(keys=stretch.keys._replace(mask=mask))
 
 
 def _anchors_of(stretch: Stretch) -> Stretch:
@@ -113,8 +110,7 @@ def _in_gear(stretch: Stretch, inv_freq: Tensor | None) -> Iterator[Stretch]:
     size = max(256, count * TURNED_AT_ONCE // k.numel()) if k.is_cpu else count
     for start in range(0, count, size):
         piece = columns_of(stretch, start, start + size)
-        positions = torch.tensor(piece.starts).view(-1, 1, 1, 1, 1) + torch.arange(
-            piece.keys.n_keys
-        )
+        starts = torch.tensor(piece.starts).view(-1, 1, 1, 1, 1)
+        positions = starts + torch.arange(piece.keys.n_keys)
         turned = to_gear(piece.keys.k, positions, gear, inv_freq)
         yield piece._replace(keys=piece.keys._replace(k=turned))
