@@ -7,7 +7,7 @@ import torch
 from transformers import DynamicCache
 
 import tiny
-from tam import TamError, TorusConfig, extend
+from tam import TamError, TorusConfig, extend, load
 from tam.hosts.caches import CACHE, BoundedLayer, cache_bytes
 from tam.hosts.conversions import tori
 
@@ -101,10 +101,13 @@ def test_copies_of_a_cache_go_their_own_ways():
         close(model(ids[rows, 80:], **{CACHE: cache}).logits, model(ids[rows]).logits[:, 80:])
 
 
-def test_a_copy_of_the_model_makes_bounded_caches_too():
-    model = copy.deepcopy(tiny.calibrated())
-    out = model.generate(tiny.tokens(1, 50), return_dict_in_generate=True, **GREEDY)
-    assert is_bounded(out[CACHE])
+def test_a_copy_and_an_export_make_bounded_caches_too(tmp_path):
+    model = tiny.calibrated()
+    model.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    for other in (copy.deepcopy(model), load(tmp_path)[0]):
+        out = other.generate(tiny.tokens(1, 50), return_dict_in_generate=True, **GREEDY)
+        assert is_bounded(out[CACHE])
 
 
 def test_all_keys_are_kept_for_whoever_needs_them():
