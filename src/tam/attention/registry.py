@@ -1,5 +1,6 @@
 """Every backend, and what it needs. The backend NAME is the function `backends.NAME.attend`."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -8,7 +9,7 @@ from tam.support.errors import TamError, first_line
 if TYPE_CHECKING:
     import torch
 
-Backend = Literal["sdpa", "chunked", "flash2"]
+Backend = Literal["sdpa", "chunked", "flash2", "triton"]
 
 
 class Needs(NamedTuple):
@@ -18,6 +19,8 @@ class Needs(NamedTuple):
     half: bool = False  # float16 or bfloat16, even inside a float32 layer
     package: tuple[str, str] | None = None  # a module to import, and where users get it
     takes_any_mask: bool = True  # False: only padding, and texts packed end to end
+    takes_float64: bool = True
+    interpreter: str | None = None  # an environment variable that, at 1, lets a CPU stand in
 
 
 BACKENDS: dict[Backend, Needs] = {
@@ -32,16 +35,25 @@ BACKENDS: dict[Backend, Needs] = {
         ),
         takes_any_mask=False,
     ),
+    "triton": Needs(
+        cuda=True,
+        package=("triton", "the triton package, from the extra 'triton'"),
+        takes_float64=False,
+        interpreter="TRITON_INTERPRET",
+    ),
 }
 
 
 def require(backend: Backend, device: "torch.device", dtype: "torch.dtype") -> None:
     """Raise unless the backend can run here, naming everything that is missing."""
     needs, missing = BACKENDS[backend], []
-    if needs.cuda and not _is_cuda(device):
+    interpreted = needs.interpreter is not None and os.environ.get(needs.interpreter) == "1"
+    if needs.cuda and not _is_cuda(device) and not interpreted:
         missing.append(f"a CUDA device (this is {device.type})")
     if needs.half and dtype.itemsize != 2:
         missing.append(f"float16 or bfloat16 (this is {str(dtype).removeprefix('torch.')})")
+    if not needs.takes_float64 and dtype.itemsize > 4:
+        missing.append("float32, float16 or bfloat16 (this is float64)")
     if needs.package:
         module, origin = needs.package
         try:

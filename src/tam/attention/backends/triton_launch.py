@@ -1,0 +1,179 @@
+"""The forward and backward kernels under autograd. Shapes: see `platters.py`.
+
+Queries and own keys come in up to three and two forms: as they came, in gear, and corrected. Each
+form is an input with a gradient of its own, and autograd adds them up.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from tam.attention.backends.geared import joined
+from tam.attention.backends.triton_arguments import Blend, Call, SweepArguments, View
+from tam.attention.backends.triton_backward import Part, key_gradients, query_gradients
+from tam.attention.backends.triton_forward import forward
+from tam.attention.backends.triton_plan import Plan, Source, Sweep
+from tam.attention.backends.triton_prepare import Turn, mask_as_bits
+from tam.attention.problem import Problem
+
+
+class Tiling(NamedTuple):
+    HELD: int  # tokens that a program holds
+    TILE: int  # tokens that it streams at a time: at most 64, a mask's word
+    num_warps: int
+    num_stages: int
+
+
+# By the greatest size of a token in bytes: for the output, the queries' and the keys' gradients.
+TILINGS = {
+    128: (Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3)),
+    192: (Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2), Tiling(128, 32, 8, 2)),
+    256: (Tiling(128, 32, 8, 3), Tiling(64, 32, 4, 2), Tiling(64, 16, 8, 2)),
+    512: (Tiling(64, 16, 4, 2), Tiling(32, 16, 4, 1), Tiling(32, 16, 8, 1)),
+    1024: (Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1)),
+}
+
+
+def tilings(call: Call, dtype: torch.dtype) -> tuple[Tiling, Tiling, Tiling]:
+    size = sum(slab.value for slab in call.channels.SLABS) * dtype.itemsize
+    return next(chosen for limit, chosen in TILINGS.items() if size <= limit)
+
+
+class Forms(NamedTuple):
+    """For each sweep, the form of the queries and that of the own keys."""
+
+    queries: list[int]
+    keys: list[int | None]  # None: it has stored keys
+
+
+def attend(problem: Problem) -> Tensor:
+    plan = Plan.of(problem)
+    call = Call.of(plan)
+    forms, queries, keys = _in_all_forms(plan, call)
+    if not problem.needs_grad:
+        return _forward(plan, call, forms, queries, keys, problem.v, 1, Blend.of(problem))[0]
+    results = _Attention.apply(plan, call, forms, problem.v, *queries, *keys)
+    if problem.correction is None:
+        return results[0]
+    near, far, near_lse, far_lse = results
+    return joined(problem, slice(None), (near.float(), near_lse), (far.float(), far_lse))
+
+
+def _in_all_forms(plan: Plan, call: Call) -> tuple[Forms, list[Tensor], list[Tensor]]:
+    problem = plan.problem
+
+    def turns(sweep: Sweep) -> bool:
+        return sweep.gear > 1 and call.channels.inv_freq is not None
+
+    @cache
+    def steps(gear: int) -> Tensor:
+        positions = plan.positions().int()
+        return (positions // gear - positions).to(problem.q.device, non_blocking=True)
+
+    def query(sweep: Sweep) -> Tensor:
+        q = problem.q
+        if sweep.far and problem.correction is not None:
+            q = problem.correction.q.reshape_as(q)
+        if not turns(sweep):
+            return q
+        return Turn.apply(q, steps(sweep.gear)[:, -problem.n_queries :] + sweep.lead, call.channels)
+
+    def key(sweep: Sweep) -> Tensor:
+        k = problem.k
+        return Turn.apply(k, steps(sweep.gear), call.channels) if turns(sweep) else k
+
+    own = [sweep for sweep in plan.sweeps if sweep.source == Source.OWN]
+    queries, query_forms = _distinct(plan.sweeps, lambda sweep: (turns(sweep), sweep.far), query)
+    keys, key_forms = _distinct(own, turns, key)
+    forms = Forms([query_forms[x] for x in plan.sweeps], [key_forms.get(x) for x in plan.sweeps])
+    return forms, queries, keys
+
+
+def _distinct(
+    sweeps: list[Sweep], kind: Callable[[Sweep], object], build: Callable[[Sweep], Tensor]
+) -> tuple[list[Tensor], dict[Sweep, int]]:
+    """One tensor for each kind of sweep, and the index of each sweep's."""
+    samples = {kind(sweep): sweep for sweep in sweeps}
+    return [*map(build, samples.values())], {x: list(samples).index(kind(x)) for x in sweeps}
+
+
+def _arguments(
+    plan: Plan, forms: Forms, keys: Sequence[Tensor], v: Tensor, holding_keys: bool = False
+) -> tuple[SweepArguments, ...]:
+    """Those of all sweeps; or of the own keys' alone, for the kernel that holds keys."""
+    arguments, bits = [], dict[Source, Tensor]()
+    for sweep, query, key in zip(plan.sweeps, *forms, strict=True):
+        if holding_keys and key is None:
+            continue
+        stored = plan.keys(sweep)
+        if stored.mask is not None and sweep.source not in bits:
+            bits[sweep.source] = mask_as_bits(stored.mask.mT if holding_keys else stored.mask)
+        k, values = stored[:2] if key is None else (keys[key], v)
+        arguments.append(SweepArguments.of(plan, sweep, k, values, bits.get(sweep.source), query))
+    return tuple(arguments)
+
+
+def _grid(x: Tensor, tiling: Tiling) -> tuple[int]:
+    return (x.shape[:4].numel() * triton.cdiv(x.shape[4], tiling.HELD),)
+
+
+def _forward(
+    plan: Plan, call: Call, forms: Forms, queries: Sequence[Tensor], keys: Sequence[Tensor],
+    v: Tensor, n_parts: int, blend: Blend | None = None,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """The outputs of the softmaxes, and then their LSEs."""
+    q, tiling = queries[0], tilings(call, v.dtype)[0]
+    outs = tuple(View.empty_like(q) for _ in range(n_parts))
+    lses = tuple(q.new_empty(q.shape[:-1], dtype=torch.float32) for _ in range(n_parts))
+    forward[_grid(q, tiling)](
+        call, _arguments(plan, forms, keys, v), tuple(map(View.of, queries)), outs, lses, blend,
+        q.shape[4], **tiling._asdict(),
+    )  # fmt: skip
+    return *(out.data for out in outs), *lses
+
+
+class _Attention(torch.autograd.Function):
+    """Unlike flash-attn's, these LSEs have gradients, so autograd can do a calibration's blend."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, plan: Plan, call: Call, forms: Forms, v: Tensor, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        split, n_parts = max(forms.queries) + 1, 1 if plan.problem.correction is None else 2
+        results = _forward(plan, call, forms, inputs[:split], inputs[split:], v, n_parts)
+        ctx.save_for_backward(v, *inputs, *results)
+        ctx.plan, ctx.call, ctx.forms = plan.without_inputs(), call, forms
+        return results
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        plan, call, forms = ctx.plan, ctx.call, ctx.forms
+        (v, *saved), split, n_parts = ctx.saved_tensors, max(forms.queries) + 1, len(grads) // 2
+        queries, keys, results = saved[:split], saved[split : -len(grads)], saved[-len(grads) :]
+        parts = tuple(
+            Part(View.of(out), View.of(grad), lse, lse_grad.contiguous(), torch.empty_like(lse))
+            for (out, lse), (grad, lse_grad) in (
+                (results[n::n_parts], grads[n::n_parts]) for n in range(n_parts)
+            )
+        )
+        views, (_, of_queries, of_keys) = tuple(map(View.of, queries)), tilings(call, v.dtype)
+        dqs, dks, (dv,) = (tuple(map(View.empty_like, x)) for x in (queries, keys, [v]))
+
+        query_gradients[_grid(queries[0], of_queries)](
+            call, _arguments(plan, forms, keys, v), views, parts, dqs, queries[0].shape[4],
+            **of_queries._asdict(),
+        )  # fmt: skip
+        own = _arguments(plan, forms, keys, v, holding_keys=True)
+        by_form = tuple(
+            tuple(x for x in own if forms.keys[x.LINE.value - 1] == n) for n in range(len(keys))
+        )
+        key_gradients[_grid(v, of_keys)](
+            call, by_form, views, parts, dks, dv, v.shape[4], **of_keys._asdict()
+        )
+        return None, None, None, *(x.data for x in (dv, *dqs, *dks))
