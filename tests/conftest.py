@@ -2,17 +2,26 @@ import json
 import os
 import sys
 from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+# Triton settles on interpreting or compiling as it is imported, and transformers imports it.
+os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
+
 import flash_stand_in
 import runs
 import tiny
 from tam.attention import registry
 from tam.attention.backends import flash2
+
+if find_spec("triton"):
+    import_module("triton.language")
+del os.environ["TRITON_INTERPRET"]  # elsewhere, backend triton must be refused on a CPU
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)

@@ -18,7 +18,9 @@ from tam.attention.backends import flash_kernel
 pytestmark = pytest.mark.gpu
 needs_flash = pytest.mark.skipif(not find_spec("flash_attn"), reason="needs flash-attn")
 FLASH = pytest.param("flash2", marks=needs_flash)
-backends = pytest.mark.parametrize("backend", ["sdpa", "chunked", FLASH])
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs triton")
+TRITON = pytest.param("triton", marks=needs_triton)
+backends = pytest.mark.parametrize("backend", ["sdpa", "chunked", FLASH, TRITON])
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 4e-2}
 WIDE = {"hidden_size": 256, "initializer_range": 0.05}  # heads of 64
 FLASH_CASES = {"widths": (36, 64, 80), "masks": (None, None, "left", "right", "packed")}
@@ -40,7 +42,24 @@ def test_the_gear_equals_the_definition(backend, dtype, case):
     assert case.errors(backend, dtype, "cuda").max() < TOLERANCE[dtype]
 
 
+@needs_triton
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@settings(max_examples=8)  # nearly every case compiles kernels of its own
+@given(case=cases(widths=(6, 64, 80, 128)) | geared_cases(widths=(6, 64, 80, 128)))
+def test_triton_equals_the_definition(dtype, case):
+    assert case.errors("triton", dtype, "cuda").max() < TOLERANCE[dtype]
+
+
 @backends
+@pytest.mark.parametrize("width", [64, 80, 128])
+def test_many_tiles_in_gear(backend, width):
+    config = TorusConfig(1, 0.0, period=1024, collar=256, gear=4, anchors=64)
+    case = Case(config, n_q=1111, n_k=1111, groups=1, repeats=2, width=width, planes=16, batch=1)
+    assert case.errors(backend, torch.float16, "cuda").max() < TOLERANCE[torch.float16]
+
+
+# Triton would compile for minutes. The GPU cases of test_triton.py read through a cache.
+@pytest.mark.parametrize("backend", ["sdpa", "chunked", FLASH])
 @settings(max_examples=40)
 @given(case=geared_cases(**FLASH_CASES), extra=st.sampled_from([None, "gate", "calibrated"]))
 def test_a_cache_gives_what_the_whole_text_gives(backend, case, extra):

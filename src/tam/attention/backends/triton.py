@@ -1,14 +1,15 @@
 """The operation as fused Triton kernels. Only its first use imports the triton package.
 
-    triton_plan       cuts a problem into sweeps: one set of queries over one set of keys
-    triton_launch     runs the forward and backward kernels, under autograd
-    triton_forward    the output
-    triton_backward   the gradients
-    triton_decode     one new token, with the keys split among many programs
-    triton_route      inside a kernel: which tiles to visit, and their scores
-    triton_tiles      inside a kernel: loading, turning and multiplying tiles
-    triton_prepare    single passes before the main kernels: the gear's turn, and masks as bits
-    triton_arguments  a plan in the form that kernels take
+triton_plan       cuts a problem into sweeps: one set of queries over one set of keys
+triton_launch     runs the forward and backward kernels, under autograd
+triton_forward    the output
+triton_backward   the gradients
+triton_decode     one new token, with the keys split among many programs
+triton_route      inside a kernel: which tiles to visit, and their scores
+triton_tiles      inside a kernel: loading, turning and multiplying tiles
+triton_prepare    single passes before the main kernels: the gear's turn, and masks as bits
+triton_arguments  a plan in the form that kernels take
+triton_sizes      how large the tiles are
 """
 
 from contextlib import nullcontext

@@ -107,7 +107,7 @@ class Call(NamedTuple):
     lines_stride: int
     LISTED: tl.constexpr
     far_groups: Tensor | None  # None: all groups read far
-    N_FAR_GROUPS: tl.constexpr
+    n_far_groups: int
     dropout: Dropout | None
 
     @staticmethod
@@ -115,18 +115,18 @@ class Call(NamedTuple):
         problem, groups = plan.problem, plan.problem.groups_reading_far()
         ring, device, rate = problem.ring, problem.q.device, problem.dropout
         lines = plan.lines().to(device, non_blocking=True)
-        dropout = None
+        (n_groups, depth, repeats), dropout = problem.q.shape[1:4], None
         if rate:
             seed = torch.randint(2**62, (1,), device=device)
             dropout = Dropout(seed, float(rate), 1 / (1 - rate) if rate < 1 else 0.0)
         far_groups = groups.to(device).contiguous() if isinstance(groups, Tensor) else None
         return Call(
-            Channels.of(problem.q.shape[-1], problem.inv_freq), *problem.q.shape[1:4],
+            Channels.of(problem.q.shape[-1], problem.inv_freq), n_groups, depth, repeats,
             ring.period, ring.collar, tl.constexpr(ring.wrap),
             float(problem.scale), float(problem.strength) or None,
             lines, _strides(lines)[0], tl.constexpr(plan.listed is not None),
-            far_groups, tl.constexpr(0 if far_groups is None else len(far_groups)), dropout,
-        )  # type: ignore[call-arg]  # fmt: skip
+            far_groups, 0 if far_groups is None else len(far_groups), dropout,
+        )  # fmt: skip
 
 
 class SweepArguments(NamedTuple):

@@ -89,11 +89,15 @@ def _sweep(softmax, call, sweep, queries, head, rows, splits, TILE: tl.constexpr
         k_at = tiles.addresses(sweep.k, key_head, columns)
         if rotary and (sweep.LAPS or (sweep.GEARED and sweep.SOURCE == OWN)):
             steps = j // sweep.gear - j - shift if sweep.SOURCE == OWN else -shift
-            k = tiles.load_turned(call.channels, k_at, tiles.rotation(call.channels, steps[:, None]))
+            k = tiles.load_turned(
+                call.channels, k_at, tiles.rotation(call.channels, steps[:, None])
+            )
         else:
             k = tiles.load(call.channels, k_at)
         apart = rows[:, None] // call.repeats - head.platter
-        scores = routes.scored(call, sweep, tiles.products(q, k), i, j[None, :], shift[None, :], apart)
+        scores = routes.scored(
+            call, sweep, tiles.products(q, k), i, j[None, :], shift[None, :], apart
+        )
         v = tiles.load(call.channels, tiles.addresses(sweep.v, key_head, columns))
         softmax = with_keys(softmax, tl.where(visible[None, :], scores, -float("inf")), v, 1.0)
     return softmax

@@ -74,7 +74,9 @@ def far_share(call, blend, index, near_lse, far_lse):
     head = index % (call.groups * call.depth * call.repeats)
     odds = far_lse - tl.load(blend.sharpness + head) * near_lse + tl.load(blend.offset + head)
     small = tl.exp(-tl.abs(odds))
-    return tl.where(odds > 0, 1.0, small) / (1 + small) * tl.load(blend.reach + head // call.repeats)
+    return (
+        tl.where(odds > 0, 1.0, small) / (1 + small) * tl.load(blend.reach + head // call.repeats)
+    )
 
 
 @triton.jit

@@ -19,29 +19,8 @@ from tam.attention.backends.triton_backward import Part, key_gradients, query_gr
 from tam.attention.backends.triton_forward import forward
 from tam.attention.backends.triton_plan import Plan, Source, Sweep
 from tam.attention.backends.triton_prepare import Turn, mask_as_bits
+from tam.attention.backends.triton_sizes import Tiling, tilings
 from tam.attention.problem import Problem
-
-
-class Tiling(NamedTuple):
-    HELD: int  # tokens that a program holds
-    TILE: int  # tokens that it streams at a time: at most 64, a mask's word
-    num_warps: int
-    num_stages: int
-
-
-# By the greatest size of a token in bytes: for the output, the queries' and the keys' gradients.
-TILINGS = {
-    128: (Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3)),
-    192: (Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2), Tiling(128, 32, 8, 2)),
-    256: (Tiling(128, 32, 8, 3), Tiling(64, 32, 4, 2), Tiling(64, 16, 8, 2)),
-    512: (Tiling(64, 16, 4, 2), Tiling(32, 16, 4, 1), Tiling(32, 16, 8, 1)),
-    1024: (Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1)),
-}
-
-
-def tilings(call: Call, dtype: torch.dtype) -> tuple[Tiling, Tiling, Tiling]:
-    size = sum(slab.value for slab in call.channels.SLABS) * dtype.itemsize
-    return next(chosen for limit, chosen in TILINGS.items() if size <= limit)
 
 
 class Forms(NamedTuple):
@@ -127,7 +106,7 @@ def _forward(
     v: Tensor, n_parts: int, blend: Blend | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """The outputs of the softmaxes, and then their LSEs."""
-    q, tiling = queries[0], tilings(call, v.dtype)[0]
+    q, tiling = queries[0], tilings(plan, call, v.dtype)[0]
     outs = tuple(View.empty_like(q) for _ in range(n_parts))
     lses = tuple(q.new_empty(q.shape[:-1], dtype=torch.float32) for _ in range(n_parts))
     forward[_grid(q, tiling)](
@@ -162,7 +141,7 @@ class _Attention(torch.autograd.Function):
                 (results[n::n_parts], grads[n::n_parts]) for n in range(n_parts)
             )
         )
-        views, (_, of_queries, of_keys) = tuple(map(View.of, queries)), tilings(call, v.dtype)
+        views, (_, of_queries, of_keys) = tuple(map(View.of, queries)), tilings(plan, call, v.dtype)
         dqs, dks, (dv,) = (tuple(map(View.empty_like, x)) for x in (queries, keys, [v]))
 
         query_gradients[_grid(queries[0], of_queries)](

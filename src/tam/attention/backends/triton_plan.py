@@ -126,7 +126,9 @@ def _sweeps(problem: Problem, last: int) -> list[Sweep]:
     )
     far = _windowed(problem, beyond._replace(positions=others, far=calibrated))
     # A cache keeps just the collar among the own keys. A gradient needs its sweep even if empty.
-    reaches = problem.n_keys > ring.collar or problem.key_positions is not None or problem.needs_grad
+    reaches = (
+        problem.n_keys > ring.collar or problem.key_positions is not None or problem.needs_grad
+    )
 
     sweeps = [collar]
     if windowed:

@@ -55,7 +55,7 @@ def keys_of(call, sweep, head):
     line, group = line_of(call, head.batch, sweep.LINE), head.group
     if sweep.FAR and call.far_groups is not None:
         slot = tl.full((), -1, tl.int64)
-        for n in range(call.N_FAR_GROUPS):
+        for n in range(call.n_far_groups):
             slot = tl.where(tl.load(call.far_groups + n) == group, n, slot)
         highest = tl.where(slot < 0, -1, line.highest)
         line = Line(line.first, line.count, line.lowest, highest, line.listed)

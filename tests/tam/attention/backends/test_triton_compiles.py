@@ -41,8 +41,12 @@ def cached(whole, n_queries):
     k, start = whole.k, whole.n_keys - whole.ring.collar - n_queries + 1
     anchors, far = k[..., :64, :], k[:, :1, ..., :start, :]
     stored = Stored(anchors, anchors), Stored(far, far)
-    recent = replace(whole, q=whole.q[..., -n_queries:, :], k=k[..., start:, :], v=k[..., start:, :])
-    return calibrated(replace(recent, distant=Distant(torch.tensor([start]), *stored, torch.tensor([1]))))
+    recent = replace(
+        whole, q=whole.q[..., -n_queries:, :], k=k[..., start:, :], v=k[..., start:, :]
+    )
+    return calibrated(
+        replace(recent, distant=Distant(torch.tensor([start]), *stored, torch.tensor([1])))
+    )
 
 
 def everything():
@@ -60,7 +64,9 @@ WORKLOADS = {
     "piece": lambda: cached(problem(GEARED, 80, grad=False), 256),
     "token": lambda: cached(problem(GEARED, 80, grad=False), 1),
     "laps": lambda: problem(RING, 64, depth=4, strength=0.1),
-    "laps-token": lambda: problem(RING, 128, depth=4, strength=0.1, grad=False, q=torch.empty(1, 2, 4, 2, 1, 128).bfloat16()),
+    "laps-token": lambda: problem(
+        RING, 128, depth=4, strength=0.1, grad=False, q=torch.empty(1, 2, 4, 2, 1, 128).bfloat16()
+    ),
     "float32": lambda: problem(GEARED, 64, torch.float32),
     "float32-128": lambda: problem(RING, 128, torch.float32),
     "widest": lambda: problem(RING, 256),
@@ -85,7 +91,11 @@ def compiled(card, workload):
             tool = triton.knobs.nvidia.cuobjdump.path
             usage = subprocess.check_output([tool, "-res-usage", cubin.name], text=True)
         registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-        needs[kernel.name] = {"shared": kernel.metadata.shared, "registers": registers, "spilled": stack}
+        needs[kernel.name] = {
+            "shared": kernel.metadata.shared,
+            "registers": registers,
+            "spilled": stack,
+        }
 
     triton.JITFunction.run = compile_only
     triton.runtime.driver.set_active(
