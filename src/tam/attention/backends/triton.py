@@ -52,5 +52,9 @@ def _attend(problem: Problem) -> Tensor:
 def _self_check(device: torch.device, dtype: torch.dtype) -> None:
     require("triton", device, dtype)
     selfcheck.check(
-        "triton", _attend, device, dtype, "The installed Triton does not run its kernels rightly."
+        "triton",
+        _attend,
+        device,
+        dtype,
+        "Its kernels are not reliable with this Triton and device.",
     )

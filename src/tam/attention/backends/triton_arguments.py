@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tam.attention.backends.triton_plan import Plan, Source, Sweep
-from tam.attention.problem import Problem
+from tam.attention.problem import Problem, Stored
 
 
 class View(NamedTuple):
@@ -105,6 +105,7 @@ class Call(NamedTuple):
     strength: float | None
     lines: Tensor  # see `Plan.lines`
     lines_stride: int
+    N_SWEEPS: tl.constexpr  # Triton 3.6 cannot take the length of a tuple that holds a None
     LISTED: tl.constexpr
     far_groups: Tensor | None  # None: all groups read far
     n_far_groups: int
@@ -124,7 +125,8 @@ class Call(NamedTuple):
             Channels.of(problem.q.shape[-1], problem.inv_freq), n_groups, depth, repeats,
             ring.period, ring.collar, tl.constexpr(ring.wrap),
             float(problem.scale), float(problem.strength) or None,
-            lines, _strides(lines)[0], tl.constexpr(plan.listed is not None),
+            lines, _strides(lines)[0], tl.constexpr(len(plan.sweeps)),
+            tl.constexpr(plan.listed is not None),
             far_groups, 0 if far_groups is None else len(far_groups), dropout,
         )  # fmt: skip
 
@@ -143,6 +145,7 @@ class SweepArguments(NamedTuple):
     LINE: tl.constexpr  # its place in `Call.lines`
     SOURCE: tl.constexpr
     QUERY: tl.constexpr  # which form of the queries it takes
+    KEY: tl.constexpr  # which form of the own keys, or −1 for keys that are read as they lie
     FAR: tl.constexpr
     GEARED: tl.constexpr
     LAPS: tl.constexpr
@@ -151,14 +154,13 @@ class SweepArguments(NamedTuple):
     INTERIOR: tl.constexpr  # it is worth a loop of its own for the tiles that need no checks
 
     @staticmethod
-    def of(
-        plan: Plan, sweep: Sweep, k: Tensor, v: Tensor, mask: Tensor | None, query: int
-    ) -> "SweepArguments":
-        distant, listed = plan.problem.distant, plan.listed is not None
+    def of(plan: Plan, sweep: Sweep, keys: Stored, query: int, key: int = -1) -> "SweepArguments":
+        (k, v, mask), distant, listed = keys, plan.problem.distant, plan.listed is not None
         known = (
             1 + plan.sweeps.index(sweep),
             int(sweep.source),
             query,
+            key,
             int(sweep.far),
             sweep.gear > 1,
             sweep.laps,

@@ -40,11 +40,10 @@ class Keys(NamedTuple):
 
 @triton.jit
 def _into_queries(dq, call, tile, grad, lse, baseline, back):
-    scores, factors, k, v, at = tile
-    weights = tl.exp2(scores - lse[:, None])
-    slopes = weights * (tiles.products(grad, v) * factors - baseline[:, None])
-    if len(back):  # the gradient is for the query as it was before the lap's turn
-        k = tiles.load_turned(call.channels, at, back)
+    weights = tl.exp2(tile.scores - lse[:, None])
+    slopes = weights * (tiles.products(grad, tile.v) * tile.factors - baseline[:, None])
+    # The gradient is for the query as it was before the lap's turn.
+    k = tiles.load_turned(call.channels, tile.k_addresses, back) if len(back) else tile.k
     return tiles.mixed_into(dq, slopes, k)
 
 
@@ -63,7 +62,7 @@ def _sweep_keys(dq, call, sweep, queries, part, own, n_queries, TILE: tl.constex
         back = routes.lap_turn(call, sweep, -route.shift)
         q = load_for_lap(call.channels, tiles.addresses(queries, own.head, own.rows), turn)
         for platter in range(call.depth):
-            head = Head(own.head.batch, group, platter + 0 * group, 0 * group)
+            head = tiles.key_head(own.head.batch, group, platter)
             if sweep.INTERIOR:
                 for n in range(route.interior):
                     tile = meet(call, sweep, own, q, keys, head, route, n, False, TILE)
@@ -95,8 +94,8 @@ def query_gradients(
     tl.debug_barrier()
     for form in tl.static_range(len(queries)):
         dq = tiles.zeros(call.channels, HELD)
-        for n in tl.static_range(len(sweeps)):
-            if sweeps[n].QUERY == form:
+        for n in tl.static_range(call.N_SWEEPS):
+            if form == sweeps[n].QUERY:
                 dq = _sweep_keys(
                     dq, call, sweeps[n], queries[form], parts[sweeps[n].FAR], own, n_queries, TILE
                 )
@@ -171,21 +170,22 @@ def _sweep_queries(dk, dv, call, sweep, queries, part, own, TILE: tl.constexpr):
 def key_gradients(
     call, sweeps, queries, parts, dks, dvs, n_keys, HELD: tl.constexpr, TILE: tl.constexpr
 ):
-    """`sweeps[n]` are those of the own keys in their n-th form, whose gradient is `dks[n]`."""
+    """For the own keys, which the first sweep always has. Stored ones need no gradient."""
     count = (n_keys + HELD - 1) // HELD
     head = tiles.head_at(tl.program_id(0) // count, call.groups, call.depth, 1)
     every = tl.program_id(0) % count * HELD + tl.arange(0, HELD)
     columns = tl.minimum(every, n_keys - 1)
-    v = tiles.load(call.channels, tiles.addresses(sweeps[0][0].v, head, columns))
+    v = tiles.load(call.channels, tiles.addresses(sweeps[0].v, head, columns))
     own = Keys(head, columns, v)
     dv = tiles.zeros(call.channels, HELD)
-    for form in tl.static_range(len(sweeps)):
+    for form in tl.static_range(len(dks)):
         dk = tiles.zeros(call.channels, HELD)
-        for n in tl.static_range(len(sweeps[form])):
-            dk, dv = _sweep_queries(
-                dk, dv, call, sweeps[form][n], queries[sweeps[form][n].QUERY],
-                parts[sweeps[form][n].FAR], own, TILE,
-            )  # fmt: skip
+        for n in tl.static_range(call.N_SWEEPS):
+            if form == sweeps[n].KEY:
+                dk, dv = _sweep_queries(
+                    dk, dv, call, sweeps[n], queries[sweeps[n].QUERY], parts[sweeps[n].FAR],
+                    own, TILE,
+                )  # fmt: skip
         at = tiles.addresses(dks[form], head, columns)
         tiles.store(call.channels, at, every < n_keys, tiles.scaled(dk, call.scale))
     tiles.store(call.channels, tiles.addresses(dvs, head, columns), every < n_keys, dv)

@@ -17,7 +17,6 @@ from tam.attention.backends import triton_tiles as tiles
 from tam.attention.backends.triton_arguments import Blend, Call, SweepArguments, View
 from tam.attention.backends.triton_forward import far_share, finished, no_keys, with_keys
 from tam.attention.backends.triton_plan import Plan, Source
-from tam.attention.backends.triton_tiles import Head
 from tam.attention.problem import Problem
 
 PROGRAMS = 512  # a few for each multiprocessor of a large GPU
@@ -34,7 +33,7 @@ def attend(problem: Problem) -> Tensor:
     if correction is not None:
         forms.append(replace(problem, q=correction.q.reshape_as(q)))
     queries = tuple(View.of(x.queries_by_key_platter().flatten(3, 5)[:, :, :, None]) for x in forms)
-    sweeps = tuple(SweepArguments.of(plan, x, *plan.keys(x), int(x.far)) for x in plan.sweeps)
+    sweeps = tuple(SweepArguments.of(plan, x, plan.keys(x), int(x.far)) for x in plan.sweeps)
 
     splits = max(1, min(PROGRAMS // (batch * groups * depth), MAX_SHARES // depth))
     shape = (len(forms), batch, groups, depth, splits, depth * repeats)
@@ -58,7 +57,7 @@ def _sweep(softmax, call, sweep, queries, head, rows, splits, TILE: tl.constexpr
     """This program's share of the sweep. `head` is that of the keys, with the split as repeat."""
     i = routes.line_of(call, head.batch, 0).first
     keys, group = routes.keys_of(call, sweep, head)
-    key_head = Head(head.batch, group, head.platter, 0 * group)
+    key_head = tiles.key_head(head.batch, group, head.platter)
     low, high = routes.keys_seen(sweep, keys, i, sweep.low, sweep.high)
     count = tl.maximum(high + 1 - low, 0)
     share = (count + splits * TILE - 1) // (splits * TILE) * TILE
@@ -87,6 +86,7 @@ def _sweep(softmax, call, sweep, queries, head, rows, splits, TILE: tl.constexpr
             visible &= tl.load(row + columns.to(tl.int64) * sweep.mask.column)
 
         k_at = tiles.addresses(sweep.k, key_head, columns)
+        # Own keys have yet to be put in gear. A lap turns the key back, and not the query on.
         if rotary and (sweep.LAPS or (sweep.GEARED and sweep.SOURCE == OWN)):
             steps = j // sweep.gear - j - shift if sweep.SOURCE == OWN else -shift
             k = tiles.load_turned(
@@ -112,8 +112,8 @@ def shares(call, sweeps, queries, outs, lses, splits, ROWS: tl.constexpr, TILE: 
     rows = tl.minimum(every, n_rows - 1)
     for part in tl.static_range(len(outs)):
         softmax = no_keys(call.channels, ROWS)
-        for n in tl.static_range(len(sweeps)):
-            if sweeps[n].FAR == part:
+        for n in tl.static_range(call.N_SWEEPS):
+            if part == sweeps[n].FAR:
                 softmax = _sweep(softmax, call, sweeps[n], queries[part], head, rows, splits, TILE)
         out, lse = finished(softmax)
         tiles.store(call.channels, tiles.addresses(outs[part], head, rows), every < n_rows, out)

@@ -32,6 +32,16 @@ class Queries(NamedTuple):
     i: tl.tensor
 
 
+class Meeting(NamedTuple):
+    """A tile of queries with a tile of keys."""
+
+    scores: tl.tensor
+    factors: tl.tensor  # of dropout
+    k: tuple
+    v: tuple
+    k_addresses: tl.tensor
+
+
 @triton.jit
 def own_queries(call, n_queries, TILE: tl.constexpr):
     """Late queries have the most keys, so they start first."""
@@ -86,7 +96,7 @@ def load_for_lap(channels, rows, turn):
 
 @triton.jit
 def meet(call, sweep, own, q, keys, key_head, route, n, EDGE: tl.constexpr, TILE: tl.constexpr):
-    """One tile of keys: its scores, dropout factors, keys and values, and the keys' addresses."""
+    """The held queries with the n-th tile of keys on the route's edges, or of its interior."""
     start = routes.tile_start(route, n, EDGE, TILE)
     columns = start + tl.arange(0, TILE)
     j = routes.positions(keys, columns, sweep.LISTED)
@@ -106,7 +116,7 @@ def meet(call, sweep, own, q, keys, key_head, route, n, EDGE: tl.constexpr, TILE
             call, sweep, own.index, key_head.platter, own.rows[:, None], columns[None, :]
         )
     v = tiles.load(call.channels, tiles.addresses(sweep.v, key_head, columns))
-    return scores, factors, k, v, at
+    return Meeting(scores, factors, k, v, at)
 
 
 @triton.jit
@@ -120,21 +130,21 @@ def _sweep(softmax, call, sweep, queries, own, TILE: tl.constexpr):
         turn = routes.lap_turn(call, sweep, route.shift)
         q = load_for_lap(call.channels, tiles.addresses(queries, own.head, own.rows), turn)
         for platter in range(call.depth):
-            head = Head(own.head.batch, group, platter + 0 * group, 0 * group)
+            head = tiles.key_head(own.head.batch, group, platter)
             if sweep.INTERIOR:
                 for n in range(route.interior):
                     tile = meet(call, sweep, own, q, keys, head, route, n, False, TILE)
-                    softmax = with_keys(softmax, tile[0], tile[3], tile[1])
+                    softmax = with_keys(softmax, tile.scores, tile.v, tile.factors)
             for n in range(route.edges):
                 tile = meet(call, sweep, own, q, keys, head, route, n, True, TILE)
-                softmax = with_keys(softmax, tile[0], tile[3], tile[1])
+                softmax = with_keys(softmax, tile.scores, tile.v, tile.factors)
     return softmax
 
 
 @triton.jit
 def _part(call, sweeps, queries, own, FAR: tl.constexpr, HELD: tl.constexpr, TILE: tl.constexpr):
     softmax = no_keys(call.channels, HELD)
-    for n in tl.static_range(len(sweeps)):
+    for n in tl.static_range(call.N_SWEEPS):
         if sweeps[n].FAR == FAR:
             softmax = _sweep(softmax, call, sweeps[n], queries[sweeps[n].QUERY], own, TILE)
     return finished(softmax)

@@ -20,14 +20,14 @@ from tam.attention.backends.triton_forward import forward
 from tam.attention.backends.triton_plan import Plan, Source, Sweep
 from tam.attention.backends.triton_prepare import Turn, mask_as_bits
 from tam.attention.backends.triton_sizes import Tiling, tilings
-from tam.attention.problem import Problem
+from tam.attention.problem import Problem, Stored
 
 
 class Forms(NamedTuple):
     """For each sweep, the form of the queries and that of the own keys."""
 
     queries: list[int]
-    keys: list[int | None]  # None: it has stored keys
+    keys: list[int]  # −1: it has stored keys
 
 
 def attend(problem: Problem) -> Tensor:
@@ -51,8 +51,8 @@ def _in_all_forms(plan: Plan, call: Call) -> tuple[Forms, list[Tensor], list[Ten
 
     @cache
     def steps(gear: int) -> Tensor:
-        positions = plan.positions().int()
-        return (positions // gear - positions).to(problem.q.device, non_blocking=True)
+        positions = plan.positions().int().contiguous()
+        return positions // gear - positions
 
     def query(sweep: Sweep) -> Tensor:
         q = problem.q
@@ -69,7 +69,9 @@ def _in_all_forms(plan: Plan, call: Call) -> tuple[Forms, list[Tensor], list[Ten
     own = [sweep for sweep in plan.sweeps if sweep.source == Source.OWN]
     queries, query_forms = _distinct(plan.sweeps, lambda sweep: (turns(sweep), sweep.far), query)
     keys, key_forms = _distinct(own, turns, key)
-    forms = Forms([query_forms[x] for x in plan.sweeps], [key_forms.get(x) for x in plan.sweeps])
+    forms = Forms(
+        [query_forms[x] for x in plan.sweeps], [key_forms.get(x, -1) for x in plan.sweeps]
+    )
     return forms, queries, keys
 
 
@@ -84,16 +86,14 @@ def _distinct(
 def _arguments(
     plan: Plan, forms: Forms, keys: Sequence[Tensor], v: Tensor, holding_keys: bool = False
 ) -> tuple[SweepArguments, ...]:
-    """Those of all sweeps; or of the own keys' alone, for the kernel that holds keys."""
     arguments, bits = [], dict[Source, Tensor]()
     for sweep, query, key in zip(plan.sweeps, *forms, strict=True):
-        if holding_keys and key is None:
-            continue
         stored = plan.keys(sweep)
-        if stored.mask is not None and sweep.source not in bits:
+        if stored.mask is not None and sweep.source not in bits and (key >= 0 or not holding_keys):
             bits[sweep.source] = mask_as_bits(stored.mask.mT if holding_keys else stored.mask)
-        k, values = stored[:2] if key is None else (keys[key], v)
-        arguments.append(SweepArguments.of(plan, sweep, k, values, bits.get(sweep.source), query))
+        k, values = stored[:2] if key < 0 else (keys[key], v)
+        stored = Stored(k, values, bits.get(sweep.source))
+        arguments.append(SweepArguments.of(plan, sweep, stored, query, key))
     return tuple(arguments)
 
 
@@ -148,11 +148,8 @@ class _Attention(torch.autograd.Function):
             call, _arguments(plan, forms, keys, v), views, parts, dqs, queries[0].shape[4],
             **of_queries._asdict(),
         )  # fmt: skip
-        own = _arguments(plan, forms, keys, v, holding_keys=True)
-        by_form = tuple(
-            tuple(x for x in own if forms.keys[x.LINE.value - 1] == n) for n in range(len(keys))
-        )
         key_gradients[_grid(v, of_keys)](
-            call, by_form, views, parts, dks, dv, v.shape[4], **of_keys._asdict()
-        )
+            call, _arguments(plan, forms, keys, v, holding_keys=True), views, parts, dks, dv,
+            v.shape[4], **of_keys._asdict(),
+        )  # fmt: skip
         return None, None, None, *(x.data for x in (dv, *dqs, *dks))

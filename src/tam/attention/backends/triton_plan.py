@@ -57,7 +57,7 @@ class Plan(NamedTuple):
         return Plan(problem, _sweeps(problem, last), starts, listed)
 
     def without_inputs(self) -> "Plan":
-        """To keep for backward. Autograd must hold q, k and v alone, or checkpoints save nothing."""
+        """To keep for backward. Only autograd may hold q, k and v, or checkpoints free nothing."""
         gone = torch.empty(0)
         return self._replace(problem=replace(self.problem, q=gone, k=gone, v=gone, correction=None))
 
@@ -69,10 +69,12 @@ class Plan(NamedTuple):
         return problem.distant.anchors if sweep.source == Source.ANCHORS else problem.distant.far
 
     def positions(self) -> Tensor:
-        """(B or 1, Nk), on the CPU: those of the own keys."""
+        """(B or 1, Nk), on the device: those of the own keys."""
+        device = self.problem.q.device
         if self.listed is not None:
-            return self.listed
-        return torch.tensor(self.starts)[:, None] + torch.arange(self.problem.n_keys)
+            return self.listed.to(device, non_blocking=True)
+        starts = torch.tensor(self.starts).to(device, non_blocking=True)
+        return starts[:, None] + torch.arange(self.problem.n_keys, device=device)
 
     def lines(self) -> Tensor:
         """(B or 1, ·), on the CPU: a `Line` for the queries and for each sweep; then `listed`.

@@ -32,6 +32,12 @@ def head_at(index, groups, depth, repeats):
 
 
 @triton.jit
+def key_head(batch, group, platter):
+    zero = tl.full((), 0, tl.int64)
+    return Head(batch, group, zero + platter, zero)
+
+
+@triton.jit
 def addresses(view, head, tokens):
     """(T, 1): those of these tokens' first channels."""
     start = view.data + head.batch * view.batch + head.group * view.group

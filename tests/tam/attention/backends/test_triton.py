@@ -37,6 +37,7 @@ def device(request, monkeypatch):
             pytest.skip("this process compiles kernels, and so cannot interpret them")
         monkeypatch.setenv("TRITON_INTERPRET", "1")
         hurry_the_interpreter(monkeypatch)
+        mend_loop_bounds(monkeypatch)
     sizes = module("sizes")
     small = sizes.Tilings(*[sizes.Tiling(32, 16, 4, 2)] * 3)
     monkeypatch.setattr(sizes, "TILINGS", {1024: small})
@@ -58,6 +59,21 @@ def hurry_the_interpreter(monkeypatch):
 
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", direct)
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+
+
+def mend_loop_bounds(monkeypatch):
+    """Triton 3.6's interpreter takes `int` of an array of shape (1,), which NumPy 2.4 refuses."""
+    import triton
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    if triton.__version__.startswith("3.6"):
+        monkeypatch.setattr(interpreter, "_patch_lang_tensor", mended)
 
 
 def case(depth=1, strength=0.0, n=63, **settings):
