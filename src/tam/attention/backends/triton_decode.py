@@ -39,10 +39,11 @@ def attend(problem: Problem) -> Tensor:
     shape = (len(forms), batch, groups, depth, splits, depth * repeats)
     outs = q.new_empty(*shape, width, dtype=torch.float32)
     lses = q.new_empty(shape, dtype=torch.float32)
-    tile = min(64, max(16, TILE_BYTES // (triton.next_power_of_2(width) * q.dtype.itemsize)))
+    key_bytes = triton.next_power_of_2(width) * q.dtype.itemsize
+    tile = min(64, max(16, TILE_BYTES // key_bytes))
     shares[batch * groups * depth * splits, triton.cdiv(depth * repeats, ROWS)](
         call, sweeps, queries, tuple(map(View.of, outs)), lses.unbind(), splits, ROWS, tile,
-        num_stages=2,
+        num_stages=2 if key_bytes <= 512 else 1,  # or shared memory would not hold them
     )  # fmt: skip
     out = q.new_empty(q.shape)
     merge[(q.shape[:4].numel(),)](
