@@ -36,8 +36,11 @@ gpu-name: install
 gpu-sdpa:
 	$(BIN)/pytest --quiet -m gpu -k 'not triton and not flash2'
 
-gpu-triton gpu-flash2:
-	$(BIN)/pytest --quiet -m gpu -k $(@:gpu-%=%)
+gpu-triton: # most of its time goes on compiling, which many cores share
+	$(BIN)/pytest --quiet -m gpu -k triton --numprocesses auto --maxprocesses 8
+
+gpu-flash2:
+	$(BIN)/pytest --quiet -m gpu -k flash2
 
 gpu-sweep:
 	$(BENCHMARK) --suite sweep --lengths 2048,8192 --out results/$@

@@ -46,7 +46,8 @@ def test_the_benchmark_reports_every_contender_or_the_reason(tmp_path, monkeypat
     monkeypatch.setattr(benchmark, "SMALL", replace(benchmark.SMALL, length=32))
     result = runs.evaluate("benchmark", tmp_path, "--limit=1", "--repeats=2", "--device=cpu")
     rows = {(row["mode"], row["contender"]): row for row in result["details"]["rows"]}
-    assert len(rows) == 15
+    assert len(rows) == 18
+    assert "CUDA" in rows["forward", "triton"]["unavailable"]
     assert "CUDA" in rows["decode", "flash2"]["unavailable"]
     row = rows["forward_backward", "sdpa"]
     assert row["tokens_per_sec"] == pytest.approx(8 * 32 / row["ms_per_iter"] * 1000)

@@ -76,5 +76,5 @@ def draw_sweeps(columns: Mapping[str, list[Case]], modes: list[Mode], rows: list
                     make_logarithmic(axes, "y")
             axes.set_xticks(range(len(cases)), [getattr(c, axis.split()[-1]) for c in cases])
             axes.set_xlabel(axis)
-    figure.legend(handles.values(), handles, loc="outside upper center", ncols=5, frameon=False)
+    figure.legend(handles.values(), handles, loc="outside upper center", ncols=6, frameon=False)
     return figure

@@ -33,7 +33,7 @@ class BackendError(TamError, RuntimeError):
 
 
 def _problems(device: torch.device, dtype: torch.dtype) -> Iterator[Problem]:
-    """Laps and platters: causal, bidirectional, in gear, and for one new token."""
+    """Laps and platters: causal, bidirectional, in gear, and for one token. Then many tiles."""
     rng = torch.Generator().manual_seed(0)
     drawn = torch.randn(3, 1, 1, 2, 1, 40, 64, generator=rng).to(device, dtype)
     q, k, v = (x.clone().requires_grad_() for x in drawn)
@@ -44,6 +44,10 @@ def _problems(device: torch.device, dtype: torch.dtype) -> Iterator[Problem]:
     yield replace(causal, ring=ring._replace(collar=0, causal=False))
     yield geared
     yield replace(geared, q=drawn[0, ..., -1:, :], k=drawn[1], v=drawn[2])
+
+    drawn = torch.randn(3, 1, 1, 1, 1, 330, 80, generator=rng).to(device, dtype)
+    q, k, v = (x.clone().requires_grad_() for x in drawn)
+    yield replace(geared, q=q, k=k, v=v, strength=0.0, ring=geared.ring._replace(period=512))
 
 
 def _error(attend: Attend, problem: Problem) -> float:
