@@ -166,8 +166,8 @@ def key_sets(
     of = partial(KeySet, problem, problem.q, i)
     near = [of(own, anchors=are_anchors, geared=False) for are_anchors in (True, False)]
     near += [of(keys, anchors=True, geared=True) for keys in anchors]
-    q = problem.q if problem.correction is None else problem.correction.q.reshape_as(problem.q)
-    return near, [KeySet(problem, q[:, groups], i, x, anchors=False, geared=True) for x in far]
+    q = problem.far_queries[:, groups]
+    return near, [KeySet(problem, q, i, x, anchors=False, geared=True) for x in far]
 
 
 def distant_keys(distant: Distant) -> tuple[Keys, Keys]:

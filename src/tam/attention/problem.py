@@ -90,6 +90,11 @@ class Problem:
         return 0 if self.distant is None else self.distant.anchors.n_keys + self.distant.far.n_keys
 
     @property
+    def far_queries(self) -> Tensor:
+        """Those that meet the far keys, shaped like `q`."""
+        return self.q if self.correction is None else self.correction.q.reshape_as(self.q)
+
+    @property
     def score_dtype(self) -> torch.dtype:
         """Float32 or better: Phi-2's scores overflow float16."""
         return torch.promote_types(self.q.dtype, torch.float32)

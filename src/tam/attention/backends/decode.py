@@ -38,8 +38,7 @@ def attend(problem: Problem) -> Tensor:
 def _geared(problem: Problem) -> Tensor:
     groups = problem.groups_reading_far()
     positions, near, far = near_and_far(problem, groups)
-    q = problem.q if problem.correction is None else problem.correction.q.reshape_as(problem.q)
-    over_far = _over(replace(problem, q=q[:, groups]), positions, far)
+    over_far = _over(replace(problem, q=problem.far_queries[:, groups]), positions, far)
     return joined(problem, groups, _over(problem, positions, near), over_far)
 
 

@@ -40,7 +40,7 @@ def _over(sets: list[KeySet], parts: list[Part]) -> Part:
     sets = [keys for keys in sets if keys.keys.k.numel()]
     parts = parts + [_beyond_collar(keys) for keys in sets if _is_band(keys)]
     if others := [keys for keys in sets if not _is_band(keys)]:
-        parts.append(_end_to_end([geared.over(others, x) for x in geared.strips_of(problem)]))
+        parts.append(geared.end_to_end([geared.over(others, x) for x in geared.strips_of(problem)]))
     return geared.merged(parts or [geared.blind_part(problem, q)])
 
 
@@ -79,9 +79,4 @@ def _beyond_collar(keys: KeySet) -> Part:
         parts.append(part(slice(start, stop), causal=True))
     if stop < problem.n_queries:
         parts.append(part(slice(stop, None), causal=False))
-    return _end_to_end(parts)
-
-
-def _end_to_end(parts: list[Part]) -> Part:
-    outputs, lses = zip(*parts, strict=True)
-    return torch.cat(outputs, dim=-2), torch.cat(lses, dim=-1)
+    return geared.end_to_end(parts)

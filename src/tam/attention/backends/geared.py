@@ -71,14 +71,17 @@ def over(sets: list[KeySet], rows: slice) -> Part:
         return [_block(problem, block, biased) for block in blocks]
 
     plain, others = zip(*(keys.split(rows) for keys in sets), strict=True)
-    outputs, lses = zip(
-        *(
-            merged(parts(others, t, True) or [blind_part(problem, q[..., t, :])])
-            for t in _tiles(rows, _tile_size(problem))
-        ),
-        strict=True,
-    )
-    return merged([(torch.cat(outputs, -2), torch.cat(lses, -1)), *parts(plain, rows, False)])
+    tiles = [
+        merged(parts(others, t, True) or [blind_part(problem, q[..., t, :])])
+        for t in _tiles(rows, _tile_size(problem))
+    ]
+    return merged([end_to_end(tiles), *parts(plain, rows, False)])
+
+
+def end_to_end(parts: list[Part]) -> Part:
+    """One part, from those of consecutive queries."""
+    outputs, lses = zip(*parts, strict=True)
+    return torch.cat(outputs, dim=-2), torch.cat(lses, dim=-1)
 
 
 def blind_part(problem: Problem, q: Tensor) -> Part:

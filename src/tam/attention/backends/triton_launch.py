@@ -55,9 +55,7 @@ def _in_all_forms(plan: Plan, call: Call) -> tuple[Forms, list[Tensor], list[Ten
         return positions // gear - positions
 
     def query(sweep: Sweep) -> Tensor:
-        q = problem.q
-        if sweep.far and problem.correction is not None:
-            q = problem.correction.q.reshape_as(q)
+        q = problem.far_queries if sweep.far else problem.q
         if not turns(sweep):
             return q
         return Turn.apply(q, steps(sweep.gear)[:, -problem.n_queries :] + sweep.lead, call.channels)
