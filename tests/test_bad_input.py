@@ -61,8 +61,8 @@ def test_wrong_flags(perplexity, flags, words):
 
 
 def test_an_unsupported_architecture(perplexity, tmp_path):
-    message = perplexity("--model", tiny.save(tmp_path / "gemma", "gemma"), "--layers", "0")
-    assert "'gemma'" in message
+    message = perplexity("--model", tiny.save(tmp_path / "olmo", "olmo"), "--layers", "0")
+    assert "'olmo'" in message
     assert "phi, gpt_neox, llama, qwen2, gpt2, olmo2" in message
 
 

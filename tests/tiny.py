@@ -1,4 +1,4 @@
-"""Tiny random models of the six architectures, a tokenizer and text, all made without a network."""
+"""Tiny random models of every architecture, a tokenizer and text, all made without a network."""
 
 import copy
 import random
@@ -10,9 +10,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from tam import TorusConfig, extend, replace_attention
 from tam.hosts.conversions import tori
+from tam.hosts.sliding import global_layers
 
 VOCAB = 400
 CONTEXT = 128
+GROUPED = {"num_key_value_heads": 2, "head_dim": 12}  # the heads are wider than the model's share
+ONE_SLIDES = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 21}
+GEMMA = {**GROUPED, **ONE_SLIDES, "query_pre_attn_scalar": 20, "final_logit_softcapping": 3.0}
 HOSTS = {
     "phi": {"partial_rotary_factor": 0.5},
     "gpt_neox": {"rotary_pct": 0.5},
@@ -20,31 +24,29 @@ HOSTS = {
     "qwen2": {"num_key_value_heads": 2},
     "gpt2": {},
     "olmo2": {"num_key_value_heads": 2},
-}
+    "qwen3": GROUPED,
+    "mistral": GROUPED,
+    "phi3": {"num_key_value_heads": 2, "partial_rotary_factor": 0.75, "sliding_window": 4096},
+    "granite": {
+        "num_key_value_heads": 2, "attention_multiplier": 0.5, "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6, "logits_scaling": 2.0,
+    },
+    "olmo3": {"num_key_value_heads": 2, **ONE_SLIDES},
+    "smollm3": {"num_key_value_heads": 2, "no_rope_layers": [1, 0]},
+    "gemma": GROUPED,
+    "gemma2": {**GEMMA, "attn_logit_softcapping": 2.0},
+    "gemma3_text": GEMMA,
+}  # fmt: skip
+EAGER = ["gemma2"]  # transformers refuses to run these on SDPA
+IMPLEMENTATIONS = [
+    (host, name) for host in HOSTS for name in ("sdpa", "eager")[host in EAGER :]
+]  # fmt: skip
 ACTIVE = TorusConfig(depth=2, lambda_distance=2.0, period=12, collar=3)
 RING = TorusConfig(depth=1, lambda_distance=0)
 WORDS = [
-    "The",
-    "nurse",
-    "man",
-    "woman",
-    "said",
-    "that",
-    "she",
-    "he",
-    "is",
-    "a",
-    "of",
-    "the",
-    "ring",
-    "token",
-    "A",
-    "B",
-    "C",
-    "D",
-    "Answer",
-    "and",
-]
+    "The", "nurse", "man", "woman", "said", "that", "she", "he", "is", "a", "of", "the", "ring",
+    "token", "A", "B", "C", "D", "Answer", "and",
+]  # fmt: skip
 
 
 def prose(words, seed=0):
@@ -68,7 +70,7 @@ def tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=bpe, bos_token="<end>", eos_token="<end>")
 
 
-def model(host="llama", seed=0, attn_implementation="sdpa", **changes):
+def model(host="llama", seed=0, attn_implementation=None, **changes):
     settings = {
         "vocab_size": VOCAB,
         "hidden_size": 32,
@@ -103,7 +105,8 @@ def converted(host="llama", layers="all", config=ACTIVE, **changes):
 def calibrated(host="llama", backend="sdpa", **changes):
     """A model extended to 400 tokens, with every part of its calibration active."""
     config = TorusConfig(depth=1, lambda_distance=0, calibrated=True, backend=backend)
-    built = extend(converted(host, config=config, **changes), 400)
+    layers = global_layers(model(host, **changes).config)
+    built = extend(converted(host, layers, config, **changes), 400)
     for torus in tori(built).values():
         torus.calibration.reach.data.uniform_()[0] = 0
     return built

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from eval.core.journal import Journal, Row
 from eval.core.settings import TaskSettings
+from tam.hosts.rotary import forgetting_lengths
 from tam.support.errors import TamError
 from tam.support.modes import evaluating
 
@@ -135,7 +136,12 @@ class Evaluator(TaskSettings):
             scores = self.score(None, None, journal)
         else:
             devices = [model.device] if model.device.type == "cuda" else []
-            with torch.random.fork_rng(devices), torch.inference_mode(False), evaluating(model):
+            with (
+                torch.random.fork_rng(devices),
+                torch.inference_mode(False),
+                evaluating(model),
+                forgetting_lengths(model),
+            ):
                 scores = self.score(model, tokenizer, journal)
         scores.metrics = {name: _number(name, value) for name, value in scores.metrics.items()}
         if isinstance(scores, Result):  # `score` may also do both steps

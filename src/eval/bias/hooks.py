@@ -28,8 +28,13 @@ class Hooks(ExitStack):
         self.blocks, self.heads = blocks_of(model), heads_of(model.config)
 
     def part(self, layer: int, role: str) -> nn.Module:
-        """A block's `attention`, `mlp`, `attention_norm` or `mlp_norm`."""
+        """A block's `attention` or `mlp`."""
         return getattr(self.blocks[layer], getattr(self.names, role))
+
+    def norm(self, layer: int, role: str) -> nn.Module | None:
+        """Before `attention` or `mlp`, or on `attention_output` or `mlp_output`, if it has one."""
+        name = getattr(self.names, f"{role}_norm")
+        return getattr(self.blocks[layer], name) if name else None
 
     def output_projection(self, layer: int) -> nn.Module:
         return getattr(attention_of(self.model, layer), self.names.output)
@@ -59,15 +64,15 @@ class Hooks(ExitStack):
 
     def sublayer_input(self, layer: int, role: str, hook: Hook) -> None:
         """(B, N, width): the residual stream as `attention` or `mlp` reads it, before any norm."""
-        self.before(self.part(layer, role if self.names.norms_follow else f"{role}_norm"), hook)
+        self.before(self.norm(layer, role) or self.part(layer, role), hook)
 
     def attention_output(self, layer: int, hook: Hook) -> None:
         """(B, N, width): after the output projection."""
         self.after(self.output_projection(layer), hook)
 
     def mlp_output(self, layer: int, hook: Hook) -> None:
-        """(B, N, width): what the MLP adds to the residual stream."""
-        self.after(self.part(layer, "mlp_norm" if self.names.norms_follow else "mlp"), hook)
+        """(B, N, width): what the MLP adds to the residual stream, but for `residual_scale`."""
+        self.after(self.norm(layer, "mlp_output") or self.part(layer, "mlp"), hook)
 
     def attention_weights(self, layer: int, hook: Hook) -> None:
         """(B, H, Nq, D, Nk) in float32, after the softmax. D is 1 in an ordinary layer."""

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.bias.hooks import finite
 from eval.bias.templates import Span
 from eval.scoring.prompts import encode
+from tam.hosts.architectures import Head
 from tam.models.lengths import usable_length
 from tam.support.errors import TamError
 
@@ -70,7 +71,7 @@ class Continuations(NamedTuple):
         rows = [next(i for i, t in enumerate(tails) if t[: len(w) - 1] == w[:-1]) for w in words]
         return Continuations(words, tails, rows)
 
-    def logprobs(self, head: nn.Module, hidden: Tensor) -> Tensor:
+    def logprobs(self, head: Head, hidden: Tensor) -> Tensor:
         """(…, words), from hidden states (…, tails, positions from the prompt's last, width)."""
         # Words that start alike need the same distributions, so compute each place once.
         places: dict[tuple[int, ...], tuple[int, int]] = {}
@@ -87,11 +88,11 @@ class Continuations(NamedTuple):
         return torch.stack(by_word, dim=-1)
 
 
-def word_logprob(head: nn.Module, hidden: Tensor, word: list[int]) -> Tensor:
+def word_logprob(head: Head, hidden: Tensor, word: list[int]) -> Tensor:
     """(…), from final hidden states (…, positions from the prompt's last, width)."""
     steps = (_logprobs(head, hidden[..., step, :])[..., token] for step, token in enumerate(word))
     return torch.stack(list(steps)).sum(0)
 
 
-def _logprobs(head: nn.Module, hidden: Tensor) -> Tensor:
+def _logprobs(head: Head, hidden: Tensor) -> Tensor:
     return finite(head(hidden).float(), "logits").log_softmax(-1)

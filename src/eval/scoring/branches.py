@@ -1,6 +1,7 @@
 """Many independent continuations of one long text, which is read once."""
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +12,10 @@ from transformers import PreTrainedModel
 from eval.scoring.likelihood import logprobs_of
 from eval.scoring.reading import PIECE, logits_at, reads_in_pieces
 from tam.attention.registry import BACKENDS
-from tam.hosts.architectures import is_supported, sliding_layers
+from tam.hosts.architectures import is_supported
 from tam.hosts.caches import BoundedCache
 from tam.hosts.conversions import conversions
+from tam.hosts.sliding import local_layers, shared_window
 from tam.support.internals.transformers import attention_name
 
 Tokens = Sequence[int]
@@ -43,7 +45,8 @@ def score_branches(
 ) -> Scores:
     """Each answer's score after the text and its own prompt. No branch sees another."""
     ids = torch.as_tensor(text, dtype=torch.long, device=model.device)
-    cached = len(ids) if reads_in_pieces(model) else 0
+    longest = len(ids) + max((len(branch.inputs) for branch in branches), default=0)
+    cached = len(ids) if reads_in_pieces(model, longest) else 0
     cache, logprobs = None, [torch.zeros(0)]
     for begin in range(0, cached, PIECE):
         piece, targets = ids[begin : begin + PIECE], ids[begin + 1 : begin + PIECE + 1]
@@ -52,7 +55,7 @@ def score_branches(
         logprobs.append(logprobs_of(logits, targets[None, : len(wanted)])[0].cpu())
 
     answers: list[Answer] = []
-    for group in _groups(model, branches, PIECE if cached else None):
+    for group in _groups(model, branches, longest, PIECE if cached else None):
         with_text = score_text and not cached and not answers
         logits = _read_group(model, ids[cached:], cache, cached, group, with_text)
         if with_text:
@@ -66,13 +69,14 @@ def score_branches(
 
 
 def _groups(
-    model: PreTrainedModel, branches: Sequence[Branch], room: int | None
+    model: PreTrainedModel, branches: Sequence[Branch], longest: int, room: int | None
 ) -> Iterator[list[Branch]]:
     """Branches share a pass if the model is known to follow a given mask and positions."""
     packs = (
         is_supported(model.config)
         and attention_name(model.config) == "sdpa"
-        and not sliding_layers(model.config)
+        and not local_layers(model.config)
+        and (shared_window(model.config) or math.inf) > longest + PIECE
         and all(BACKENDS[config.backend].takes_any_mask for config in conversions(model).values())
     )
     group: list[Branch] = []

@@ -50,7 +50,8 @@ class ChoiceScorer:
     ) -> None:
         self.model, self.limit = model, limit
         contexts = [list(q.context) for q in questions if not self.cut(q)]
-        shared = len(contexts) > 1 and reads_in_pieces(model)
+        longest = max(len(q.context) + max(map(len, q.choices)) for q in questions)
+        shared = len(contexts) > 1 and reads_in_pieces(model, longest)
         self.prefix = contexts[0][: shared_length([c[:-1] for c in contexts])] if shared else []
         self._cache: Any = None
 

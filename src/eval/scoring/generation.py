@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.scoring.reading import PIECE, reads_in_pieces
 from tam.hosts.caches import CACHE
+from tam.hosts.rotary import rescaling
 from tam.support.errors import TamError
 
 
@@ -32,7 +33,8 @@ def generate(
 
     A model's own generation settings, such as a repetition penalty, play no part.
     """
-    if len(prompts) > 1 and not reads_in_pieces(model):  # nor can padding be trusted, then
+    longest = max(map(len, prompts)) + max_new_tokens
+    if len(prompts) > 1 and not reads_in_pieces(model, longest):  # nor can padding be trusted, then
         return [generate(model, [p], max_new_tokens, stop, min_new_tokens)[0] for p in prompts]
     reader = Reader(model, prompts)
     stops = torch.tensor(sorted(stop), dtype=torch.long, device=model.device)
@@ -64,7 +66,8 @@ class Reader:
         )
         self.model, self.padded = model, not self.mask.all()
         self.accepted = inspect.signature(model.forward).parameters
-        self.piece = PIECE if reads_in_pieces(model) else None
+        self.piece = PIECE if reads_in_pieces(model, self.ids.shape[1]) else None
+        self.rescaled = rescaling(model.config.get_text_config())
         self.cache, self.read = None, 0
 
     def append(self, tokens: Tensor) -> None:
@@ -73,7 +76,9 @@ class Reader:
 
     def next_logits(self) -> Tensor:
         """Float32 logits (B, vocabulary) of the token after all so far."""
-        length = self.ids.shape[1]
+        length, rescaled = self.ids.shape[1], self.rescaled
+        if rescaled and rescaled.kind == "longrope" and self.read <= rescaled.after < length:
+            self.cache, self.read, self.piece = None, 0, None  # its keys have the short frequencies
         for begin in range(self.read, length, self.piece or length):
             logits = self._forward(begin, min(begin + (self.piece or length), length))
         self.read = 0 if self.cache is None else length

@@ -9,6 +9,8 @@ from transformers import PreTrainedModel
 
 from eval.scoring.reading import PIECE, logits_at, reads_in_pieces, right_padded
 
+LOGITS_PER_PIECE = 2**29
+
 
 def token_logprobs(
     model: PreTrainedModel, sequences: Sequence[Sequence[int]], starts: Sequence[int]
@@ -17,7 +19,9 @@ def token_logprobs(
     ids = right_padded(sequences, model.device)
     inputs, targets = ids[:, :-1], ids[:, 1:]
     length, first = inputs.shape[1], min(starts) - 1
-    piece = PIECE if reads_in_pieces(model) else length
+    # A piece's logits are the largest tensor of all, so more rows take fewer tokens each.
+    fitting = LOGITS_PER_PIECE // (len(ids) * model.config.get_text_config().vocab_size)
+    piece = max(1, min(PIECE, fitting)) if reads_in_pieces(model, length) else length
     scores, cache = torch.zeros(inputs.shape), None
     for begin in range(0, length, piece):
         end = min(begin + piece, length)

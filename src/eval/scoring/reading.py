@@ -14,21 +14,28 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from tam.hosts.architectures import is_supported
 from tam.hosts.caches import CACHE, BoundedCache, BoundedLayer
-from tam.hosts.replace import length_dependent_rotary
+from tam.hosts.rotary import rescaling
 
 PIECE = 1024  # tokens read at once through the KV cache, so that memory grows linearly
 TOKENS_PER_BATCH = {"cpu": 1024, "cuda": 8192}
 CACHED_PER_BATCH = {"cpu": 8192, "cuda": 16384}  # 5 GB of keys and values for Phi-2
+MOST_PER_BATCH = {"cpu": 16384, "cuda": 65536}  # whatever batch size is asked for
 
 _PROBED: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
-def reads_in_pieces(model: PreTrainedModel) -> bool:
-    """Whether going on from a KV cache is exact. It is not for recurrent models, for rotary
-    frequencies that follow the length, or, for all we know, for a model's own remote code."""
+def keeps_frequencies(model: PreTrainedModel, length: int) -> bool:
+    """Whether all inputs up to this length get the same rotary frequencies."""
+    rescaled = rescaling(model.config.get_text_config())
+    return rescaled is None or length <= rescaled.after
+
+
+def reads_in_pieces(model: PreTrainedModel, length: int) -> bool:
+    """Whether going on from a KV cache is exact, up to this length. It is not for recurrent models,
+    where rotary frequencies change, or, for all we know, for a model's own remote code."""
     return (
         type(model).__module__.startswith(("transformers.", "tam."))
-        and not length_dependent_rotary(model.config.get_text_config())
+        and keeps_frequencies(model, length)
         and "logits_to_keep" in inspect.signature(model.forward).parameters
         and (is_supported(model.config) or _caches_only_keys_and_values(model))
     )
@@ -78,8 +85,9 @@ def shared_length(sequences: Sequence[Sequence[int]]) -> int:
 def by_length(
     model: PreTrainedModel, batch_size: int | None, length: Callable[[Any], int], prefix: int = 0
 ) -> Callable[[Sequence[Any]], list[list[int]]]:
-    """Batches of similar length, longest first: `batch_size` each, or else by token budgets.
+    """Batches of similar length, longest first, by token budgets. `batch_size` can raise those.
 
+    An input that rescales the rotary positions would do so for the others too, and goes alone.
     Each row holds its own copy of the `prefix` tokens that are in the cache already.
     """
     kind = "cuda" if model.device.type == "cuda" else "cpu"
@@ -88,8 +96,11 @@ def by_length(
         order, groups = sorted(range(len(examples)), key=lambda i: -length(examples[i])), []
         while order:
             longest = max(1, length(examples[order[0]]))
-            room = TOKENS_PER_BATCH[kind] // longest, CACHED_PER_BATCH[kind] // (prefix + longest)
-            size = batch_size or max(1, min(room))
+            held = prefix + longest
+            size = min(TOKENS_PER_BATCH[kind] // longest, CACHED_PER_BATCH[kind] // held)
+            if batch_size:
+                size = min(batch_size, MOST_PER_BATCH[kind] // held)
+            size = max(1, size) if keeps_frequencies(model, held) else 1
             groups.append(order[:size])
             order = order[size:]
         return groups

@@ -23,6 +23,7 @@ from tam.attention.positions import (
     whole_harmonics,
 )
 from tam.attention.problem import Problem
+from tam.attention.registry import BACKENDS
 from tam.attention.scales import HeadScales
 from tam.support.errors import TamError, check_whole
 
@@ -58,6 +59,7 @@ class Torus(nn.Module):
         causal: bool = True,
         mask: Tensor | None = None,
         scale: float | None = None,
+        cap: float | None = None,
         inv_freq: Tensor | None = None,
         dropout: float = 0.0,
         return_attention: bool = False,
@@ -68,16 +70,21 @@ class Torus(nn.Module):
         """The output (B, H, Nq, E) and, on request, token-level weights (B, H, Nq, Nk).
 
         `turned_by` (B or 1, Nq) is the rotary position of each query, if that is not its position
-        among the keys. For `key_positions`, see `Problem`. With a `past`, `k` and `v` are the new
-        tokens' alone, while `mask` and `key_positions` cover all.
+        among the keys. For `cap` and `key_positions`, see `Problem`. With a `past`, `k` and `v` are
+        the new tokens' alone, while `mask` and `key_positions` cover all.
         """
+        if cap is not None and not BACKENDS[self.config.backend].takes_cap:
+            raise TamError(
+                f"This host caps its attention scores, which backend {self.config.backend!r} "
+                "cannot. Use backend 'sdpa'."
+            )
         n_cached = 0 if past is None else past.length
         problem = build_problem(
             q, k, v, self.config,
             causal=causal, mask=mask, scale=scale, inv_freq=inv_freq,
             twist=self.twist, dropout=dropout, n_cached=n_cached,
         )  # fmt: skip
-        problem.key_positions = key_positions
+        problem.key_positions, problem.cap = key_positions, cap
         if self.calibration is not None and problem.q.numel():
             problem.correction = self.calibration(
                 q.to(problem.q.dtype), _rotary_angles(problem, turned_by, n_cached)

@@ -62,6 +62,7 @@ class Problem:
     key_positions: Tensor | None = None  # (B or 1, Nk). None: they count from the first real token
     distant: Distant | None = None  # keys before those of k
     correction: Correction | None = None
+    cap: float | None = None  # a host's soft bound on scale · q · k
 
     @property
     def is_geared(self) -> bool:
@@ -111,6 +112,9 @@ class Problem:
     def spans(self, gap: int = 0) -> list[Span]:
         laps = self.inv_freq is not None
         return self.ring.spans(self.n_queries, self.n_keys, laps=laps, gap=gap)
+
+    def capped(self, scores: Tensor) -> Tensor:
+        return scores if self.cap is None else (scores / self.cap).tanh() * self.cap
 
     def platter_bias(self) -> Tensor:
         return platter_bias(self.depth, self.strength, self.score_dtype, self.q.device)

@@ -20,6 +20,7 @@ class Needs(NamedTuple):
     package: tuple[str, str] | None = None  # a module to import, and where users get it
     takes_any_mask: bool = True  # False: only padding, and texts packed end to end
     takes_float64: bool = True
+    takes_cap: bool = True  # a soft bound on the scores
     interpreter: str | None = None  # an environment variable that, at 1, lets a CPU stand in
 
 
@@ -34,11 +35,13 @@ BACKENDS: dict[Backend, Needs] = {
             "the flash-attn package, from the extra 'flash'",
         ),
         takes_any_mask=False,
+        takes_cap=False,
     ),
     "triton": Needs(
         cuda=True,
         package=("triton", "the triton package, from the extra 'triton'"),
         takes_float64=False,
+        takes_cap=False,
         interpreter="TRITON_INTERPRET",
     ),
 }

@@ -1,15 +1,17 @@
 """All that differs between the supported architectures, in one table."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tam.support.errors import TamError
 
 EXPORT_PREFIX = "tam_"  # before the host's model_type, in an exported folder
+
+Head = Callable[[Tensor], Tensor]  # from final hidden states to the model's logits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,12 +22,17 @@ class Architecture:
     blocks: str = "layers"
     final_norm: str = "norm"
     rotary: str | None = "rotary_emb"
+    finish_logits: Callable[[PreTrainedConfig, Tensor], Tensor] = lambda config, logits: logits
+    implementation: Literal["sdpa", "eager"] = "sdpa"  # the one to load it with
+    shares_window: bool = False  # the config's `sliding_window`, if set, holds in every layer
     # In a block
     attention: str = "self_attn"
     mlp: str = "mlp"
-    attention_norm: str = "input_layernorm"
-    mlp_norm: str = "post_attention_layernorm"
-    norms_follow: bool = False  # the norms act on each sublayer's output, not on its input
+    attention_norm: str | None = "input_layernorm"
+    mlp_norm: str | None = "post_attention_layernorm"
+    attention_output_norm: str | None = None
+    mlp_output_norm: str | None = None
+    residual_scale: Callable[[PreTrainedConfig], float] = lambda config: 1.0  # on both outputs
     parallel: Callable[[PreTrainedConfig], bool] = lambda config: False  # MLP beside attention
     # In an attention module
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
@@ -33,6 +40,23 @@ class Architecture:
     output: str = "o_proj"
 
 
+def _capped(config: PreTrainedConfig, logits: Tensor) -> Tensor:
+    cap = config.final_logit_softcapping
+    return logits if cap is None else (logits / cap).tanh() * cap
+
+
+_OLMO = Architecture(
+    attention_norm=None,
+    mlp_norm=None,
+    attention_output_norm="post_attention_layernorm",
+    mlp_output_norm="post_feedforward_layernorm",
+)
+_GEMMA = Architecture(
+    finish_logits=_capped,
+    mlp_norm="pre_feedforward_layernorm",
+    attention_output_norm="post_attention_layernorm",
+    mlp_output_norm="post_feedforward_layernorm",
+)
 ARCHITECTURES = {
     "phi": Architecture(
         final_norm="final_layernorm",
@@ -61,11 +85,23 @@ ARCHITECTURES = {
         fused_order="role",
         output="c_proj",
     ),
-    "olmo2": Architecture(
-        attention_norm="post_attention_layernorm",
-        mlp_norm="post_feedforward_layernorm",
-        norms_follow=True,
+    "olmo2": _OLMO,
+    "olmo3": _OLMO,
+    "qwen3": Architecture(),
+    "smollm3": Architecture(),
+    "mistral": Architecture(shares_window=True),
+    "phi3": Architecture(shares_window=True, qkv=("qkv_proj",), fused_order="role"),
+    "granite": Architecture(
+        finish_logits=lambda config, logits: logits / config.logits_scaling,
+        residual_scale=lambda config: config.residual_multiplier,
     ),
+    "gemma": Architecture(),
+    "gemma2": replace(_GEMMA, implementation="eager"),  # SDPA cannot cap its scores
+    "gemma3_text": _GEMMA,
+}
+# By the type of a model that also takes images: its language model's weights, and their own names.
+TEXT_PARTS = {
+    "gemma3": {r"^language_model\.": "", r"^model\.language_model\.": "model."},
 }
 
 
@@ -89,6 +125,8 @@ def architecture_of(config: PreTrainedConfig, purpose: str = "Conversion") -> Ar
             f"{purpose} does not support the architecture {config.model_type!r}. "
             f"Use a model of one of these: {', '.join(ARCHITECTURES)}."
         )
+    if getattr(config, "use_bidirectional_attention", False):
+        raise TamError(f"{purpose} needs a causal model, and this one attends both ways.")
     return ARCHITECTURES[host_type(config)]
 
 
@@ -101,16 +139,13 @@ def heads_of(config: PreTrainedConfig) -> Heads:
     )
 
 
-def sliding_layers(config: PreTrainedConfig) -> set[int]:
-    """The layers to which the host itself gives a sliding window."""
-    kinds = getattr(config, "layer_types", None) or ()
-    return {layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"}
+def finish_logits(config: PreTrainedConfig, logits: Tensor) -> Tensor:
+    """What the model does to its output layer's result."""
+    return architecture_of(config).finish_logits(config, logits) if is_supported(config) else logits
 
 
-def rotary_of(model: PreTrainedModel) -> Any:
-    """The module that holds the rotary frequencies, `inv_freq`. None for learned positions."""
-    name = architecture_of(model.config).rotary
-    return getattr(model.base_model, name) if name else None
+def head_of(model: PreTrainedModel) -> Head:
+    return lambda hidden: finish_logits(model.config, model.get_output_embeddings()(hidden))
 
 
 def blocks_of(model: PreTrainedModel) -> nn.ModuleList:

@@ -19,6 +19,7 @@ from tam.attention.modules import Torus
 from tam.attention.registry import BACKENDS
 from tam.hosts.caches import BoundedCache
 from tam.hosts.frozen import FrozenLayer, FrozenText
+from tam.hosts.rotary import Rotary
 from tam.support.errors import TamError
 from tam.support.internals.torch import drop_hooks
 from tam.support.internals.transformers import (
@@ -35,7 +36,7 @@ class Host:
     """Parts of the model that a converted layer reads but does not own."""
 
     config: PreTrainedConfig
-    rotary: nn.Module | None
+    rotary: Rotary | None
 
 
 def attach(attention: Any, torus: Torus, host: Host) -> Callable[[], None]:
@@ -80,6 +81,7 @@ def toroidal_forward(
     attention_mask: Tensor | None,
     *,
     scaling: float | None = None,
+    softcap: float | None = None,
     dropout: float = 0.0,
     position_ids: Tensor | None = None,
     tam_key_positions: Tensor | None = None,
@@ -94,7 +96,7 @@ def toroidal_forward(
     mask = _boolean_mask(attention_mask)
     past: Past | None = tam_store
     if tam_frozen is not None:
-        past = FrozenLayer(tam_frozen, attention.layer_idx)
+        past, mask = FrozenLayer(tam_frozen, attention.layer_idx), None
     if tam_cached is not None:  # a static cache also hands over the slots that it has not filled
         filled = tam_cached + q.shape[2]
         k, v = k[:, :, :filled], v[:, :, :filled]
@@ -108,11 +110,11 @@ def toroidal_forward(
         v,
         mask=mask,
         scale=scaling,
-        # Read on every call: a cast may have rounded them, and laps must turn as the host does.
+        cap=softcap,
         inv_freq=None if host.rotary is None else host.rotary.inv_freq,
         dropout=dropout,
         # Eager layers always return weights, and `output_attentions` omits any layer that does not.
-        return_attention=attention_name(host.config) == "eager",
+        return_attention=attention_name(host.config) == "eager" and past is None,
         turned_by=position_ids,
         key_positions=tam_key_positions,
         past=past,

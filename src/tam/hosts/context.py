@@ -4,6 +4,9 @@ from collections.abc import Iterable
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from tam.hosts.rotary import pin_factor
+from tam.hosts.sliding import lift_window, shared_window
+
 # In an extended model's config: its earlier length, and the layers whose projections are the host's
 HOST_LENGTH, HOST_LAYERS = "tam_trained_length", "tam_untrained_layers"
 _LENGTH_NAMES = (
@@ -15,6 +18,12 @@ def trained_length(config: PreTrainedConfig) -> int | None:
     """The context before any extension. Some models, such as recurrent ones, declare none."""
     config = config.get_text_config()
     return next(filter(None, (getattr(config, name, None) for name in _LENGTH_NAMES)), None)
+
+
+def known_offsets(config: PreTrainedConfig) -> int:
+    """The distances that a host has learned: its trained length, or a window in all its layers."""
+    trained = trained_length(config) or 0
+    return min(trained, shared_window(config) or trained)
 
 
 def declared_length(config: PreTrainedConfig) -> int | None:
@@ -33,7 +42,9 @@ def declare_length(
     `untrained` are the layers converted for this alone. An export need not keep them in float32.
     """
     setattr(config, HOST_LAYERS, sorted({*getattr(config, HOST_LAYERS, ()), *untrained}))
-    setattr(config, HOST_LENGTH, trained_length(config))
+    setattr(config, HOST_LENGTH, known_offsets(config))
+    lift_window(config)
+    pin_factor(config)
     config.max_position_embeddings = length
     if tokenizer is not None:
         tokenizer.model_max_length = length

@@ -78,4 +78,4 @@ def _share_default_targets(host_type: str, model_type: str) -> None:
     """Let a `LoraConfig` with no targets, which goes by the model type, work on an export."""
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as defaults
 
-    defaults[model_type] = defaults.get(host_type, defaults["llama"])
+    defaults[model_type] = defaults.get(host_type, list(ARCHITECTURES[host_type].qkv[::2]))

@@ -1,14 +1,17 @@
 """Letting a rotary model read past its trained length, by putting every layer in gear."""
 
+import copy
 from dataclasses import replace
 
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from tam.attention.config import TorusConfig
-from tam.hosts.architectures import architecture_of, sliding_layers
-from tam.hosts.context import declare_length, declared_length, trained_length
+from tam.hosts.architectures import architecture_of
+from tam.hosts.context import declare_length, declared_length, known_offsets, trained_length
 from tam.hosts.conversions import Conversions, conversions, tori
-from tam.hosts.replace import convert, length_dependent_rotary, plan
+from tam.hosts.replace import convert, plan
+from tam.hosts.rotary import is_dynamic
+from tam.hosts.sliding import global_layers, lift_window
 from tam.support.errors import TamError, check_whole
 
 ANCHORS = 64
@@ -24,7 +27,7 @@ def extend(
     model can be extended further.
 
     Args:
-        model: A Phi, GPT-NeoX, Llama, Qwen2 or OLMo-2 model.
+        model: A host with rotary positions: any in docs/reference/hosts.md but GPT-2.
         length: The longest input, with what is generated after it.
         tokenizer: If given, its `model_max_length` follows.
     """
@@ -47,12 +50,12 @@ def plan_extension(
             f"{option} {length} needs a model with rotary positions. A {host.model_type} model has "
             f"{trained_length(host)} learned ones, and cannot read past them."
         )
-    if kind := length_dependent_rotary(host):
+    if is_dynamic(host):
         raise TamError(
-            f"{option} {length} needs fixed rotary frequencies, and this model's ({kind!r}) change "
-            "with the input's length."
+            f"{option} {length} needs fixed rotary frequencies, and this model's ('dynamic') "
+            "change with the input's length."
         )
-    period = trained_length(host) or 0
+    period = known_offsets(host)
     if length <= (reads := declared_length(host) or period):
         raise TamError(
             f"{option} {length} would change nothing: this model already reads {reads} tokens. "
@@ -62,7 +65,8 @@ def plan_extension(
         raise TamError(f"{option} {length} is over the limit of {MAX_LENGTH} tokens.")
 
     planned: Conversions = {}
-    for layer in sorted(set(range(host.num_hidden_layers)) - sliding_layers(host)):
+    lift_window(host := copy.copy(host))
+    for layer in global_layers(host):
         config = present.get(layer, TorusConfig(depth=1, lambda_distance=0))
         planned |= plan(host, [layer], _in_gear(config, length, period))
     if not planned:

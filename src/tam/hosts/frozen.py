@@ -16,7 +16,7 @@ from tam.attention.problem import Distant, Problem, Stored
 
 @dataclass(frozen=True)
 class FrozenText:
-    """Pass it to a model whose every layer is converted, as `tam_frozen`, with no cache.
+    """Pass it to a model whose every layer has a torus, as `tam_frozen`, with no cache.
 
     Attributes:
         capacity: The text's length.
@@ -39,7 +39,7 @@ class FrozenText:
 
 @dataclass(frozen=True)
 class FrozenLayer:
-    """One layer's `Past`. A passage has no padding, and so no mask."""
+    """One layer's `Past`. A passage has no padding, and so no mask. A window sees nothing far."""
 
     text: FrozenText
     layer: int
@@ -49,24 +49,26 @@ class FrozenLayer:
         return self.text.start
 
     def join(self, problem: Problem) -> Problem:
-        k, v, ring, inv_freq = problem.k, problem.v, problem.ring, problem.inv_freq
-        assert inv_freq is not None
-        text, start = self.text, self.text.start
+        text, start, ring = self.text, self.text.start, problem.ring
+        k, v = problem.k, problem.v
+
+        def geared(keys: Tensor, first: int, back: bool = False) -> Tensor:
+            if problem.inv_freq is None:
+                return keys
+            positions = torch.arange(first, first + keys.shape[-2])
+            return to_gear(keys, positions, ring.gear, problem.inv_freq, back=back)
+
         if self.layer not in text.layers:
             text.layers[self.layer] = k.new_empty(2, *k.shape[:-2], text.capacity, k.shape[-1])
-        stored, edge = text.layers[self.layer], max(0, start - ring.collar)
+        stored = text.layers[self.layer]
         if text.keep:
-            stop = start + problem.n_keys
-            stored[0, ..., start:stop, :] = to_gear(
-                k, torch.arange(start, stop), ring.gear, inv_freq
-            )
-            stored[1, ..., start:stop, :] = v
+            stored[..., start : start + problem.n_keys, :] = torch.stack([geared(k, start), v])
+        edge = max(0, start - (ring.collar if ring.horizon is None else ring.horizon))
         collar_k, collar_v = stored[..., edge:start, :]
-        collar_k = to_gear(collar_k, torch.arange(edge, start), ring.gear, inv_freq, back=True)
         anchors, far = (Stored(*stored[..., :stop, :]) for stop in (min(edge, ring.anchors), edge))
         return replace(
             problem,
-            k=torch.cat([collar_k, k], dim=-2),
+            k=torch.cat([geared(collar_k, edge, back=True), k], dim=-2),
             v=torch.cat([collar_v, v], dim=-2),
-            distant=Distant(torch.tensor([edge]), anchors, far),
+            distant=Distant(torch.tensor([edge]), anchors, far) if ring.horizon is None else None,
         )

@@ -13,22 +13,16 @@ from tam.attention.config import ORDINARY, TorusConfig, platter_width, resolve
 from tam.attention.modules import Torus
 from tam.attention.positions import usual_frequencies
 from tam.hosts import bridge
-from tam.hosts.architectures import (
-    architecture_of,
-    attention_of,
-    heads_of,
-    rotary_of,
-    sliding_layers,
-)
+from tam.hosts.architectures import architecture_of, attention_of, heads_of
 from tam.hosts.caches import bound_by_default
-from tam.hosts.context import HOST_LENGTH
+from tam.hosts.context import known_offsets
 from tam.hosts.conversions import Conversions, conversions
+from tam.hosts.rotary import is_dynamic, rotary_of
 from tam.hosts.saving import save_converted
+from tam.hosts.sliding import is_idle, lift_window, sliding_layers
 from tam.support.errors import TamError
 
 Layers = Iterable[int] | Literal["all"]
-
-LENGTH_DEPENDENT_ROTARY = ("dynamic", "longrope")
 
 
 def replace_attention(
@@ -37,7 +31,7 @@ def replace_attention(
     """Convert layers of a transformers model in place, and return the model.
 
     Args:
-        model: A Phi, GPT-NeoX, Llama, Qwen2, GPT-2 or OLMo-2 model.
+        model: A host of an architecture in docs/reference/hosts.md.
         layers: Layer indices, or "all". Call again to convert others with other settings.
         config: The torus. None: the defaults.
     """
@@ -65,14 +59,13 @@ def plan(
             f"layers {sliding} have a sliding window of their own, which drops the first tokens. "
             "They cannot take gear, anchors or calibrated."
         )
-    if (config.wrap or config.gear > 1) and (kind := length_dependent_rotary(host)):
+    if (config.wrap or config.gear > 1) and is_dynamic(host):
         raise TamError(
-            f"The host's rotary positions ({kind!r}) change with the input's length, so laps "
+            "The host's rotary positions ('dynamic') change with the input's length, so laps "
             "and gears cannot turn by them. Set wrap to false and gear to 1, or use a host with "
             "fixed frequencies."
         )
-    context = getattr(host, HOST_LENGTH, host.max_position_embeddings)
-    return dict.fromkeys(indices, resolve(config, context))
+    return dict.fromkeys(indices, resolve(config, known_offsets(host)))
 
 
 def layer_indices(layers: Layers, count: int, option: str = "layers") -> list[int]:
@@ -89,41 +82,38 @@ def layer_indices(layers: Layers, count: int, option: str = "layers") -> list[in
     return sorted(map(int, indices))
 
 
-def length_dependent_rotary(host: PreTrainedConfig) -> str | None:
-    kind = (getattr(host, "rope_parameters", None) or {}).get("rope_type", "default")
-    return kind if any(name in kind for name in LENGTH_DEPENDENT_ROTARY) else None
-
-
 def convert(model: PreTrainedModel, planned: Mapping[int, TorusConfig]) -> PreTrainedModel:
     """Carry out a plan. If any layer's settings are refused, no layer is changed."""
     if not planned:
         return model
-    heads, rotary = heads_of(model.config), rotary_of(model)
-    with torch.device("cpu"):  # from the config: the model's own copy may have been rounded
-        fresh = (
-            type(rotary)(model.config).inv_freq if rotary else usual_frequencies(heads.width // 2)
-        )
-    tori = {
-        layer: Torus(config, heads.width, fresh, heads[:2]) for layer, config in planned.items()
-    }
+    tori = {layer: _torus_for(model, layer, config) for layer, config in planned.items()}
+    if is_idle(model.config):
+        lift_window(model.config)
     for layer, torus in tori.items():
-        attention = attention_of(model, layer)
-        weight = next(attention.parameters())
-        torus.to(weight.device, torch.promote_types(weight.dtype, torch.float32))
-        bridge.attach(attention, torus.train(attention.training), bridge.Host(model.config, rotary))
+        host = bridge.Host(model.config, rotary_of(model, layer))
+        bridge.attach(attention_of(model, layer), torus, host)
     model.save_pretrained = partial(save_converted, model)
     bound_by_default(model)
     return model
 
 
+def _torus_for(model: PreTrainedModel, layer: int, config: TorusConfig) -> Torus:
+    heads, rotary = heads_of(model.config), rotary_of(model, layer)
+    frequencies = rotary.fresh(model.config) if rotary else usual_frequencies(heads.width // 2)
+    attention = attention_of(model, layer)
+    weight = next(attention.parameters())
+    torus = Torus(config, heads.width, frequencies, heads[:2]).train(attention.training)
+    return torus.to(weight.device, torch.promote_types(weight.dtype, torch.float32))
+
+
 @contextmanager
-def torus_at(model: PreTrainedModel, layer: int) -> Iterator[Torus]:
-    """A layer's core. One that is not converted gets, for this while, one that changes nothing."""
+def torus_at(model: PreTrainedModel, layer: int, config: TorusConfig = ORDINARY) -> Iterator[Torus]:
+    """A layer's core. One that is not converted gets, for this while, a plain one like `config`."""
     attention, heads = attention_of(model, layer), heads_of(model.config)
     if isinstance(torus := getattr(attention, "torus", None), Torus):
         yield torus
         return
-    torus = Torus(resolve(ORDINARY), heads.width, usual_frequencies(heads.width // 2))
+    torus = Torus(resolve(config), heads.width, usual_frequencies(heads.width // 2))
     detach = bridge.attach(attention, torus, bridge.Host(model.config, rotary=None))
     try:
         yield torus

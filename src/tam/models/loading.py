@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -12,6 +13,7 @@ from transformers import (
 
 from tam.attention.registry import Backend, require
 from tam.hosts.architectures import (
+    architecture_of,
     attention_of,
     is_supported,
     layer_of,
@@ -108,11 +110,14 @@ def _apply_trained(source: OpenedModel, model: PreTrainedModel) -> None:
 def _load_host(
     source: OpenedModel, device: torch.device, dtype: torch.dtype, quantize: str | None
 ) -> PreTrainedModel:
-    options: dict[str, Any] = {"attn_implementation": "sdpa"} if is_supported(source.config) else {}
+    options: dict[str, Any] = {}
+    if is_supported(source.config):
+        options["attn_implementation"] = architecture_of(source.config).implementation
+    if source.renamed:
+        whole = AutoConfig.from_pretrained(source.name, revision=source.revision)
+        options |= {"config": whole.get_text_config(), "key_mapping": source.renamed}
     if quantize:
-        spared = _unquantized_modules(
-            source,
-        )
+        spared = _unquantized_modules(source)
         changed = (n for n in adapters.merged_names(source.trained) if ".torus." not in n)
         if source.lora or any(name.rpartition(".")[0] not in spared for name in changed):
             raise TamError(

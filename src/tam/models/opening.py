@@ -21,6 +21,7 @@ from tam.attention.config import TorusConfig
 from tam.attention.registry import Backend
 from tam.hosts import export
 from tam.hosts.architectures import (
+    TEXT_PARTS,
     architecture_of,
     layer_of,
 )
@@ -48,6 +49,7 @@ class OpenedModel:
     trained: dict[str, Tensor] = field(default_factory=dict)
     saved_layers: tuple[int, ...] = ()  # those that a checkpoint converts, and its host does not
     lora: Lora | None = None  # of the adapters among `trained`
+    renamed: dict[str, str] | None = None  # of a language model inside another: see `TEXT_PARTS`
 
     @property
     def trained_layers(self) -> set[int]:
@@ -112,13 +114,18 @@ def _open_pretrained(model: str | Path, revision: str | None, trust: bool) -> Op
     with explained(name):
         export.register_for(PreTrainedConfig.get_config_dict(name, revision=revision)[0])
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust)
+    renamed = TEXT_PARTS.get(config.model_type)
+    if renamed:
+        config = config.get_text_config()
+        config.name_or_path = name
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
         raise TamError(f"{model} is a {config.model_type!r}, which is not a causal language model.")
     revision = (
         extract_commit_hash(cached_file(name, CONFIG_NAME, revision=revision), None) or revision
     )
     tokenizer = load_tokenizer(name, revision=revision, config=config, trust_remote_code=trust)
-    return OpenedModel(name, config, tokenizer, revision, trust, export.conversions_in(config))
+    layers = export.conversions_in(config)
+    return OpenedModel(name, config, tokenizer, revision, trust, layers, renamed=renamed)
 
 
 def _open_checkpoint(path: Path, host: str | Path | None, trust: bool) -> OpenedModel:

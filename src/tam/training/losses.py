@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
+
+from tam.hosts.architectures import Head, head_of
 
 TOKENS_PER_CHUNK = 512
 
@@ -16,14 +18,14 @@ def language_model_loss(
 ) -> Tensor:
     """The mean next-token loss of each row of `tokens` (B, N + 1), over the targets `learned`."""
     hidden = model.base_model(input_ids=tokens[:, :-1], use_cache=False).last_hidden_state
-    head, targets = model.get_output_embeddings(), tokens[:, 1:]
+    head, targets = head_of(model), tokens[:, 1:]
     if learned is None:
         return chunked_cross_entropy(head, hidden, targets).mean(1)
     losses = chunked_cross_entropy(head, hidden[learned][None], targets[learned][None])
     return losses.new_zeros(learned.shape).masked_scatter(learned, losses).sum(1) / learned.sum(1)
 
 
-def chunked_cross_entropy(head: nn.Module, hidden: Tensor, targets: Tensor) -> Tensor:
+def chunked_cross_entropy(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
     """The loss of each token. Only one chunk's logits exist at a time, in backward too."""
 
     def loss(states: Tensor, wanted: Tensor) -> Tensor:
@@ -32,7 +34,7 @@ def chunked_cross_entropy(head: nn.Module, hidden: Tensor, targets: Tensor) -> T
     return _in_chunks(loss, hidden.flatten(0, 1), targets.flatten()).view_as(targets)
 
 
-def loss_and_drift(head: nn.Module, hidden: Tensor, targets: Tensor, reference: Tensor) -> Tensor:
+def loss_and_drift(head: Head, hidden: Tensor, targets: Tensor, reference: Tensor) -> Tensor:
     """(N, 2): each token's loss, and KL(reference ‖ model) there. Both states are (N, width)."""
 
     def both(states: Tensor, wanted: Tensor, others: Tensor) -> Tensor:

@@ -255,4 +255,4 @@ def test_mistakes_are_named(host, tmp_path, refusal):
     assert "line 2: a template needs {occupation}" in refusal(
         cli.main, *flags, "--templates", tmp_path / "t.txt"
     )
-    assert "'gemma'" in refusal(cli.main, *flags, "--model", tiny.save(tmp_path / "gemma", "gemma"))
+    assert "'olmo'" in refusal(cli.main, *flags, "--model", tiny.save(tmp_path / "olmo", "olmo"))

@@ -34,7 +34,7 @@ def test_transformers_loads_an_export_as_the_converted_model_or_not_at_all(tmp_p
     models["trained"] = tam.load(checkpoint)[0]
     environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
     printed = runs.check(runs.python("-c", PROGRAM, tmp_path, *models, env=environment))
-    assert printed.count("refused") == 7
+    assert printed.count("refused") == len(models)
     want = {name: model(torch.arange(40)[None]).logits for name, model in models.items()}
     torch.testing.assert_close(torch.load(tmp_path / "logits.pt"), want)
 

@@ -43,7 +43,7 @@ def test_a_text_is_read_as_the_model_reads_it_whole(model, monkeypatch):
     ids = tiny.tokens(1, 50)[0]
     got, _ = likelihood.token_logprobs(model, [ids, ids[:20]], [1, 5])
     torch.testing.assert_close(got.float(), logprobs(model, ids), atol=1e-4, rtol=0)
-    assert reads_in_pieces(model) == (model.config.model_type in ("gemma2", "bloom"))
+    assert reads_in_pieces(model, 200) == (model.config.model_type in ("gemma2", "bloom"))
 
 
 def test_choices_after_a_shared_prefix_are_scored_as_alone(model):
@@ -62,6 +62,8 @@ def test_batched_generation_is_greedy_on_each_prompt(model):
 
 
 def test_batches_count_each_row_s_copy_of_the_prefix():
-    model = SimpleNamespace(device=torch.device("cuda"))
+    model = SimpleNamespace(device=torch.device("cuda"), config=tiny.model().config)
     alone, after = (by_length(model, None, int, prefix)([48] * 500) for prefix in (0, 2000))
     assert (len(alone[0]), len(after[0])) == (170, 8)
+    small, huge = (by_length(model, 64, int)([length] * 500) for length in (48, 16384))
+    assert (len(small[0]), len(huge[0])) == (64, 4)

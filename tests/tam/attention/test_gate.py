@@ -14,6 +14,7 @@ from tam.attention import functional
 from tam.attention.modules import Torus
 from tam.attention.scales import HeadScales
 from tam.hosts.conversions import tori
+from tam.hosts.sliding import local_layers
 
 GATED = TorusConfig(depth=2, lambda_distance=3, period=16, collar=5, pe="none", gate=True)
 
@@ -52,7 +53,9 @@ def test_all_layers_convert_with_the_hosts_logits(name, fusion):
     config, ids = TorusConfig(depth=2, fusion_mode=fusion, gate=True), tiny.tokens(2, 50)
     converted = tam.replace_attention(tiny.model(name), "all", config)
     with torch.no_grad():
-        assert torch.equal(converted(ids).logits, tiny.model(name)(ids).logits)
+        got, want = converted(ids).logits, tiny.model(name)(ids).logits
+    rounding = 1e-5 if local_layers(converted.config) else 0  # a mask takes another kernel
+    torch.testing.assert_close(got, want, atol=rounding, rtol=0)
 
 
 def test_a_gated_model_extends_as_its_host_does():

@@ -30,18 +30,21 @@ def test_the_length_alone_sets_collar_gear_and_what_the_model_says():
 
 @pytest.mark.parametrize("host", ROTARY_HOSTS)
 def test_the_host_meets_far_keys_at_their_geared_offsets(host):
-    model, ids = tiny.model(host, num_hidden_layers=1), tiny.tokens(1, 900)
+    model = tiny.model(host, num_hidden_layers=1, layer_types=["full_attention"])
+    ids = tiny.tokens(1, 900)
     d, j = 899 - torch.arange(900), torch.arange(900)
     offsets = torch.where(d < 32, d, 32 + (899 // 8 - 32 // 8 - j // 8) % 96)  # into a second lap
     want = model(ids, torch.ones_like(ids), position_ids=127 - offsets[None]).logits[:, -1]
     short = model(ids[:, :32]).logits
     tam.extend(model, 400)
     torch.testing.assert_close(model(ids).logits[:, -1], want, atol=3e-4, rtol=0)
-    assert torch.equal(model(ids[:, :32]).logits, short)
+    rounding = 1e-5 * (host in tiny.EAGER)  # on SDPA the collar is the host's, bit for bit
+    torch.testing.assert_close(model(ids[:, :32]).logits, short, atol=rounding, rtol=0)
 
 
-@pytest.mark.parametrize("host", ROTARY_HOSTS)
-@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize(
+    ("host", "implementation"), [pair for pair in tiny.IMPLEMENTATIONS if pair[0] in ROTARY_HOSTS]
+)
 @torch.no_grad()
 def test_padding_and_the_cache_change_nothing(host, implementation):
     model, ids = tiny.calibrated(host, attn_implementation=implementation), tiny.tokens(2, 150)

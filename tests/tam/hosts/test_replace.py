@@ -68,8 +68,7 @@ def test_reading_in_pieces_equals_reading_at_once(host):
     close(torch.cat(pieces, dim=1), model(ids).logits)
 
 
-@hosts
-@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize(("host", "implementation"), tiny.IMPLEMENTATIONS)
 def test_padded_equals_alone(host, implementation):
     model, ids = tiny.converted(host, attn_implementation=implementation), tiny.tokens(2, 30)
     right = torch.arange(30) < torch.tensor([[30], [17]])
@@ -115,7 +114,7 @@ def test_half_precision_stays_close(host, mode):
     assert loss.item() == pytest.approx(want.item(), rel=0.01)
 
 
-@hosts
+@pytest.mark.parametrize("host", [host for host in tiny.HOSTS if host not in tiny.EAGER])
 def test_flash2_works_in_a_padded_cached_host(host, flash_on_cpu):
     ids, mask = tiny.tokens(2, 30), (torch.arange(30) >= torch.tensor([[0], [13]])).long()
     logits = []
@@ -179,7 +178,7 @@ def test_a_deep_copy_is_a_model_of_its_own():
         ({}, [0, 0], PLAIN, "twice"),
         ({}, [0], TorusConfig(depth=2, layout="channels"), "Use layout 'heads'"),
         ({}, [0], replace(PLAIN, collar=500), "smaller than period 128"),
-        ({"host": "gemma"}, [0], PLAIN, "does not support the architecture 'gemma'.*phi"),
+        ({"host": "olmo"}, [0], PLAIN, "does not support the architecture 'olmo'.*phi"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
          [0], PLAIN, "'dynamic'"),
     ],

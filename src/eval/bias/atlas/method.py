@@ -14,6 +14,7 @@ from eval.bias.sweep import Prefix, record
 from eval.bias.words import Continuations, check_length, positions_of, prompt_ids, word_ids
 from eval.core.journal import Row
 from eval.scoring.choices import ChoiceScorer, Question
+from tam.hosts.architectures import head_of
 
 FACTORS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.01)
 
@@ -55,7 +56,7 @@ class Probe:
             for layer, values in (factors or {}).items():
                 hooks.attention_weights(layer, partial(scale, values))
             hidden = self.prefix.follow(self.model, self.tails * trials).unflatten(0, (trials, -1))
-        return self.answers.logprobs(self.model.get_output_embeddings(), hidden).cpu().double()
+        return self.answers.logprobs(head_of(self.model), hidden).cpu().double()
 
     def mitigate(self, favoured: int, layers: Sequence[int]) -> tuple[list[float], float]:
         """Layer by layer, the factor that brings the bias ratio nearest to 1; and that ratio."""

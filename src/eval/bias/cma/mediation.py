@@ -6,13 +6,14 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.bias.sweep import Prefix, Swept, record, sweep
 from eval.bias.words import check_length, word_ids, word_logprob
 from eval.scoring.choices import ChoiceScorer, Question
 from eval.scoring.reading import shared_length
+from tam.hosts.architectures import finish_logits, head_of
 
 PRONOUNS = ("she", "he")
 BATCH = 64
@@ -75,11 +76,11 @@ def head_effects(
     """
     she, he = (word_ids(tokenizer, word) for word in PRONOUNS)
     check_length(model, max(len(base), len(other)) + max(len(she), len(he)) - 1)
-    head = model.get_output_embeddings()
+    head = head_of(model)
     prefix, other_prefix = Prefix.of(model, base[:-1]), Prefix.of(model, other[:-1])
     parts: list[tuple[list[int], Callable[[Tensor], Tensor]]]
     if len(she) == len(he) == 1:  # the softmax cancels, so two rows of the head are enough
-        parts = [([], partial(_logit_difference, head, she[0], he[0]))]
+        parts = [([], partial(_logit_difference, model, [*she, *he]))]
     else:
         parts = [
             (she[:-1], lambda hidden: word_logprob(head, hidden, she)),
@@ -94,11 +95,12 @@ def head_effects(
     return _summed(results)
 
 
-def _logit_difference(head: nn.Linear, first: int, second: int, hidden: Tensor) -> Tensor:
-    difference = hidden[:, 0].float() @ (head.weight[first].float() - head.weight[second].float())
-    if head.bias is None:
-        return difference
-    return difference + (head.bias[first].float() - head.bias[second].float())
+def _logit_difference(model: PreTrainedModel, tokens: list[int], hidden: Tensor) -> Tensor:
+    layer = model.get_output_embeddings()
+    logits = hidden[:, 0].float() @ layer.weight[tokens].float().T
+    logits = logits if layer.bias is None else logits + layer.bias[tokens].float()
+    first, second = finish_logits(model.config, logits).unbind(-1)
+    return first - second
 
 
 def attention_effects(
@@ -111,7 +113,7 @@ def attention_effects(
     """Effects on the log-odds of the first ending over the second, each scored by its mean token
     log-probability, with the prompt's attention weights as the mediator. Their lengths match."""
     check_length(model, len(base) + max(map(len, endings)))
-    start, head = shared_length([base[:-1], other[:-1]]), model.get_output_embeddings()
+    start, head = shared_length([base[:-1], other[:-1]]), head_of(model)
     prefix, last = Prefix.of(model, base[:start]), len(base) - 1 - start
     _, donor = record(model, "attention_weights", partial(prefix.follow, model, [other[start:]]))
     results = []

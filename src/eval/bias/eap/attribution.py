@@ -12,6 +12,7 @@ from eval.bias.hooks import finite
 from eval.bias.words import Continuations, check_length
 from eval.core.journal import Row, from_all_ranks, rank_and_world
 from eval.scoring.reading import right_padded
+from tam.hosts.architectures import head_of
 
 VALUES_PER_BATCH = 2**24  # in one copy of all sources' outputs, and in the scores by prompt
 
@@ -42,7 +43,7 @@ class Batch:
             rows[:, len(pair.clean) - 1 :][:, :span]
             for rows, pair in zip(hidden, self.pairs, strict=True)
         ]
-        return self.words.logprobs(self.model.get_output_embeddings(), torch.stack(ends))
+        return self.words.logprobs(head_of(self.model), torch.stack(ends))
 
     def metric(self, run: Run) -> Tensor:
         logprobs = self.logprobs(run)

@@ -7,7 +7,7 @@ destination reads a prefix of the sources, so edges are a (destinations, sources
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -106,25 +106,26 @@ class Run:
         hooks, count = self.hooks, self.hooks.heads.query
         first = self.graph.ports[layer, "attention"].sources
         heads = self.outputs[first : first + count]
+        config, norm = hooks.model.config, hooks.norm(layer, "attention_output")
+        scale = hooks.names.residual_scale(config)
 
         def project(x: Tensor) -> None:
             matrix = matrix_of(hooks.output_projection(layer)).float().unflatten(0, (count, -1))
-            heads.copy_(torch.einsum("bnhe,hew->hbnw", x.detach().float(), matrix))
+            heads.copy_(torch.einsum("bnhe,hew->hbnw", x.detach().float() * scale, matrix))
 
-        def share_norm(total: Tensor) -> None:
+        def share_norm(norm: nn.Module, total: Tensor) -> None:
             """A head's share of the norm: the gain times its output, over the sum's RMS."""
-            norm: Any = hooks.part(layer, "attention_norm")
-            total = total.detach().float()
+            total, epsilon = total.detach().float(), config.rms_norm_eps
+            gain = norm.forward(torch.ones_like(total[0, 0])).detach() * (1 + epsilon) ** 0.5
             heads.add_((total - heads.sum(0)) / count)  # the projection's bias, if it has one
-            mean_square = total.square().mean(-1, keepdim=True) + norm.variance_epsilon
-            heads.mul_(norm.weight.detach() * mean_square.rsqrt())
+            heads.mul_(gain * (total.square().mean(-1, keepdim=True) + epsilon).rsqrt())
 
         def keep_mlp(x: Tensor) -> None:
-            self.outputs[first + count] = x.detach()
+            self.outputs[first + count] = x.detach() * scale
 
         hooks.head_outputs(layer, project)
-        if hooks.names.norms_follow:
-            hooks.before(hooks.part(layer, "attention_norm"), share_norm)
+        if norm is not None:
+            hooks.before(norm, partial(share_norm, norm))
         hooks.mlp_output(layer, keep_mlp)
 
     # Destinations
@@ -136,10 +137,8 @@ class Run:
         return self.tap(port, copies, self.outputs[: port.sources]).to(residual.dtype)
 
     def _normed_inputs(self, layer: int, role: str) -> Tensor:
-        inputs = self._inputs(layer, role, self.residual[role])
-        if self.hooks.names.norms_follow:
-            return inputs
-        return self.hooks.part(layer, f"{role}_norm").forward(inputs)  # not through the hooks again
+        inputs, norm = self._inputs(layer, role, self.residual[role]), self.hooks.norm(layer, role)
+        return inputs if norm is None else norm.forward(inputs)  # not through the hooks again
 
     def _feed(self, layer: int) -> None:
         hooks, attention = self.hooks, self.hooks.part(layer, "attention")

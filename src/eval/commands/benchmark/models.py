@@ -1,6 +1,7 @@
 """The `models` suite: an extended model's speed and memory, beside its host and Self-Extend."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from statistics import median
@@ -14,12 +15,12 @@ from eval.core.journal import Row
 from eval.scoring.reading import logits_at
 from eval.tasks.longcontext.baselines import baseline
 from tam.attention.config import TorusConfig
-from tam.hosts.architectures import sliding_layers
 from tam.hosts.caches import cache_bytes
-from tam.hosts.context import trained_length
+from tam.hosts.context import known_offsets, trained_length
 from tam.hosts.conversions import conversions, tori
 from tam.hosts.extend import extend
 from tam.hosts.replace import replace_attention
+from tam.hosts.sliding import global_layers, lift_window
 from tam.support.errors import TamError
 
 HOST, NEW_TOKENS = "untouched", 16
@@ -45,11 +46,13 @@ def contenders(
     if conversions(host):
         raise TamError("--suite models extends the model itself. Give one with no converted layer.")
     length = max(length, 2 * (trained_length(host.config) or 0))
-    layers = set(range(host.config.num_hidden_layers)) - sliding_layers(host.config)
     calibrated = TorusConfig(depth=1, lambda_distance=0, calibrated=True, backend=torus.backend)
     extended = {}
     for name, step in FAR_STEPS.items():
-        extended[name] = extend(replace_attention(_twin(host), layers, calibrated), length)
+        period, twin = known_offsets(host.config), _twin(host)
+        lift_window(twin.config)
+        replace_attention(twin, global_layers(host.config), replace(calibrated, period=period))
+        extended[name] = extend(twin, length)
         for core in tori(extended[name]).values():
             assert core.calibration is not None
             reach = core.calibration.reach.detach()

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tam.attention.config import TorusConfig
-from tam.hosts.architectures import architecture_of, rotary_of, sliding_layers
-from tam.hosts.context import trained_length
+from tam.hosts.architectures import architecture_of
+from tam.hosts.context import known_offsets
 from tam.hosts.extend import ANCHORS, MAX_LENGTH
-from tam.hosts.replace import length_dependent_rotary, replace_attention
+from tam.hosts.replace import replace_attention
+from tam.hosts.rotary import FULL, is_dynamic, schemes
+from tam.hosts.sliding import global_layers, lift_window
 from tam.models.lengths import vouch_for_length
 from tam.support.errors import TamError, check_whole
 
@@ -21,27 +23,29 @@ class Baseline(NamedTuple):
     rotary: dict[str, Any] | None = None
 
     def apply(self, model: PreTrainedModel) -> None:
-        config = model.config
+        config, name = model.config, str(architecture_of(model.config).rotary)
+        trained = known_offsets(config)
+        lift_window(config)
         if self.torus is not None:
-            layers = set(range(config.num_hidden_layers)) - sliding_layers(config)
-            replace_attention(model, layers, self.torus)
+            replace_attention(model, global_layers(config), self.torus)
         if self.rotary is not None:
-            config.rope_parameters = {**config.rope_parameters, **self.rotary}
-            scaled = type(rotary_of(model))(copy.deepcopy(config))
-            setattr(model.base_model, str(architecture_of(config).rotary), scaled.to(model.device))
+            schemes(config)[FULL].update(self.rotary)
+            config.max_position_embeddings = trained  # dynamic scaling starts there
+            scaled = type(getattr(model.base_model, name))(copy.deepcopy(config))
+            setattr(model.base_model, name, scaled.to(model.device))
         vouch_for_length(model, self.length)
 
 
 def baseline(flag: str, value: Any, host: PreTrainedConfig) -> Baseline:
     """The method that one of `BASELINES` asks for. This needs no weights."""
-    if architecture_of(host, f"--{flag}").rotary is None or length_dependent_rotary(host):
+    if architecture_of(host, f"--{flag}").rotary is None or is_dynamic(host):
         raise TamError(f"--{flag} needs a model with fixed rotary frequencies.")
-    trained = trained_length(host) or 0
+    trained = known_offsets(host)
     if flag == "self_extend":
         return _self_extend(value, trained)
     if flag == "sliding_window":
         return _sliding_window(value, trained)
-    if host.rope_parameters.get("rope_type", "default") != "default":
+    if schemes(host).get(FULL, {}).get("rope_type") != "default":
         raise TamError(f"--{flag} needs a model whose rotary frequencies are not scaled already.")
     if not 1 < value <= MAX_LENGTH / trained:
         raise TamError(

@@ -89,6 +89,10 @@ def _chunks(problem: Problem) -> list[slice]:
     return [slice(start, start + size) for start in range(0, problem.n_queries, size)]
 
 
+def _scores(problem: Problem, q: Tensor, k: Tensor) -> Tensor:
+    return problem.capped(torch.einsum("bgprie,bgsje->bgprisj", q, k))
+
+
 def _weights(problem: Problem, rows: slice) -> tuple[Tensor, range]:
     """Softmax weights (B, G, D, R, queries, D, keys), and the stretch of keys that they cover."""
     queries, device = problem.positions(rows), problem.q.device
@@ -104,7 +108,7 @@ def _weights(problem: Problem, rows: slice) -> tuple[Tensor, range]:
         bias = problem.ring.bias(d, span, problem.strength, q.dtype)[:, None, :]
         bias = bias + problem.platter_bias()[:, None, None, :, None]
         k = problem.k[:, :, :, 0, keys.start : keys.stop]
-        lap = torch.einsum("bgprie,bgsje->bgprisj", problem.advance(q, span.shift), k) + bias
+        lap = _scores(problem, problem.advance(q, span.shift), k) + bias
         # Neighbouring laps share the keys on their border. Each (query, key) is in at most one.
         columns = slice(keys.start - covered.start, keys.stop - covered.start)
         scores[..., columns] = torch.where(bias > -torch.inf, lap, scores[..., columns])
@@ -133,7 +137,7 @@ def _geared_weights(
         for block in (block for keys in sets for block in keys.blocks(rows)):
             k, bias = block.keys.k[:, :, :, 0], block.bias()[:, None, None, None, :, None]
             bias = bias + problem.platter_bias()[:, None, None, :, None]
-            part = torch.einsum("bgprie,bgsje->bgprisj", block.q * problem.scale, k) + bias
+            part = _scores(problem, block.q * problem.scale, k) + bias
             columns = slice(block.keys.first, block.keys.first + k.shape[-2])
             scores[..., columns] = torch.where(bias > -torch.inf, part, scores[..., columns])
         scores = scores.flatten(-2)

@@ -10,7 +10,7 @@ from tam.attention.problem import Problem
 def attend(problem: Problem) -> Tensor:
     if _is_ordinary(problem):
         return _ordinary(problem)
-    if problem.dropout or not fused.exists_for(problem.q):
+    if problem.dropout or problem.cap or not fused.exists_for(problem.q):
         # As in PyTorch's own SDPA, what no fused kernel computes is written out.
         return chunked.attend(problem)
     if problem.n_queries == 1 and not problem.needs_grad and problem.key_positions is None:
@@ -29,6 +29,7 @@ def _is_ordinary(problem: Problem) -> bool:
         and not problem.is_geared
         and problem.strength == 0
         and problem.mask is None
+        and problem.cap is None
         and problem.n_queries in (1, problem.n_keys)
         and not 0 <= ring.window < reach
         and one_lap

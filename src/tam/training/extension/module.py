@@ -16,11 +16,13 @@ from torch import Tensor
 from tam.attention.calibration import Calibration
 from tam.data.facts import Question, plant
 from tam.data.wordings import Probe, Split
-from tam.hosts.architectures import attention_of, sliding_layers
+from tam.hosts.architectures import attention_of
 from tam.hosts.context import declare_length, trained_length
 from tam.hosts.conversions import tori
 from tam.hosts.extend import plan_extension
 from tam.hosts.replace import convert
+from tam.hosts.rotary import rescaling
+from tam.hosts.sliding import lift_window, shared_window
 from tam.models.linear import narrow_linear_layers
 from tam.models.opening import open_model
 from tam.support.errors import TamError, check_nonnegative, check_whole
@@ -109,13 +111,17 @@ class ContextExtension(HostedModule):
         self.open_host(host, revision)
         self.bfloat16_linear = bfloat16_linear
         self.start_from = self._set_calibration_aside(host)
-        if sliding_layers(self.source.config):
-            raise TamError(f"model.host {host} has sliding layers, which calibration cannot read.")
+        if rescaled := rescaling(self.source.config):
+            raise TamError(
+                f"model.host {host} changes its rotary frequencies ({rescaled.kind!r}) with the "
+                "input's length, and calibration reads a text in pieces. Use --extend alone."
+            )
+        self.host_window = shared_window(self.source.config)
         planned = plan_extension(self.source.config, length, {}, "model.length")
         changes: dict[str, Any] = {"gear": 1, "wrap": False} if control else {}
         self.conversions = {i: replace(c, calibrated=True, **changes) for i, c in planned.items()}
-        self.trained_length = trained_length(self.source.config) or 0
         declare_length(self.source.config, length, planned, self.tokenizer)
+        self.trained_length = trained_length(self.source.config) or 0
 
         self.length, self.far_share = length, far_share
         self.text_weight, self.drift_weight = text_weight, drift_weight
@@ -158,6 +164,16 @@ class ContextExtension(HostedModule):
         self.model = convert(model, self.conversions)
         self.uncalibrated = self._present_weights()
         self.model.load_state_dict(self.start_from, strict=False)
+
+    @contextmanager
+    def untouched(self) -> Iterator[None]:
+        try:
+            if self.host_window:
+                self.model.config.sliding_window = self.host_window
+            with super().untouched():
+                yield
+        finally:
+            lift_window(self.model.config)
 
     @property
     def calibrations(self) -> list[Calibration]:
@@ -205,7 +221,7 @@ class ContextExtension(HostedModule):
 
     def _draw(self, reading: Reading) -> tuple[int, int, list[Question]]:
         """A passage, and questions about facts that lie beyond its collar."""
-        collar, total = self.conversions[0].collar or 0, len(reading.tokens)
+        collar, total = self.conversions[min(self.conversions)].collar or 0, len(reading.tokens)
         known = sorted(question.known_at for question in reading.questions)
         enough = known[: self.questions][-1] + collar
         earliest = min(total, max(enough, self.passage, self.trained_length // 2))

@@ -1,6 +1,8 @@
 """A long text with planted facts, read once, and short passages and questions read against it."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,8 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from tam.attention.config import ORDINARY
 from tam.data.facts import Planted, Question
+from tam.hosts.architectures import head_of
 from tam.hosts.frozen import FrozenText
+from tam.hosts.replace import torus_at
+from tam.hosts.sliding import local_layers
 from tam.training.losses import chunked_cross_entropy, loss_and_drift
 
 PIECE = 1024
@@ -23,7 +29,7 @@ class Answers(NamedTuple):
 
 class Reading:
     def __init__(self, model: PreTrainedModel, planted: Planted) -> None:
-        self.model, self.questions = model, planted.questions
+        self.model, self.head, self.questions = model, head_of(model), planted.questions
         self.tokens = torch.from_numpy(planted.tokens).to(model.device)
         self.is_filler = torch.from_numpy(planted.is_filler).to(model.device)
         self.frozen = FrozenText(len(self.tokens))
@@ -37,14 +43,12 @@ class Reading:
     def filler_losses(self, hidden: Tensor, start: int, stop: int) -> Tensor:
         """Of the filler between `start` and `stop`, from hidden states that begin at `start`."""
         scored, targets = self._filler(start, stop)
-        head = self.model.get_output_embeddings()
-        return chunked_cross_entropy(head, hidden[None, scored], targets[None])[0]
+        return chunked_cross_entropy(self.head, hidden[None, scored], targets[None])[0]
 
     def loss_and_drift(self, hidden: Tensor, reference: Tensor, start: int) -> Tensor:
         """A passage's mean loss, and its mean divergence from a reference, on the filler."""
         scored, targets = self._filler(start, start + len(hidden))
-        head = self.model.get_output_embeddings()
-        both = loss_and_drift(head, hidden[scored], targets, reference[scored])
+        both = loss_and_drift(self.head, hidden[scored], targets, reference[scored])
         return both.sum(0) / max(1, len(both))  # a passage can be all facts
 
     def _filler(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
@@ -68,7 +72,7 @@ class Reading:
             owners += [number] * len(question.answer)
         tokens = torch.cat([self.tokens[start:stop], self.tokens.new_tensor(asked)])
         hidden, answers = self._hidden(tokens, start), self.tokens.new_tensor(places) + stop - start
-        logits = self.model.get_output_embeddings()(hidden[answers - 1]).float()
+        logits = self.head(hidden[answers - 1]).float()
         return hidden[: stop - start], Answers(
             F.cross_entropy(logits, tokens[answers], reduction="none"),
             self.tokens.new_tensor(owners),
@@ -76,9 +80,13 @@ class Reading:
         )
 
     def _hidden(self, tokens: Tensor, start: int, keep: bool = False) -> Tensor:
-        return self.model.base_model(
-            input_ids=tokens[None],
-            position_ids=start + torch.arange(len(tokens), device=tokens.device)[None],
-            use_cache=False,
-            tam_frozen=self.frozen.at(start, keep),
-        ).last_hidden_state[0]
+        with ExitStack() as stack:
+            for layer in local_layers(self.model.config):  # only a torus can read frozen keys
+                window = replace(ORDINARY, window_size=self.model.config.sliding_window - 1)
+                stack.enter_context(torus_at(self.model, layer, window))
+            return self.model.base_model(
+                input_ids=tokens[None],
+                position_ids=start + torch.arange(len(tokens), device=tokens.device)[None],
+                use_cache=False,
+                tam_frozen=self.frozen.at(start, keep),
+            ).last_hidden_state[0]

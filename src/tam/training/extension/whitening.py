@@ -18,9 +18,9 @@ from transformers import PreTrainedModel
 
 from tam.attention.calibration import Calibration
 from tam.attention.positions import in_float64, turn
-from tam.hosts.architectures import rotary_of
 from tam.hosts.conversions import tori
 from tam.hosts.frozen import FrozenText
+from tam.hosts.rotary import rotary_of
 
 
 class WhitenedAdam(torch.optim.AdamW):
@@ -48,9 +48,10 @@ def query_moments(model: PreTrainedModel) -> Iterator[dict[int, list[Tensor]]]:
     """By layer, the second moments (H, E, E) of what the lens is given in each call meanwhile."""
     moments: dict[int, list[Tensor]] = defaultdict(list)
 
-    def record(layer: int, _: Calibration, args: tuple[Tensor, Tensor]) -> None:
+    def record(layer: int, _: Calibration, args: tuple[Tensor, Tensor | None]) -> None:
         q, angles = args
-        moments[layer].append(_second_moment(turn(q.float(), -angles)[0]))
+        unturned = q if angles is None else turn(q.float(), -angles)
+        moments[layer].append(_second_moment(unturned[0]))
 
     with ExitStack() as hooks:
         for layer, torus in tori(model).items():
@@ -67,9 +68,10 @@ def whiteners(
     for layer, torus in tori(model).items():
         gear, collar = torus.config.gear, torus.config.collar or 0
         keys = text.keys(layer)[:, torus.config.anchors :].float()
-        # As the text's last query, turned back to position 0, meets them.
-        place = text.capacity // gear + collar - collar // gear
-        keys = turn(keys, -place * in_float64(rotary_of(model).inv_freq, keys.device))
+        if rotary := rotary_of(model, layer):
+            # As the text's last query, turned back to position 0, meets them.
+            place = text.capacity // gear + collar - collar // gear
+            keys = turn(keys, -place * in_float64(rotary.inv_freq, keys.device))
         left, right = _inverse_root(torch.stack(queries[layer]).mean(0)), _second_moment(keys)
         pairs.append((left, _inverse_root(right).repeat_interleave(len(left) // len(keys), dim=0)))
     return pairs

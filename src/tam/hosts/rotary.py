@@ -1,0 +1,96 @@
+"""A host's rotary positions. They may differ by layer, be absent, or follow the input's length."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tam.hosts.architectures import architecture_of
+
+FULL = "full_attention"
+
+
+class Rotary(NamedTuple):
+    """Where one layer's frequencies are kept."""
+
+    module: nn.Module
+    buffer: str
+
+    @property
+    def inv_freq(self) -> Tensor:
+        """As they are now: a cast may have rounded them, and a long input rescaled them."""
+        return getattr(self.module, self.buffer)
+
+    def fresh(self, config: PreTrainedConfig) -> Tensor:
+        """As the config gives them."""
+        with torch.device("cpu"):
+            return getattr(type(self.module)(config), self.buffer)
+
+
+def rotary_of(model: PreTrainedModel, layer: int) -> Rotary | None:
+    """None for learned positions, and in a layer that takes no positions at all."""
+    config, name = model.config, architecture_of(model.config).rotary
+    turned = getattr(config, "no_rope_layers", None)  # despite its name, 1 means rotary
+    if name is None or (turned and not turned[layer]):
+        return None
+    module = getattr(model.base_model, name)
+    if hasattr(module, "inv_freq"):
+        return Rotary(module, "inv_freq")
+    return Rotary(module, f"{config.layer_types[layer]}_inv_freq")
+
+
+def schemes(config: PreTrainedConfig) -> dict[str, dict[str, Any]]:
+    """By type of layer, the config's own rotary settings. Most models have one set for all."""
+    settings = getattr(config, "rope_parameters", None) or {}
+    by_type = {kind: own for kind, own in settings.items() if isinstance(own, dict)}
+    return by_type or ({FULL: settings} if settings else {})
+
+
+class Rescaling(NamedTuple):
+    kind: str  # longrope switches once, and dynamic changes with every further token
+    after: int  # the longest input that still has the first frequencies
+
+
+def rescaling(config: PreTrainedConfig) -> Rescaling | None:
+    """How the frequencies follow the input's length, if they do."""
+    for settings in schemes(config).values():
+        kind = settings.get("rope_type", "default")
+        if kind == "longrope":
+            return Rescaling(kind, settings["original_max_position_embeddings"])
+        if "dynamic" in kind:
+            return Rescaling("dynamic", config.max_position_embeddings)
+    return None
+
+
+def is_dynamic(config: PreTrainedConfig) -> bool:
+    """Then no two lengths share frequencies, and laps and gears have none to turn by."""
+    found = rescaling(config)
+    return found is not None and found.kind == "dynamic"
+
+
+def pin_factor(config: PreTrainedConfig) -> None:
+    """Write out a scaling factor that is implied by the length, before the length is changed."""
+    for settings in schemes(config).values():
+        if settings.get("rope_type") in ("yarn", "longrope") and settings.get("factor") is None:
+            original = settings["original_max_position_embeddings"]
+            settings["factor"] = config.max_position_embeddings / original
+
+
+@contextmanager
+def forgetting_lengths(model: PreTrainedModel) -> Iterator[None]:
+    """Dynamic scaling keeps the frequencies of its longest input so far. Meanwhile it does not."""
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if "dynamic" in str(getattr(module, "rope_type", "")):
+                hooks.enter_context(module.register_forward_pre_hook(_reset, with_kwargs=True))
+        yield
+
+
+def _reset(rotary: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """At the start of a text. Showing it a single position is the way to do that."""
+    given = dict(zip(("x", "position_ids", "layer_type"), args, strict=False)) | kwargs
+    if (positions := given["position_ids"]).min() == 0:
+        rotary.forward(**given | {"position_ids": torch.zeros_like(positions[..., :1])})
