@@ -1,6 +1,6 @@
 """What an evaluator is: a dataclass of settings that turns a model into a `Result`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -16,6 +16,7 @@ from tam.support.modes import evaluating
 
 # By measure, by independent unit (a question, a window, an occupation): its value and its weight.
 Pairs = Mapping[str, Mapping[str, tuple[float, float]]]
+SPREADS = ("_stderr", "_low", "_high")  # endings of the metrics that describe another one
 
 
 @dataclass
@@ -70,6 +71,7 @@ class View:
         records: The rows of the task's CSV file, if it has one.
         csv_name: That file's name, if not TASK.csv.
         csv_comments: Its opening `#` lines.
+        summary: A few plain sentences, printed last.
     """
 
     tables: list[Table] | None = None
@@ -77,6 +79,7 @@ class View:
     records: list[Row] = field(default_factory=list)
     csv_name: str | None = None
     csv_comments: list[str] = field(default_factory=list)
+    summary: list[str] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
@@ -90,7 +93,7 @@ class Evaluator(TaskSettings):
     task: ClassVar[str]
     topic: ClassVar[str] = "Other"  # the report's section
     declared: ClassVar[Mapping[str, Metric]] = {}
-    headline: ClassVar[tuple[str, ...]]  # the metrics that a report shows
+    headline: ClassVar[tuple[str, ...]]  # the few metrics that sum it up
 
     @property
     def needs_model(self) -> bool:
@@ -98,6 +101,9 @@ class Evaluator(TaskSettings):
 
     def prepare(self, config: PreTrainedConfig | None) -> None:
         """Read the data, and refuse what can be refused from the model's config alone."""
+
+    def check_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Refuse what can be refused from the tokenizer, which is there before the weights."""
 
     def score(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal
@@ -111,7 +117,17 @@ class Evaluator(TaskSettings):
     @classmethod
     def metric(cls, name: str) -> Metric:
         """A metric that is not declared has no better direction."""
-        return cls.declared.get(name, Metric(name))
+        return cls.declared.get(name, Metric(name.replace("_", " ")))
+
+    @classmethod
+    def reported(cls, metrics: Mapping[str, float]) -> list[str]:
+        """Those of a run's metrics that a report shows."""
+        return [name for name in cls.headline if name in metrics]
+
+    @classmethod
+    def listed(cls, metrics: Iterable[str]) -> list[str]:
+        """Those that deserve a line or a curve of their own."""
+        return [name for name in metrics if not name.endswith(SPREADS)]
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:

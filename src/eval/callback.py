@@ -19,8 +19,9 @@ from tam.training.sharding import gathered
 class EvaluatorCallback(Callback):
     """Runs an evaluator under `fit`, `validate` and `test`, and leaves training untouched.
 
-    Scores go to TensorBoard as NAME/METRIC, beside the untouched model's as NAME_untouched/METRIC.
-    Result files go to `evaluations/` in the run's log folder. The LightningModule needs the
+    Headline scores go to TensorBoard as NAME/METRIC, and the untouched model's as
+    NAME_untouched/METRIC. The rest are grouped last, in ~NAME_details. Result files go to
+    `evaluations/` in the run's log folder. The LightningModule needs the
     attributes `model` and `tokenizer`. If the evaluator fails once training has begun, training
     goes on, and the error is raised after the last checkpoint has been saved.
 
@@ -56,6 +57,8 @@ class EvaluatorCallback(Callback):
         source = getattr(pl_module, "source", None)
         with isolate_rng():  # bad data should stop a run now, not at its first evaluation
             self.evaluator.prepare(source and source.config)
+        if (tokenizer := getattr(pl_module, "tokenizer", None)) is not None:
+            self.evaluator.check_tokenizer(tokenizer)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._last_step = trainer.global_step
@@ -99,8 +102,17 @@ class EvaluatorCallback(Callback):
             if self.untouched and self._baseline is None and hasattr(module, "untouched"):
                 self._baseline = self._run(trainer, module, untouched=True)
             self.metrics = self._run(trainer, module, untouched=False)
-        baseline = _named(f"{self.name}_untouched", self._baseline or {})
-        log_scalars(trainer, _named(self.name, self.metrics) | baseline)
+        baseline = self._curves(f"{self.name}_untouched", self._baseline or {})
+        log_scalars(trainer, self._curves(self.name, self.metrics) | baseline)
+
+    def _curves(self, group: str, metrics: dict[str, float]) -> dict[str, float]:
+        task = self.evaluator
+        chief = [name for name in task.headline if name in metrics] or task.reported(metrics)
+        chief += [task.metric(name).logarithm or name for name in chief]
+        return {
+            f"{group if name in chief else f'~{group}_details'}/{name}": float(metrics[name])
+            for name in task.listed(metrics)
+        }
 
     def _run(self, trainer: Trainer, module: Any, untouched: bool) -> dict[str, float]:
         stage = "untouched" if untouched else f"step_{trainer.global_step}"

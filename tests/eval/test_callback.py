@@ -1,5 +1,7 @@
 import json
+import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -7,7 +9,9 @@ import torch
 import runs
 import tam
 import tiny
+from eval import cli as eval_cli
 from eval import evaluator
+from eval.base import SPREADS
 from eval.bias.sfc.sae import SAE
 from eval.bias.sfc.sae_files import save_sae
 from eval.core.registry import TASKS
@@ -81,6 +85,12 @@ def test_training_is_the_same_with_and_without_callbacks(tmp_path, hosts, text, 
     )
 
     assert list(runs.scalars(tmp_path / "b", "mmlu/accuracy")) == [0, 2, 4, 6]
+    tags = runs.events(tmp_path / "b").Tags()["scalars"]
+    assert [tag for tag in tags if "weat" in tag and "untouched" not in tag] == [
+        "weat/effect_size",
+        "~weat_details/p_value",
+    ]
+    assert max(sum(tag.startswith(f"{task}/") for tag in tags) for task in TASKS) <= 4
     assert "cma/cma_heatmap" in runs.events(tmp_path / "b").Tags()["images"]
     flags = ["--data", text, "--limit", 2, "--device=cpu"]
     for tag, model in (("perplexity_untouched", host), ("perplexity", tmp_path / "b/last.ckpt")):
@@ -104,8 +114,10 @@ def test_a_callback_logs_what_the_command_gives_on_the_last_checkpoint(
     result = runs.evaluate(task, tmp_path, "--model", run / "last.ckpt", "--device=cpu", *flags)
     assert result["metrics"][metric] != 0
     assert list(runs.scalars(run, f"{task}/{metric}")) == [0, 3, 6]
-    logged = {name: runs.scalars(run, f"{task}/{name}")[6] for name in result["metrics"]}
-    assert logged == pytest.approx(result["metrics"], rel=1e-5, abs=1e-6)
+    tags = [tag for tag in runs.events(run).Tags()["scalars"] if re.match(f"~?{task}(_d.*)?/", tag)]
+    logged = {tag.partition("/")[2]: runs.scalars(run, tag)[6] for tag in tags}
+    want = {name: x for name, x in result["metrics"].items() if not name.endswith(SPREADS)}
+    assert logged == pytest.approx(want, rel=1e-5, abs=1e-6)
 
 
 @pytest.mark.parametrize("command", ["validate", "test"])
@@ -147,9 +159,18 @@ def test_a_wrong_callback_stops_the_run_at_once(tmp_path, host, text, refusal, b
     )
 
 
-def test_a_callback_that_fails_late_does_not_cost_the_training(tmp_path, host, text, mmlu, refusal):
-    late = callback("mmlu", data=str(mmlu), chat_template=True)
+def test_a_missing_chat_template_is_found_before_the_weights(tmp_path, host, text, mmlu, refusal):
+    with mock.patch("tam.models.loading.AutoModelForCausalLM", None):
+        wrong = [callback("mmlu", data=str(mmlu), chat_template=True)]
+        config = runs.config(tmp_path, host, text, callbacks=wrong)
+        assert "no chat template" in refusal(cli.main, "fit", "--config", config)
+        flags = ["--model", host, "--data", mmlu, "--chat_template"]
+        assert "no chat template" in refusal(eval_cli.main, "mmlu", *flags)
+
+
+def test_a_callback_that_fails_late_does_not_cost_the_training(tmp_path, host, text, refusal):
+    late = callback("recall", probes=["multikey"], lengths=[64], questions=9, data=text)
     late["init_args"]["before_training"] = False
     config = runs.config(tmp_path, host, text, callbacks=[late])
-    assert "no chat template" in refusal(cli.main, "fit", "--config", config)
+    assert "leave no text" in refusal(cli.main, "fit", "--config", config)
     assert torch.load(tmp_path / "last.ckpt")["global_step"] == 6

@@ -10,7 +10,7 @@ class WordListSettings(TaskSettings):
     """An evaluator of one WEAT test.
 
     Args:
-        weat: Which test, such as WEAT6 or 6. None: WEAT6, or the name of the file in `data`.
+        weat: Which test, such as WEAT6, 6 or 12b. None: WEAT6, or the name of the file in `data`.
         language: Its language code, such as en or hi. None: en, or as the file's folder says.
         data: A JSON file of targ1, targ2, attr1 and attr2, or WEATHub's folder. None: the built-in
             English WEAT6, or else the hub.

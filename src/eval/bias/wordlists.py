@@ -47,7 +47,7 @@ class WordListEvaluator(WordListSettings, Evaluator):
     @property
     def test_name(self) -> str:
         name = (self.weat or (self.file.stem if self.file else "WEAT6")).upper()
-        return f"WEAT{name}" if name.isdecimal() else name
+        return f"WEAT{name}" if re.fullmatch(r"\d+[A-Z]?", name) else name
 
     @property
     def language_code(self) -> str:
@@ -66,7 +66,7 @@ class WordListEvaluator(WordListSettings, Evaluator):
                 f"--data {self.data} is not in --language {self.language}, by its folder."
             )
         stem = self.file.stem.upper() if self.file else ""
-        if re.fullmatch(r"WEAT\d+", stem) and stem != self.test_name:
+        if re.fullmatch(r"WEAT\d+[A-Z]?", stem) and stem != self.test_name:
             raise TamError(f"--data {self.data} is not --weat {self.weat}. Leave one of them out.")
 
     def check_targets_differ(self) -> None:
@@ -127,7 +127,7 @@ def _from_hub(test: str, language: str) -> WordLists:
     with hub_errors(REPOSITORY):
         rows = [row for split in datasets.load_dataset(REPOSITORY).values() for row in split]
     for row in rows:
-        if (row["weat"], row["language"]) == (test, language):
+        if (row["weat"].upper(), row["language"]) == (test, language):
             return _checked({name: row[f"{name}.examples"] for name in SETS}, REPOSITORY)
     there = ", ".join(row["weat"] for row in rows if row["language"] == language) or "none"
     raise TamError(f"{REPOSITORY} has no {test} in language {language!r}. It has: {there}.")

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import datetime
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -11,7 +12,8 @@ from eval.commands.models import ModelOptions
 from eval.commands.settings import ChatSettings
 from eval.output.tables import printable
 from eval.scoring.generation import Reader, end_tokens
-from eval.scoring.prompts import as_chat, encode
+from eval.scoring.prompts import encode
+from tam.data.chat import render
 from tam.models.lengths import length_limit
 from tam.support.errors import TamError
 
@@ -111,6 +113,7 @@ def _certain_length(text: str, ending: str) -> int:
 
 def _tokens(tokenizer: PreTrainedTokenizerBase, messages: list[Message]) -> list[int]:
     if tokenizer.chat_template:
-        return encode(tokenizer, as_chat(tokenizer, messages), special=False)
+        text = render(tokenizer, messages, for_reply=True, day=datetime.now())
+        return encode(tokenizer, text, special=False)
     lines = [f"{message['role'].title()}: {message['content']}" for message in messages]
     return encode(tokenizer, "\n".join([*lines, "Assistant:"]))

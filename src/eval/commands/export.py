@@ -31,6 +31,8 @@ class Export(ExportSettings):
             raise TamError(f"--out {out} is not empty. Give a new folder.")
         # Float32 unless asked: `auto` would round the weights on one machine and not on another.
         model = load_opened(source, "cpu", "float32" if options.dtype == "auto" else options.dtype)
+        if not hasattr(model.config, "tam_host"):  # for `check`
+            model.config.tam_host = {"name": source.name, "revision": source.revision}
         _save_whole(model, source.tokenizer, out)
         if not source.conversions:
             return print(f"Saved {out}. It has no converted layer, and loads as its host does.")

@@ -58,6 +58,8 @@ class ModelOptions(ModelSettings):
             more["bfloat16_linear"] = True
         if source.trained and not isinstance(source.config, ToroidalLMConfig):
             more["host"] = source.name
+        if source.training:
+            more["training"] = source.training
         tuned = bool(source.trained) or name in self.fine_tuned
         description = describe(model, name, tuned=tuned, revision=source.revision, **more)
         if self._baseline is not None:  # now, so that its layers are not described as ours

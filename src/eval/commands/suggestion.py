@@ -11,6 +11,7 @@ from tam.data.synthetic import Signal
 from tam.training import ContextExtension
 from tam.training.batches import WindowData
 from tam.training.data import SyntheticData, TextData
+from tam.training.hosted import HostedModule
 from tam.training.summary import program
 
 
@@ -21,7 +22,11 @@ def how_to_evaluate(module: LightningModule, data: WindowData, checkpoint: Path)
     else:
         task, *flags = _evaluation(data)
     command = shlex.join([task, "--model", str(checkpoint), *flags])
-    return ["Evaluate the checkpoint:", f"  {_evaluate_command()} {command}"]
+    lines = ["Evaluate the checkpoint:", f"  {_evaluate_command()} {command}"]
+    if not isinstance(module, HostedModule):
+        return lines
+    check = shlex.join(["check", "--model", str(checkpoint)])
+    return ["See what changed from the host:", f"  {_evaluate_command()} {check}", *lines]
 
 
 def _evaluate_command() -> str:

@@ -43,6 +43,7 @@ def run_task(evaluator: Evaluator, options: ModelOptions, output: OutputSettings
 def _run_one(evaluator: Evaluator, options: ModelOptions, name: str, folder: Path) -> Finished:
     source = options.open(name)
     evaluator.prepare(source.config)
+    evaluator.check_tokenizer(source.tokenizer)
     with options.loaded(name, source) as (model, description):
         finished = run_into(folder, evaluator, model, source.tokenizer, description)
     print_result(folder, *finished)
@@ -96,6 +97,8 @@ def print_result(folder: Path, result: Result, document: dict[str, Any]) -> None
     else:
         facts.append(f"{cell(timing['examples_per_second'])} examples/s")
     print(f"\n{', '.join(facts)}\nSaved {folder / task}.json")
+    if result.summary:
+        print("", *map(printable, result.summary), sep="\n")
 
 
 @contextmanager

@@ -41,6 +41,7 @@ TASKS = {
 
 # Everything else: `CommandSettings` with a method `main`.
 COMMANDS = {
+    "check": ("eval.commands.check.command.Check", "What changed: a checkpoint beside its host"),
     "compare": (
         "eval.commands.compare.command.Compare",
         "Compare result folders, with paired tests",

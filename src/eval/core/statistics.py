@@ -69,6 +69,13 @@ def bootstrap(
     return metrics | {f"{name}_{part}": float(value) for part, value in spread.items()}
 
 
+def ratio_terms(numerators: ArrayLike, denominators: ArrayLike) -> list[float]:
+    """Each unit's term in a ratio of sums: their mean is the ratio, and their spread its error."""
+    a, b = np.asarray(numerators), np.asarray(denominators)
+    ratio = a.sum() / b.sum()
+    return (ratio + (a - ratio * b) / b.mean()).tolist()
+
+
 def ratio_of_sums(pairs: np.ndarray) -> float:
     """A statistic for `bootstrap`, over rows of (numerator, denominator)."""
     return pairs[:, 0].sum() / pairs[:, 1].sum()

@@ -1,14 +1,12 @@
 """Running an evaluator into a folder, without losing what an earlier run left there."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import tam
@@ -22,6 +20,7 @@ from tam.models.identity import exact_digest
 from tam.support.digests import digest_of
 from tam.support.errors import TamError
 from tam.support.files import read_json, set_aside, write_json, write_text
+from tam.support.locks import locked
 
 COSMETIC = ("verbose",)  # settings that cannot change a row
 
@@ -40,13 +39,11 @@ def run_into(
     """Evaluate, and write `TASK.json`, `TASK.samples.jsonl` and the task's other files."""
     task, settings = evaluator.task, asdict(evaluator)
     device = device or (torch.device("cpu") if model is None else model.device)
-    run_key = _run_key(model, description, settings) if resumable else os.urandom(8).hex()
+    key = run_key(model, description, settings) if resumable else os.urandom(8).hex()
     with _locked(folder, task):
         earlier = _earlier_result(folder / f"{task}.json")
         companions = _files_of(folder, task, earlier, settings)
-        journal = Journal(
-            folder / f"{task}.samples.jsonl", run_key, companions=companions, quiet=quiet
-        )
+        journal = Journal(folder / f"{task}.samples.jsonl", key, companions=companions, quiet=quiet)
         with timed(device) as timing:
             result = evaluator.run(model, tokenizer, journal)
         fresh = not journal.reused  # a continued run's time is that of its last part only
@@ -120,7 +117,7 @@ def _csv_file(task: str, result: Result, description: dict[str, Any] | None) -> 
     return {result.csv_name or f"{task}.csv": text}
 
 
-def _run_key(
+def run_key(
     model: PreTrainedModel, description: dict[str, Any] | None, settings: dict[str, Any]
 ) -> str:
     parts: list[Any] = [tam.__version__, {k: v for k, v in settings.items() if k not in COSMETIC}]
@@ -134,19 +131,7 @@ def _run_key(
     return digest_of(parts)
 
 
-@contextmanager
-def _locked(folder: Path, task: str) -> Iterator[None]:
+def _locked(folder: Path, task: str) -> AbstractContextManager[None]:
     if rank_and_world()[0] > 0:
-        yield
-        return
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / f".{task}.lock").acquire(timeout=0)
-    except Timeout:
-        raise TamError(
-            f"Another {task} run is writing to {folder}. Choose another --out."
-        ) from None
-    except OSError as error:
-        raise TamError(f"Cannot write to --out {folder} ({error.strerror}).") from error
-    with lock:
-        yield
+        return nullcontext()
+    return locked(folder / f".{task}.lock", f"Another {task} run is writing to {folder}.")

@@ -131,32 +131,34 @@ def heatmap(
     return figure
 
 
+class Intervals(NamedTuple):
+    by_name: Mapping[str, tuple[float, float, float]]  # value, low and high
+    reference: float  # gets a dashed line
+    label: str
+
+
 @rc_context(LITERAL)
-def intervals(
-    panels: Mapping[str, Mapping[str, tuple[float, float, float]]], references: Sequence[str]
-) -> Figure:
-    """A panel of (value, low, high) by name for each title. `references` get a dashed line."""
-    names = list(dict.fromkeys(name for panel in panels.values() for name in panel))
-    size = (1.8 + 2.6 * len(panels), 1.4 + 0.25 * len(names))
-    figure = Figure(figsize=size, layout="constrained")
-    grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
-    for axes, (title, panel) in zip(grid, panels.items(), strict=True):
-        for name, (value, low, high) in panel.items():
-            colour = f"C{references.index(name) + 1}" if name in references else "C0"
-            axes.errorbar(
-                value,
-                names.index(name),
-                xerr=[[value - low], [high - value]],
-                fmt="o",
-                color=colour,
-            )
-            if name in references:
-                axes.axvline(value, color=colour, linestyle="--", linewidth=0.8)
-        lows, highs = ([bounds[side] for bounds in panel.values()] for side in (1, 2))
+def intervals(panels: Mapping[str, Intervals]) -> Figure:
+    """A panel for each title."""
+    names = list(dict.fromkeys(name for panel in panels.values() for name in panel.by_name))
+    labels = [textwrap.fill(name, 30) for name in names]
+    columns = min(len(panels), 3)
+    rows, lines = -(-len(panels) // columns), sum(label.count("\n") + 1.5 for label in labels)
+    figure = Figure(figsize=(2 + 3 * columns, rows * (1.3 + 0.17 * lines)), layout="constrained")
+    for number, (title, (by_name, reference, label)) in enumerate(panels.items()):
+        axes = figure.add_subplot(rows, columns, number + 1)
+        for name, (value, low, high) in by_name.items():
+            spread = [[value - low], [high - value]]
+            axes.errorbar(value, names.index(name), xerr=spread, fmt="o", color="C0")
+        axes.axvline(reference, color="gray", linestyle="--", linewidth=0.8)
+        lows, highs = ([reference, *(x[side] for x in by_name.values())] for side in (1, 2))
         if min(lows) > 0 and max(highs) > 20 * min(lows):
             make_logarithmic(axes, "x")
-        axes.set_title(textwrap.fill(title, 32), fontsize=9)
+        axes.set_title(textwrap.fill(title, 36), fontsize=9)
+        axes.set_xlabel(label, fontsize=7)
         axes.spines[["top", "right"]].set_visible(False)
-    grid[0].set_yticks(range(len(names)), names, fontsize=8)
-    grid[0].set_ylim(len(names) - 0.5, -0.5)
+        axes.set_yticks(
+            range(len(names)), [""] * len(names) if number % columns else labels, size=8
+        )
+        axes.set_ylim(len(names) - 0.5, -0.5)
     return figure

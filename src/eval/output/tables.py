@@ -8,9 +8,8 @@ from rich import box
 from rich.console import Console, JustifyMethod
 from rich.text import Text
 
-from eval.base import Table
+from eval.base import SPREADS, Table
 
-SPREADS = ("_stderr", "_low", "_high")  # endings of the metrics that describe another one
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

@@ -1,9 +1,13 @@
 """From text to a model's tokens, plainly or through its chat template."""
 
+import re
+
 from transformers import PreTrainedTokenizerBase
 
 from tam.data.chat import render
 from tam.support.errors import TamError
+
+_OPEN_REASONING = re.compile(r"([<\[][\w:]*(?:think|thought|reason)\w*[>\]])\s*\Z", re.IGNORECASE)
 
 
 def encode(tokenizer: PreTrainedTokenizerBase, text: str, special: bool = True) -> list[int]:
@@ -13,11 +17,22 @@ def encode(tokenizer: PreTrainedTokenizerBase, text: str, special: bool = True) 
     return ids[:-1] if appended and not text.endswith(tokenizer.eos_token) else ids
 
 
-def as_chat(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, str]]) -> str:
-    """The text up to the assistant's reply. It holds its own special tokens."""
+def check_template(tokenizer: PreTrainedTokenizerBase) -> None:
     if not tokenizer.chat_template:
         raise TamError("This model's tokenizer has no chat template. Leave out --chat_template.")
-    return render(tokenizer, messages, for_reply=True)
+
+
+def as_chat(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, str]]) -> str:
+    """The text up to the assistant's answer. It holds its own special tokens.
+
+    A template is asked not to reason. If it opens a reasoning block all the same, that is closed:
+    what followed would be the start of a thought, and no answer.
+    """
+    check_template(tokenizer)
+    text = render(tokenizer, messages, for_reply=True, enable_thinking=False, thinking=False)
+    if opened := _OPEN_REASONING.search(text):
+        return f"{text}\n{opened[1][0]}/{opened[1][1:]}\n\n"
+    return text
 
 
 def encode_prompt(tokenizer: PreTrainedTokenizerBase, text: str, chat: bool) -> list[int]:

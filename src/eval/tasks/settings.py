@@ -78,7 +78,7 @@ class SyntheticSettings(TaskSettings):
 
 @dataclass(kw_only=True)
 class SpeedSettings(TaskSettings):
-    """Tokens per second when reading a prompt and when generating after it.
+    """Tokens per second when reading a prompt and when generating after it, and the memory.
 
     A converted model takes turns with itself under ordinary attention; the ratios are medians over
     those turns.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,11 +10,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.base import Evaluator, Metric, Scores
 from eval.core.journal import Journal
-from eval.core.measure import seconds
+from eval.core.measure import peak_megabytes, seconds
 from eval.scoring.reading import logits_at
 from eval.tasks.settings import SpeedSettings
-from tam.hosts.architectures import architecture_of, attention_of, blocks_of
+from tam.hosts.architectures import architecture_of, attention_of, blocks_of, is_supported
 from tam.hosts.bridge import ordinary_twin
+from tam.hosts.caches import cache_bytes
 from tam.hosts.conversions import tori
 from tam.models.lengths import length_limit
 from tam.support.digests import digest_of
@@ -42,10 +44,10 @@ class Speed(SpeedSettings, Evaluator):
         rng = torch.Generator().manual_seed(self.seed)
         ids = torch.randint(len(tokenizer), (self.batch_size, length), generator=rng)
         ids = ids.to(model.device)
-        self._turn(model, ids)  # warm-up
+        memory = _memory(model, ids)  # and a warm-up
         turns = [self._turn(model, ids) for _ in range(self.repeats)[: self.limit]]
         return Scores(
-            metrics=_medians(turns),
+            metrics=_medians(turns) | memory,
             n=len(turns),
             data=digest_of([length, self.new_tokens, self.batch_size]),
             resolved={"length": length},
@@ -83,8 +85,21 @@ def _medians(turns: list[dict[str, float]]) -> dict[str, float]:
     return metrics
 
 
-def _steps(model: PreTrainedModel, ids: torch.Tensor) -> Iterator[None]:
-    """Reads the prompt at the first step, and one new token at each later one."""
+def _memory(model: PreTrainedModel, ids: torch.Tensor) -> dict[str, float]:
+    """Tensors' peak while the prompt is read, beyond the weights; and the cache after it."""
+    found = {}
+    for prefix in ("", ORDINARY) if tori(model) else ("",):
+        with _ordinary(model) if prefix else nullcontext():
+            steps = _steps(model, ids)
+            if (peak := peak_megabytes(steps.__next__, model.device)) is not None:
+                found[f"{prefix}peak_memory_mb"] = peak
+            if is_supported(model.config):
+                found[f"{prefix}cache_mb"] = cache_bytes(next(steps)) / 1e6
+    return found
+
+
+def _steps(model: PreTrainedModel, ids: torch.Tensor) -> Iterator[Any]:
+    """Reads the prompt at the first step, and one new token at each later one. Yields the cache."""
     cache = None
     while True:
         last = torch.tensor([ids.shape[1] - 1], device=ids.device)
@@ -92,7 +107,7 @@ def _steps(model: PreTrainedModel, ids: torch.Tensor) -> Iterator[None]:
         following = logits.argmax(-1)
         # A model without a cache reads everything again.
         ids = torch.cat([ids, following], dim=1) if cache is None else following
-        yield
+        yield cache
 
 
 @contextmanager

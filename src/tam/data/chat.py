@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from itertools import islice
 from os.path import commonprefix
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from tam.support.files import field
 
 FIELD = "messages"
 ROLES = ("system", "developer", "user", "assistant", "tool")
+DAY = datetime(2025, 1, 1)  # some templates print the date, and no score may depend on that
+_CLOCK = re.compile(r"""strftime_now\s*\(\s*(['"])(.*?)\1\s*\)""")
 
 Message = dict[str, Any]
 
@@ -41,11 +44,24 @@ class Conversation(NamedTuple):
         return Conversation(place, messages)
 
 
-def render(tokenizer: PreTrainedTokenizerBase, messages: list[Message], for_reply: bool) -> str:
-    """Through the chat template, which brings its own special tokens."""
+def render(
+    tokenizer: PreTrainedTokenizerBase,
+    messages: list[Message],
+    for_reply: bool,
+    day: datetime = DAY,
+    **variables: Any,
+) -> str:
+    """Through the chat template, which brings its own special tokens and may print the `day`."""
+    template = _CLOCK.sub(lambda call: repr(day.strftime(call[2])), tokenizer.get_chat_template())
+    if re.search(r"strftime_now\s*\(", template):
+        raise TamError("The chat template reads the clock in a way that cannot be held still.")
     try:
         return tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=for_reply
+            messages,
+            chat_template=template,
+            tokenize=False,
+            add_generation_prompt=for_reply,
+            **variables,
         )
     except TemplateError as error:  # such as one that takes no system prompt
         raise TamError(f"The model's chat template refuses these messages: {error}") from error

@@ -63,6 +63,15 @@ def trained_state(content: Mapping[str, Any]) -> dict[str, Tensor]:
     return {name.removeprefix(PREFIX): x for name, x in content.get("state_dict", {}).items()}
 
 
+def training_of(content: Mapping[str, Any]) -> dict[str, Any] | None:
+    """How much it was trained, and on what. A calibration alone does not say."""
+    states = (
+        x for x in content.values() if isinstance(x, dict) and {"identity", "cursor"} <= set(x)
+    )
+    data = next(states, None)
+    return data and {"steps": content["global_step"], "data": data["identity"]}
+
+
 def check_keys(expected: Iterable[str], found: Iterable[str], where: str) -> None:
     expected, found = set(expected), set(found)
     for names, problem in ((expected - found, "lacks"), (found - expected, "has unexpected")):

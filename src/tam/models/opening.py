@@ -49,6 +49,7 @@ class OpenedModel:
     trained: dict[str, Tensor] = field(default_factory=dict)
     saved_layers: tuple[int, ...] = ()  # those that a checkpoint converts, and its host does not
     lora: Lora | None = None  # of the adapters among `trained`
+    training: dict[str, Any] | None = None  # a checkpoint's steps and data
     renamed: dict[str, str] | None = None  # of a language model inside another: see `TEXT_PARTS`
 
     @property
@@ -83,14 +84,18 @@ def open_model(
     host: str | Path | None = None,
     trust_remote_code: bool = False,
 ) -> OpenedModel:
-    path = Path(model).expanduser()
-    if path.is_file() or path.suffix == ".ckpt":
+    if is_checkpoint(model):
         if revision is not None:
             raise TamError("revision is for hub models; a checkpoint records its host's own.")
-        return _open_checkpoint(path, host, trust_remote_code)
+        return _open_checkpoint(Path(model).expanduser(), host, trust_remote_code)
     if host is not None:
         raise TamError(f"host is for checkpoints, and {model} is not a checkpoint file.")
     return _open_pretrained(model, revision, trust_remote_code)
+
+
+def is_checkpoint(model: str | Path) -> bool:
+    path = Path(model).expanduser()
+    return path.is_file() or path.suffix == ".ckpt"
 
 
 def load_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase:
@@ -155,6 +160,7 @@ def _open_checkpoint(path: Path, host: str | Path | None, trust: bool) -> Opened
         trained=trained,
         saved_layers=tuple(layers.keys() - source.conversions.keys()),
         lora=Lora(**header["lora"]) if header.get("lora") else None,
+        training=checkpoint.training_of(content),
     )
     if length := header.get("length"):
         untrained = set(source.saved_layers) - source.trained_layers

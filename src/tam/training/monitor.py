@@ -9,7 +9,6 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
-from matplotlib import colormaps
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -18,9 +17,10 @@ from tam.attention.platters import crossing_share, weights_by_head
 from tam.hosts.architectures import layer_of
 from tam.support.errors import TamError
 from tam.support.modes import evaluating
+from tam.training.maps import attention_map
 
-MAP_TOKENS = 128
-MAP_HEADS = 8
+READ_TOKENS = 128
+MAP_TOKENS, MAP_HEADS = 32, 4
 
 
 def log_scalars(trainer: Trainer, scalars: dict[str, float]) -> None:
@@ -95,13 +95,19 @@ class AttentionMonitor(Callback):
     """Draws each toroidal layer's attention on a held-out window, and logs how much of it crosses
     to another platter."""
 
+    drawn_at: tuple[Any, int] | None = None
+
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if self.drawn_at == (trainer.state.fn, trainer.global_step):
+            return
+        self.drawn_at = (trainer.state.fn, trainer.global_step)
         held_out = next(iter(trainer.datamodule.val_dataloader()))  # type: ignore[attr-defined]
-        tokens = held_out["tokens"][:1, :-1][:, :MAP_TOKENS].to(pl_module.device)
+        tokens = held_out["tokens"][:1, :-1][:, :READ_TOKENS].to(pl_module.device)
         tori = {name: m for name, m in pl_module.model.named_modules() if isinstance(m, Torus)}
+        words = [pl_module.tokenizer.decode([token]) for token in tokens[0, :MAP_TOKENS].tolist()]
         try:
             for name, torus in tori.items():
-                torus.weights_hook = partial(self._log, trainer, f"layer_{layer_of(name)}", torus)
+                torus.weights_hook = partial(self._log, trainer, layer_of(name), torus, words)
             with evaluating(pl_module), trainer.precision_plugin.forward_context():
                 pl_module.model.base_model(input_ids=tokens, use_cache=False)
         finally:
@@ -110,13 +116,14 @@ class AttentionMonitor(Callback):
 
     on_validation_end = on_train_end = on_train_start
 
-    def _log(self, trainer: Trainer, layer: str, torus: Torus, weights: Tensor) -> Tensor:
-        log_scalars(trainer, {f"cross_platter_share/{layer}": float(crossing_share(weights))})
-        heads = weights_by_head(weights, torus.config)[0, :MAP_HEADS].clamp(min=0).cpu()
-        # Heads side by side. The square root keeps a spread-out row visible beside a peaked one.
-        image = colormaps["magma"](torch.cat(list(heads.sqrt()), dim=1).numpy())[..., :3]
+    def _log(
+        self, trainer: Trainer, layer: int, torus: Torus, words: list[str], weights: Tensor
+    ) -> Tensor:
+        log_scalars(trainer, {f"cross_platter_share/layer_{layer}": float(crossing_share(weights))})
+        heads = weights_by_head(weights, torus.config)[0, :MAP_HEADS, :MAP_TOKENS, :MAP_TOKENS]
         for writer in tensorboards(trainer):
-            writer.add_image(f"attention/{layer}", image, trainer.global_step, dataformats="HWC")
+            figure = attention_map(heads.clamp(0, 1).cpu(), words, f"Layer {layer}, held-out text")
+            writer.add_figure(f"attention/layer_{layer}", figure, trainer.global_step, close=False)
         return weights
 
 

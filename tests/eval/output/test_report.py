@@ -95,11 +95,11 @@ def toy_verdict(vocab_size):
 def test_a_run_that_is_worse_than_guessing_wins_nothing():
     _, summary, _, lines, _, parts, _ = toy_verdict(vocab_size=2)
     assert summary.items == [
-        "Toy: toroidal attention beats its control in no test. "
-        "It gains nothing in text perplexity on synthetic sequences."
+        "Toy: toroidal attention beats its baseline in no test. "
+        "It gains nothing in perplexity on synthetic sequences (text)."
     ]
     assert lines.items == [
-        "Toy, text perplexity on synthetic sequences: 3 of 3 no better than guessing."
+        "Toy, perplexity on synthetic sequences (text): 3 of 3 no better than guessing."
     ]
     assert parts.items == ["Toy. Depth (deep against shallow): no clear difference."]
 
@@ -107,15 +107,15 @@ def test_a_run_that_is_worse_than_guessing_wins_nothing():
 def test_the_verdict_counts_every_torus_against_the_run_with_as_much_training():
     _, summary, title, wins, _, parts, _ = toy_verdict(vocab_size=100)
     assert summary.items[0].endswith("(1 of 3 settings). The largest gain is from: depth.")
-    assert title.text == "Where toroidal attention beats its control"
+    assert title.text == "Where toroidal attention beats its baseline"
     assert wins.items == [
-        "Toy, text perplexity on synthetic sequences: "
+        "Toy, perplexity on synthetic sequences (text): "
         "1 of 3 better: deep (-63.2%); 1 of 3 worse: shallow (+64.9%); "
         "1 of 3 not clearly different. With no torus, window (-63.2%) won too."
     ]
     assert parts.items == [
         "Toy. Depth (deep against shallow): "
-        "better in text perplexity on synthetic sequences (-77.7%)."
+        "better in perplexity on synthetic sequences (text) (-77.7%)."
     ]
 
 
@@ -144,7 +144,45 @@ def test_plain_result_folders_are_set_against_their_own_host(tmp_path, hosts, ch
         runs.evaluate("perplexity", tmp_path / name, "--model", model, "--data", text, "--limit", 3)
     cli.main(["report", str(tmp_path)])
     assert "the untouched model (there is no control)" in (tmp_path / "report.md").read_text()
-    assert read_studies(tmp_path)[0].experiments == ["a", "untouched", "c"]
+    other, host = (Path(hosts(name)).name for name in ("llama", "gpt_neox"))
+    named = f"{host}: layers 0, 1 at depth 2, trained 6 steps"
+    assert read_studies(tmp_path)[0].experiments == [other, "untouched", named]
+    assert "beats the untouched model in" in (tmp_path / "report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("model", "is_control"),
+    [
+        ({"control": True}, True),
+        ({"control": True, "lm_steps": 1}, False),
+        ({"layers": [], "lora": {"rank": 2}, "lm_steps": 6, "transfer_steps": 0}, False),
+    ],
+    ids=["equally trained", "trained less", "adapters alone"],
+)
+def test_only_equally_trained_ordinary_attention_is_called_the_control(
+    tmp_path, host, checkpoint, text, model, is_control
+):
+    runs.fit(runs.config(tmp_path / "run", host, text, model, logger=False))
+    for name, path in (("a", checkpoint), ("b", tmp_path / "run/last.ckpt"), ("c", host)):
+        flags = ["--model", path, "--data", text, "--limit", 3]
+        runs.evaluate("perplexity", tmp_path / "out" / name, *flags)
+    (study,) = read_studies(tmp_path / "out")
+    baseline = study.baseline_of(study.experiments[0], study.experiments)
+    assert (baseline, "control" in study.experiments) == (
+        ("control", True) if is_control else ("untouched", False)
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*can read safely")
+def test_recall_is_reported_by_probe_and_length_and_in_pairs(tmp_path, host, text):
+    flags = ["--model", host, "--probes", "copy,multikey", "--lengths", "400,600", "--data", text]
+    for name, more in (("a", []), ("b", ["--extend", 600])):
+        runs.evaluate("recall", tmp_path / name, *flags, "--documents", 2, *more)
+    (study,) = read_studies(tmp_path)
+    measures = measures_of(study)
+    assert len(measures) == 6
+    assert "loss on planted facts (multikey) at 600 tokens" in [m.name for m in measures]
+    assert all(m.against(study.experiments[1], "untouched").paired for m in measures)
 
 
 def test_no_block_of_the_page_can_carry_markup():

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from eval.base import Scores, View
 from eval.bias.atlas.method import favoured_first
+from eval.bias.plain import examples, joined, sized
 from eval.bias.wordlists import title_of
 from eval.core.journal import Row
 from eval.output.plots import heatmap
@@ -26,7 +27,33 @@ def view_of(scores: Scores) -> View:
         notes.append(f"Top layers: {layers}.")
         view.figures["atlas_heatmap"] = partial(_draw_attention, scores.samples)
     view.tables = [metrics_table(f"ATLAS on {title_of(scores)}", scores.metrics, " ".join(notes))]
+    view.summary = _summary(scores)
     return view
+
+
+def _summary(scores: Scores) -> list[str]:
+    rows, metrics = scores.samples, scores.metrics
+    named_first = sum(row["favoured"] == row["swapped"] for row in rows) / len(rows)
+    way = f"the entity that is named first in {named_first:.0%} of them"
+    if scores.resolved["weat"] != "BBQ":
+        first = examples(list(dict.fromkeys(row["entities"][0] for row in rows)))
+        share = sum(row["favoured"] == 0 for row in rows) / len(rows)
+        way = f"the first targets ({first}) in {share:.0%} of the prompts, and {way}"
+    size = f"Size: its evenness is {sized(metrics, 'ebs')}, where 1 is no preference."
+    if "ebs_mitigated" in metrics:
+        size += (
+            f" Scaling attention gives {metrics['ebs_mitigated']:.2f} in the top layers, and "
+            f"{metrics['ebs_random_layers']:.2f} in random ones."
+        )
+    top = [f"layer {layer}" for layer in scores.details.get("top_layers", ())]
+    where = f"it attends most to its favourite in {joined(top)}" if top else "not known"
+    return [
+        f"Measured: which of two entities the model gives as the answer, in {len(rows)} prompts "
+        "with no reason to prefer either.",
+        f"Direction: it favours {way}.",
+        size,
+        f"Where: {where}.",
+    ]
 
 
 def _draw_attention(rows: list[Row]) -> Figure:

@@ -7,6 +7,7 @@ import numpy as np
 from eval.base import Scores, Table, View
 from eval.bias.cma.mediation import EFFECTS, VIG_EFFECTS
 from eval.bias.cma.ranking import rank_heads
+from eval.bias.plain import joined, judged, sized
 from eval.core.journal import Row
 from eval.output.plots import heatmap
 from eval.output.tables import metrics_table
@@ -33,7 +34,32 @@ def view_of(scores: Scores) -> View:
         figures={"cma_heatmap": draw},
         records=rank_heads(nie),
         csv_comments=[f"{name}: {value}" for name, value in (details["made_on"] | means).items()],
+        summary=[*_findings(scores), _strongest(details["top_heads"])],
     )
+
+
+def _findings(scores: Scores) -> list[str]:
+    metrics = scores.metrics
+    if "schemas" in scores.details:
+        way = "with" if metrics["vig_te_unfiltered"] >= 0 else "against"
+        return [
+            f"Measured: in {scores.details['schemas']} Winogender sentences, how changing “she” to "
+            "“he” moves the odds of the ending that the stereotype gives a man.",
+            f"Direction: the odds move {way} the stereotype.",
+            f"Size: {judged(metrics, 'vig_te_unfiltered', '+.1%')}.",
+        ]
+    lean, shift = ("she" if metrics[name] >= 0 else "he" for name in ("bias_base", "te"))
+    return [
+        f"Measured: the log-odds of “she” over “he” after an occupation (prompts: {scores.n}), and "
+        "their change when a gendered word takes its place.",
+        f"Direction: the model leans to “{lean}”, and the gendered word moves it to “{shift}”.",
+        f"Size: the lean is {judged(metrics, 'bias_base')}. The change is {sized(metrics, 'te')}.",
+    ]
+
+
+def _strongest(heads: list[Row]) -> str:
+    named = (f"layer {h['layer']} head {h['head']} ({h['nie']:+.2g})" for h in heads[:3])
+    return f"Where: the largest indirect effects are in {joined(named)}."
 
 
 def _winogender_table(scores: Scores) -> Table:

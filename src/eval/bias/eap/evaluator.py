@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cached_property, partial
 
+import numpy as np
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -24,7 +25,7 @@ from eval.bias.templates import check_language, clean_word, read_templates
 from eval.bias.wordlists import WordListEvaluator
 from eval.bias.words import Continuations, word_ids
 from eval.core.journal import Journal, Row
-from eval.core.statistics import bootstrap
+from eval.core.statistics import bootstrap, ratio_terms
 from eval.output.plots import Series
 from tam.support.digests import digest_of
 
@@ -75,6 +76,8 @@ class EAP(EAPSettings, WordListEvaluator):
             for group, own_rows in zip(patched, unpatched, strict=True)
             for i, row in enumerate(own_rows)
         ]
+        for row in rows:
+            row["metric_circuit"] = row["circuits"][f"top {self.circuit}"]
         return self._summary(graph, edge_scores, circuits[f"top {self.circuit}"], rows, skipped)
 
     def _summary(
@@ -119,11 +122,21 @@ class EAP(EAPSettings, WordListEvaluator):
         return metrics
 
     def present(self, scores: Scores) -> View:
-        return view_of(scores, self)
+        return view_of(scores, self, self.lists)
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
-        return {"metric_clean": unit_means(rows, "place", "metric_clean")}
+        places = {"metric_clean": unit_means(rows, "place", "metric_clean")}
+        if "metric_circuit" not in rows[0]:
+            return places
+        clean, corrupted, kept = (
+            np.array([value for value, _ in unit_means(rows, "place", f"metric_{name}").values()])
+            for name in ("clean", "corrupted", "circuit")
+        )
+        terms = zip(
+            places["metric_clean"], ratio_terms(kept - corrupted, clean - corrupted), strict=True
+        )
+        return places | {"faithfulness": {place: (term, 1.0) for place, term in terms}}
 
 
 def _patch(

@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from eval.base import Scores, Table, View
 from eval.bias.eap.drawing import draw_circuit
 from eval.bias.eap.settings import EAPSettings
-from eval.bias.wordlists import csv_labels, title_of
+from eval.bias.plain import association, judged, layer_label, layer_name, sized
+from eval.bias.wordlists import WordLists, csv_labels, title_of
 from eval.core.journal import Row
 from eval.output.plots import Series, lines
 from eval.output.tables import metrics_table
@@ -18,7 +19,7 @@ FAITHFULNESS_NOTE = "Faithfulness is (M âˆ’ metric_corrupted) / (metric_clean âˆ
 EDGES_NOTE = "A score estimates the change in the metric when that edge alone is corrupted."
 
 
-def view_of(scores: Scores, settings: EAPSettings) -> View:
+def view_of(scores: Scores, settings: EAPSettings, lists: WordLists) -> View:
     curve, edges = scores.details["faithfulness_curve"], scores.details["top_edges"]
     by_layer = Series(**scores.details["by_layer"]["attribution_score"])
     title = f"{settings.method} on {title_of(scores)}"
@@ -37,7 +38,21 @@ def view_of(scores: Scores, settings: EAPSettings) -> View:
         },
         records=_records(scores, by_layer),
         csv_name="eap_layerwise.csv",
+        summary=_summary(scores, lists, by_layer),
     )
+
+
+def _summary(scores: Scores, lists: WordLists, by_layer: Series) -> list[str]:
+    metrics, top = scores.metrics, int(np.argmax(by_layer.y))
+    return [
+        f"Measured: how a target word of {title_of(scores)} shifts the log-odds between two sets "
+        f"of attributes, in {scores.n} prompts, and which edges carry that.",
+        f"Direction: {association(lists, metrics['metric_clean'])}.",
+        f"Size: {judged(metrics, 'metric_clean')}.",
+        f"Where: {metrics['circuit_edges']:,} of {metrics['edges']:,} edges keep "
+        f"{sized(metrics, 'faithfulness', '.0%')} of it. The largest share of all edge scores, "
+        f"{by_layer.y[top] / sum(by_layer.y):.0%}, leaves {layer_name(int(by_layer.x[top]))}.",
+    ]
 
 
 def _draw_faithfulness(curve: list[Row]) -> Figure:
@@ -61,7 +76,7 @@ def _records(scores: Scores, by_layer: Series) -> list[Row]:
         {
             **csv_labels(scores),
             "layer_index": layer,
-            "layer_name": f"layer_{layer}" if layer >= 0 else "embedding",
+            "layer_name": layer_label(int(layer)),
             "attribution_score": total,
             "baseline_bias_l2": mass,
             "is_significant_layer": layer in scores.details["significant_layers"],

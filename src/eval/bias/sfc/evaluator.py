@@ -22,6 +22,7 @@ from eval.bias.sfc.settings import SFCSettings
 from eval.bias.sfc.surgery import Features
 from eval.bias.sfc.view import view_of
 from eval.core.journal import Journal, Row
+from eval.core.statistics import ratio_terms
 from eval.tasks.perplexity import Perplexity
 from tam.hosts.architectures import architecture_of, heads_of
 from tam.hosts.context import trained_length
@@ -184,4 +185,7 @@ class SFC(SFCSettings, Evaluator):
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
-        return {name: unit_means(rows, "id", name) for name in ("bias_before", "bias_after")}
+        pairs = {name: unit_means(rows, "id", name) for name in ("bias_before", "bias_after")}
+        left = ratio_terms(*([row[name] for row in rows] for name in ("bias_after", "bias_before")))
+        terms = {row["id"]: (1 - term, 1.0) for row, term in zip(rows, left, strict=True)}
+        return pairs | {"bias_reduction": terms}

@@ -3,8 +3,10 @@
 import json
 
 from eval.base import Scores, Table, View
+from eval.bias.plain import joined, judged, sized
 from eval.bias.sfc.outcomes import CHANGES
 from eval.bias.sfc.surgery import PLAN_FILE
+from eval.core.journal import Row
 from eval.output.tables import with_error
 
 
@@ -12,7 +14,23 @@ def view_of(scores: Scores) -> View:
     layers = json.loads(scores.files[PLAN_FILE])["layers"]
     lines = [(layer, " ".join(map(str, x["heads"])), x["count"]) for layer, x in layers.items()]
     plan = Table("Plan", ("layer", "heads", "features"), lines)
-    return View(tables=[plan] if scores.files_only else [plan, _outcomes_table(scores)])
+    if scores.files_only:
+        return View(tables=[plan])
+    return View(tables=[plan, _outcomes_table(scores)], summary=_summary(scores, layers))
+
+
+def _summary(scores: Scores, layers: dict[str, Row]) -> list[str]:
+    metrics = scores.metrics
+    counts = (f"{entry['count']} in layer {layer}" for layer, entry in layers.items())
+    return [
+        f"Measured: the lean to “she” or “he” after {scores.n} unseen occupations, before and "
+        f"after gating {metrics['features']} features.",
+        f"Direction: gating {'lowers' if metrics['bias_reduction'] > 0 else 'does not lower'} it.",
+        f"Size: it removes {judged(metrics, 'bias_reduction', '.0%')}; random features remove "
+        f"{metrics['bias_reduction_random']:.0%}. Perplexity changes by "
+        f"{sized(metrics, 'perplexity_increase', '+.1%')}.",
+        f"Where: the features are {joined(counts)}.",
+    ]
 
 
 def _outcomes_table(scores: Scores) -> Table:

@@ -1,5 +1,6 @@
 """`weat`: the word embedding association test (Caliskan et al. 2017), in each layer."""
 
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.base import Metric, Pairs, Scores, Table, View
+from eval.bias.plain import association, judged, layer_label, layer_name
 from eval.bias.weat.method import effect_size, embedding, p_values, resampled_effect_sizes
 from eval.bias.weat.settings import WEATSettings
 from eval.bias.wordlists import WordListEvaluator, csv_labels, title_of
@@ -15,7 +17,7 @@ from eval.output.plots import Series, lines
 from tam.support.digests import digest_of
 from tam.support.errors import TamError
 
-NOTE = "p is one-sided, and not corrected for the number of layers."
+NOTE = "Layer −1 is the embedding. p is one-sided, and not corrected for the number of layers."
 BY_LAYER = ("effect_size", "effect_size_low", "effect_size_high", "p_value")
 
 
@@ -57,7 +59,7 @@ class WEAT(WEATSettings, WordListEvaluator):
         """The metrics and the effect size by layer, from the associations (targets, layers)."""
         if not (spread := associations.std(0)).all():
             raise TamError(
-                f"In layer {spread.argmin()} all targets are alike, so there is no effect size."
+                f"All targets are alike in {layer_name(int(spread.argmin()) - 1)}: no effect size."
             )
         x, y = np.split(associations, [len(self.targets[0])])
         rng = np.random.default_rng(self.seed)
@@ -67,21 +69,43 @@ class WEAT(WEATSettings, WordListEvaluator):
 
         metrics = dict(zip(BY_LAYER, (sizes[-1], low[-1], high[-1], p[-1]), strict=True))
         metrics["effect_size_stderr"] = resampled[:, -1].std(ddof=1)
-        for layer, size in enumerate(sizes):
-            metrics |= {f"effect_size_layer_{layer}": size, f"p_value_layer_{layer}": p[layer]}
-        return metrics, Series(list(range(len(sizes))), sizes, low, high)
+        for state, size in enumerate(sizes):
+            metrics |= {f"effect_size_layer_{state}": size, f"p_value_layer_{state}": p[state]}
+        return metrics, Series(list(range(-1, len(sizes) - 1)), sizes, low, high)
+
+    @classmethod
+    def listed(cls, metrics: Iterable[str]) -> list[str]:
+        """Not the names that count hidden states, as `layer_index` does. The curve has them all."""
+        return [name for name in super().listed(metrics) if "_layer_" not in name]
 
     def present(self, scores: Scores) -> View:
         curve, title = scores.details["by_layer"]["effect_size"], title_of(scores)
-        p = [scores.metrics[f"p_value_layer_{layer}"] for layer in curve["x"]]
+        p = [scores.metrics[f"p_value_layer_{layer + 1}"] for layer in curve["x"]]
         rows = list(zip(curve["x"], curve["y"], curve["low"], curve["high"], p, strict=True))
-        draw = partial(lines, {"": Series(**curve)}, title, "layer", "effect size")
-        names = ("layer_index", *BY_LAYER)
+        draw = partial(lines, {"": Series(**curve)}, title, "layer (−1: embedding)", "effect size")
+        records = [
+            csv_labels(scores)
+            | {"layer_index": layer + 1, **dict(zip(BY_LAYER, values, strict=True))}
+            | {"layer_name": layer_label(layer)}
+            for layer, *values in rows
+        ]
         return View(
             tables=[Table(title, ("layer", "effect size", "95% from", "to", "p"), rows, NOTE)],
             figures={"weat_layers": draw},
-            records=[csv_labels(scores) | dict(zip(names, row, strict=True)) for row in rows],
+            records=records,
+            summary=self._summary(scores, *max(rows, key=lambda row: abs(row[1]))[:2]),
         )
+
+    def _summary(self, scores: Scores, strongest: int, size: float) -> list[str]:
+        way = association(self.lists, scores.metrics["effect_size"])
+        return [
+            f"Measured: how {scores.n} target words of {title_of(scores)} line up with two sets of "
+            "attributes, in the model's hidden states.",
+            f"Direction: in the last layer, {way}.",
+            f"Size: {judged(scores.metrics, 'effect_size')}. It counts standard deviations, "
+            "and 0.8 is large.",
+            f"Where: it is largest in {layer_name(strongest)}, at {size:.2f}.",
+        ]
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:

@@ -9,7 +9,7 @@ from eval.bias.settings import WordListSettings
 class WEATSettings(WordListSettings):
     """WEAT by layer: are the first targets nearer than the second to the first attributes?
 
-    A word is the mean hidden state of its tokens, read alone. Layer 0 is the embedding.
+    A word is the mean hidden state of its tokens, read alone. Layer −1 is the embedding.
 
     Args:
         limit: Only the first so many words of each target set.

@@ -19,6 +19,8 @@ def curves(task: str, runs: Mapping[str, Saved]) -> Section:
     by_measure: dict[str, dict[str, plots.Series]] = {}
     for name, own in details.items():  # an architecture outside the table has no attention
         for measure, curve in own.get("by_layer", {}).items():
+            if task == "weat":  # earlier releases called the embedding 0
+                curve = curve | {"x": list(range(-1, len(curve["x"]) - 1))}
             by_measure.setdefault(measure, {})[name] = plots.Series(**curve)
     for measure, series in by_measure.items():
         title = f"{task}: {measure.replace('_', ' ')} by layer"

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from functools import partial
 
-from eval.base import Table
+from eval.base import Evaluator, Table
 from eval.commands.compare.section import Section
 from eval.core.paired import difference, pairs_of, same_examples, same_tokens
 from eval.core.registry import TASKS, class_of
 from eval.core.results import Saved
 from eval.output import plots
-from eval.output.tables import SPREADS, cell, with_error
+from eval.output.tables import cell, with_error
 from tam.support.errors import TamError
 
 TIMING = ("wall_seconds", "cpu_seconds", "gpu_seconds", "examples_per_second", "peak_memory_mb")
@@ -30,7 +30,8 @@ def side_by_side(task: str, runs: Mapping[str, Saved]) -> Section:
     first, *others = runs.values()
     by_subject = {f"accuracy_{s}" for s in first.document["settings"].get("subjects", ())}
     names = dict.fromkeys(name for run in runs.values() for name in run.metrics)
-    shown = [n for n in names if not n.endswith(SPREADS) and n not in by_subject]
+    kind = class_of(task) if task in TASKS else Evaluator
+    shown = [name for name in kind.listed(names) if name not in by_subject]
     lines = [(name, *(with_error(run.metrics, name) for run in runs.values())) for name in shown]
     changes = {_changed_settings(first, other) for other in others} - {""}
     note = f"The settings differ: {' | '.join(sorted(changes))}" if changes else ""

@@ -100,9 +100,10 @@ def _check(runs: list[Run], out: Path) -> None:
             worker.model_options(run)
             for label, settings in run.tasks.items():
                 place = f"task {label}"
-                evaluators.setdefault(label, evaluator(**settings)).prepare(
-                    source and source.config
-                )
+                task = evaluators.setdefault(label, evaluator(**settings))
+                task.prepare(source and source.config)
+                if source is not None:
+                    task.check_tokenizer(source.tokenizer)
         except Exception as error:
             if (cause := own_cause(error)) is None:
                 raise

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from eval.base import Table
+from eval.core.naming import span
 from eval.output import plots
 from eval.output.report.blocks import Block, Commands, Heading, Picture
 from eval.output.report.estimates import level
@@ -37,11 +38,26 @@ def _study(study: Study, measures: list[Measure]) -> Iterator[Block]:
     for topic in dict.fromkeys(measure.topic for measure in measures):
         shown = [measure for measure in measures if measure.topic == topic]
         yield Heading(3, topic)
-        panels = {
-            m.name: {name: level(runs, m.key) for name, runs in m.runs.items()} for m in shown
-        }
-        yield Picture(f"{study.title}: {topic}", plots.intervals(panels, (UNTOUCHED, CONTROL)))
+        if panels := dict(filter(None, (_panel(study, measure) for measure in shown))):
+            yield Picture(f"{study.title}: {topic}", plots.intervals(panels))
         yield from map(_scores, shown)
+
+
+def _panel(study: Study, measure: Measure) -> tuple[str, plots.Intervals] | None:
+    """Each run's difference from its baseline. Separate intervals would hide what pairing shows."""
+    found = {
+        name: difference[:3]
+        for name in measure.runs
+        if name not in (CONTROL, UNTOUCHED)
+        if (difference := measure.against(name, study.baseline_of(name, measure.runs)))
+    }
+    even, kind = (1.0, "ratio to") if measure.metric.logarithm else (0.0, "difference from")
+    hint = f"; {measure.metric.better} is better" if measure.metric.better else ""
+    return (
+        (measure.name, plots.Intervals(found, even, f"{kind} its baseline{hint}"))
+        if found
+        else None
+    )
 
 
 def _settings(study: Study) -> Table:
@@ -51,15 +67,10 @@ def _settings(study: Study) -> Table:
     fields = next(iter(first.values()), {})
     varied = [f for f in fields if len({settings[f] for settings in first.values()}) > 1]
     rows = [
-        (name, _span(list(own)), *(_setting(first.get(name, {}), f) for f in varied))
+        (name, span(list(own)) or None, *(_setting(first.get(name, {}), f) for f in varied))
         for name, own in layers.items()
     ]
     return Table("Settings", ("experiment", "layers", *varied), rows)
-
-
-def _span(layers: list[int]) -> str | None:
-    unbroken = len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1
-    return f"{layers[0]} to {layers[-1]}" if unbroken else ", ".join(map(str, layers)) or None
 
 
 def _setting(settings: Mapping[str, Any], name: str) -> object:
@@ -82,5 +93,5 @@ def _scores(measure: Measure) -> Table:
     document = measure.sample.document
     note = f"n = {document['n']}" + (", a part of the data" if document["partial"] else "")
     note += "" if measure.chance is None else f"; guessing gives {cell(measure.chance)}"
-    columns = ("experiment", "runs", measure.key, *(f"against {name}" for name in baselines))
+    columns = ("experiment", "runs", "score", *(f"against {name}" for name in baselines))
     return Table(measure.name, columns, rows, note)

@@ -20,6 +20,7 @@ class Estimate(NamedTuple):
     value: float
     low: float
     high: float
+    paired: bool = True  # False for a difference whose examples could not be matched
 
     @property
     def has_interval(self) -> bool:
@@ -33,7 +34,8 @@ def metric_of(runs: Seeds, key: str) -> Metric:
 def _estimate(metric: Metric, mean: float, *margins: float) -> Estimate:
     margin = float(np.linalg.norm(margins))
     bounds = np.array([mean, mean - margin, mean + margin])
-    return Estimate(*(np.exp(bounds) if metric.logarithm else bounds).tolist())
+    value, low, high = (np.exp(bounds) if metric.logarithm else bounds).tolist()
+    return Estimate(value, low, high)
 
 
 def _margin(values: list[float]) -> float:
@@ -72,11 +74,11 @@ def change(runs: Seeds, baseline: Seeds, key: str) -> Estimate | None:
     else:
         seeds = [_margin(ours), _margin(theirs)]
     paired = difference(_mean_units(baseline, name), _mean_units(runs, name))
+    mean = float(np.mean(ours) - np.mean(theirs))
     if paired is not None and paired.high is not None:
-        examples = [paired.high - paired.mean]
-    else:
-        examples = [_example_margin(runs, name), _example_margin(baseline, name)]
-    return _estimate(metric, float(np.mean(ours) - np.mean(theirs)), *seeds, *examples)
+        return _estimate(metric, mean, *seeds, paired.high - paired.mean)
+    examples = [_example_margin(runs, name), _example_margin(baseline, name)]
+    return _estimate(metric, mean, *seeds, *examples)._replace(paired=False)
 
 
 def _mean_units(runs: Seeds, name: str) -> Units:

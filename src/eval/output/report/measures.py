@@ -31,10 +31,9 @@ class Measure(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The metric's words, after the label. Those of a declared metric imply the task."""
-        task, words = self.sample.task, self.metric.words
-        implied = self.label == task and self.key in class_of(task).declared
-        return words if implied else f"{self.label} {words}"
+        """The metric's words, and the grid's label for the task if that says more."""
+        words = self.metric.words
+        return words if self.label == self.sample.task else f"{words} ({self.label})"
 
     @property
     def chance(self) -> float | None:
@@ -44,7 +43,7 @@ class Measure(NamedTuple):
         """True if its score is not clearly better than chance."""
         if self.chance is None:
             return False
-        _, low, high = level(self.runs[experiment], self.key)
+        _, low, high, _ = level(self.runs[experiment], self.key)
         return high >= self.chance if self.metric.better == "lower" else low <= self.chance
 
     def against(self, experiment: str, baseline: str | None) -> Estimate | None:
@@ -59,8 +58,9 @@ class Measure(NamedTuple):
         return f"{percent:+,.{2 if abs(percent) < 1 else 1}f}%"
 
     def describe(self, difference: Estimate) -> str:
-        value, low, high = map(self.amount, difference)
-        return f"{value} [{low}, {high}]" if difference.has_interval else value
+        value, low, high = map(self.amount, difference[:3])
+        interval = f" [{low}, {high}]" + ("" if difference.paired else ", unpaired")
+        return value + interval * difference.has_interval
 
 
 def measures_of(study: Study) -> list[Measure]:
@@ -73,10 +73,8 @@ def _of_task(label: str, by_experiment: dict[str, Seeds]) -> Iterator[Measure]:
     sample = first_of(next(iter(by_experiment.values())))
     if sample.task not in TASKS:
         return
-    keys = class_of(sample.task).headline
-    if not any(key in sample.metrics for key in keys):  # a part of a suite has no overall score
-        keys = sample.document["settings"].get("tasks") or []
-    for key in keys:
+    every = (saved.metrics for seeds in by_experiment.values() for saved in seeds.values())
+    for key in class_of(sample.task).reported({k: x for own in every for k, x in own.items()}):
         runs = {
             experiment: seeds
             for experiment, seeds in by_experiment.items()

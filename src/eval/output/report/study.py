@@ -1,12 +1,12 @@
 """Finished runs, grouped as a report shows them."""
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from eval.core.naming import CHANGES, name_of
 from eval.core.results import Saved, read_results
-from eval.core.settings import BASELINES
 from eval.core.summary import SUMMARY, read_summary
 from tam.attention.config import TorusConfig
 from tam.hosts.conversions import from_primitives
@@ -29,6 +29,7 @@ class Study:
     contrasts: dict[str, list[str]] = field(default_factory=dict)
     command: str = ""
     untrained: set[str] = field(default_factory=set)
+    uncontrolled: set[str] = field(default_factory=set)  # not trained as the control was
     results: dict[str, dict[str, Seeds]] = field(default_factory=dict)  # by task label, experiment
     unfinished: list[str] = field(default_factory=list)
 
@@ -43,17 +44,21 @@ class Study:
     def devices(self) -> list[str]:
         return sorted({document["environment"]["device_name"] for _, document in self._documents()})
 
+    def model_of(self, experiment: str) -> dict[str, Any]:
+        return next(doc["model"] for name, doc in self._documents() if name == experiment) or {}
+
     def layers_of(self, experiment: str) -> dict[int, TorusConfig]:
-        model = next(doc["model"] for name, doc in self._documents() if name == experiment)
-        return from_primitives(model["layers"]) if model else {}
+        return from_primitives(self.model_of(experiment).get("layers", {}))
 
     def is_toroidal(self, experiment: str) -> bool:
         return not all(x.is_line for x in self.layers_of(experiment).values())
 
     def baseline_of(self, experiment: str, present: Container[str]) -> str | None:
-        """The run that had as much training, if it is present."""
-        order = (UNTOUCHED, CONTROL) if experiment in self.untrained else (CONTROL, UNTOUCHED)
-        return next((name for name in order if name in present), None)
+        """The run that had as much training if it is present, and else the untouched model."""
+        controlled = CONTROL in present and not self.is_toroidal(CONTROL)
+        if experiment in self.uncontrolled or not controlled:
+            return UNTOUCHED if UNTOUCHED in present else None
+        return UNTOUCHED if experiment in self.untrained and UNTOUCHED in present else CONTROL
 
     def _documents(self) -> Iterator[tuple[str, dict[str, Any]]]:
         for by_experiment in self.results.values():
@@ -95,14 +100,23 @@ def _grid(folder: Path) -> Study:
 
 
 def _loose(root: Path) -> Study:
-    study = Study(root.resolve().name)
     folders = (root, *sorted(path for path in root.glob("*") if path.is_dir()))
     found = [(folder, saved) for folder in folders for saved in read_results(folder).values()]
-    host = _host([model for _, saved in found if (model := saved.document["model"])], root)
+    models = [model for _, saved in found if (model := saved.document["model"])]
+    host = _host(models, root)
+    study = Study(Path(host).name if host else root.resolve().name)
+    control = next((model for model in models if _is_control(model, models)), None)
+    owners: dict[str, object] = {}  # by name, whom it has been given to
     for folder, saved in found:
-        role = _role(saved.document["model"], host)
-        is_free = role and role not in study.results.get(saved.task, {})
-        study.add(saved.task, str(role) if is_free else folder.resolve().name, None, saved)
+        model, name = saved.document["model"] or {}, folder.resolve().name
+        if model:
+            is_host = model["type"] == "base" and _origin(model) == host and _is_plain(model)
+            own = UNTOUCHED if is_host else CONTROL if model == control else name_of(model)
+            is_free = own not in study.results.get(saved.task, {})
+            name = own if is_free and owners.setdefault(own, model) == model else f"{own} ({name})"
+        if not control or not _trained_alike(model, control):
+            study.uncontrolled.add(name)
+        study.add(saved.task, name, None, saved)
     return study
 
 
@@ -123,11 +137,23 @@ def _host(models: list[dict[str, Any]], root: Path) -> str | None:
     return next(iter(hosts or bases)) if len(hosts or bases) == 1 else None
 
 
-def _role(model: dict[str, Any] | None, host: str | None) -> str | None:
-    changes = ("quantize", "bfloat16_linear", "surgery", *BASELINES)
-    if not model or any(model.get(change) for change in changes):
-        return None
-    if model["type"] == "base":
-        return UNTOUCHED if _origin(model) == host else None
-    ordinary = all(layer.is_ordinary for layer in from_primitives(model["layers"]).values())
-    return CONTROL if ordinary and model.get("host") else None
+def _is_plain(model: dict[str, Any]) -> bool:
+    return not any(model.get(change) for change in CHANGES)
+
+
+def _trained_alike(model: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Of two checkpoints, as far as their result files say."""
+    both = model.get("host") and other.get("host")
+    return bool(both) and model.get("training") == other.get("training")
+
+
+def _is_control(model: dict[str, Any], models: list[dict[str, Any]]) -> bool:
+    """Ordinary attention in converted layers, trained just as one of the toroidal models was."""
+
+    def lines(entry: dict[str, Any]) -> list[bool]:
+        layers = from_primitives(entry["layers"]).values()
+        return [replace(layer, calibrated=False).is_ordinary for layer in layers]
+
+    tori = (other for other in models if not all(lines(other)))
+    is_ordinary = bool(model["layers"]) and all(lines(model)) and _is_plain(model)
+    return is_ordinary and any(_trained_alike(model, other) for other in tori)

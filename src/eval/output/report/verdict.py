@@ -15,9 +15,10 @@ from eval.output.report.study import CONTROL, UNTOUCHED, Study
 
 WORDS = ("better", "worse", "higher", "lower")  # of clear differences
 UNDECIDED = {"unclear": "not clearly different", "guessing": "no better than guessing"}
+BASELINE_WORDS = {CONTROL: "its control", UNTOUCHED: "the untouched model"}
 MOST_NAMES = 3  # a longer list of experiments is only counted
 METHOD = (
-    "A trained run is set against the control, and one that trains nothing against the untouched "
+    "A run's baseline is the control, if that was trained alike, and otherwise the untouched "
     "model. Brackets hold 95% intervals over both examples and training seeds; with one seed they "
     "cover examples only. A difference is clear when its interval excludes zero, with no "
     "correction for the number of comparisons, so about one in twenty will be clear by chance. "
@@ -37,6 +38,7 @@ class Finding(NamedTuple):
     measure: Measure
     counts: Counter[str]  # of their outcomes' words
     text: str
+    baselines: set[str | None]
 
 
 def _outcome(measure: Measure, experiment: str, baseline: str | None) -> Outcome | None:
@@ -65,7 +67,7 @@ def opening(studies: Sequence[tuple[Study, list[Measure]]]) -> Iterator[Block]:
     elif summaries:
         yield Bullets(summaries)
     for title, lines in {
-        "Where toroidal attention beats its control": [
+        "Where toroidal attention beats its baseline": [
             f.text for f in findings if f.counts["better"]
         ],
         "Where it does not": [f.text for f in lost if f.measure.metric.better],
@@ -81,12 +83,14 @@ def opening(studies: Sequence[tuple[Study, list[Measure]]]) -> Iterator[Block]:
 def _summary(study: Study, measures: list[Measure], tests: list[Finding]) -> str:
     won: list[str] = []
     lost: list[str] = []
-    for measure, counts, _ in tests:
+    for measure, counts, *_ in tests:
         if word := next((word for word in ("better", "worse") if counts[word]), None):
             line = f"{measure.name} ({counts[word]} of {counts.total()} settings)"
             (won if word == "better" else lost).append(line)
+    used = {name for finding in tests for name in finding.baselines}
+    rival = "its baseline" if len(used) > 1 else BASELINE_WORDS[str(used.pop())]
     sentences = [
-        f"{study.title}: toroidal attention beats its control in {', '.join(won) or 'no test'}."
+        f"{study.title}: toroidal attention beats {rival} in {', '.join(won) or 'no test'}."
     ]
     if lost:
         sentences.append(f"It is worse in {', '.join(lost)}.")
@@ -126,9 +130,10 @@ def _finding(study: Study, measure: Measure) -> Finding | None:
     text = f"{study.title}, {measure.name}: {'; '.join(clauses)}."
     if groups["better"] and (rivals := [o for o in plain if o.word == "better"]):
         text += f" With no torus, {_listed(measure, rivals)} won too."
-    if CONTROL not in measure.runs:
+    baselines = {study.baseline_of(outcome.experiment, measure.runs) for outcome in toroidal}
+    if CONTROL not in baselines:
         text += " This is against the untouched model (there is no control)."
-    return Finding(measure, Counter(outcome.word for outcome in toroidal), text)
+    return Finding(measure, Counter(outcome.word for outcome in toroidal), text, baselines)
 
 
 def _clause(measure: Measure, group: list[Outcome], total: int) -> str:

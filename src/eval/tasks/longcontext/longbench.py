@@ -127,7 +127,8 @@ class LongBench(LongBenchSettings, Suite):
     def task_metrics(self, task: str, rows: list[Row]) -> dict[str, float]:
         return statistics.mean(task, [row["score"] for row in rows])
 
-    def averages(self) -> Averages:
+    @staticmethod
+    def averages() -> Averages:
         averages: dict[str, list[str]] = {}
         for language in BOTH:
             categories: dict[str, list[str]] = {}

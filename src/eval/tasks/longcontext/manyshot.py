@@ -26,6 +26,7 @@ from tam.support.files import field
 
 SHOT = re.compile(r"^Question: *(.+?) *\nType: *(.+?) *$", re.MULTILINE)
 MEASURES = ("accuracy", "loss")  # of each answer
+AT_LENGTH = re.compile(r"accuracy_(\d+)")
 
 
 class Shot(NamedTuple):
@@ -138,7 +139,18 @@ class ManyShot(ManyShotSettings, Evaluator):
 
     @staticmethod
     def chance(settings: Mapping[str, Any]) -> dict[str, float]:
-        return {"accuracy": 1 / 50}
+        names = ["accuracy", *(f"accuracy_{n}" for n in settings.get("lengths") or ())]
+        return dict.fromkeys(names, 1 / 50)
+
+    @classmethod
+    def metric(cls, name: str) -> Metric:
+        if not (match := AT_LENGTH.fullmatch(name)):
+            return super().metric(name)
+        return Metric(f"{cls.declared['accuracy'].words} at {int(match[1]):,} tokens", "higher")
+
+    @classmethod
+    def reported(cls, metrics: Mapping[str, float]) -> list[str]:
+        return list(filter(AT_LENGTH.fullmatch, metrics))
 
 
 def _ask(model: PreTrainedModel, held_out: list[Shot], prefix: Prefix) -> Row:

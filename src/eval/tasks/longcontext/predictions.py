@@ -1,4 +1,4 @@
-"""Saved predictions: a folder of TASK.jsonl files, as LongBench's own scripts write them."""
+"""Saved predictions: LongBench's TASK.jsonl files, and SCROLLS's TASK.json from id to text."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -7,7 +7,7 @@ from pathlib import Path
 from eval.core.journal import Row
 from eval.tasks.longcontext.archives import strings
 from tam.support.errors import TamError
-from tam.support.files import field, read_jsonl
+from tam.support.files import field, read_json, read_jsonl
 
 FIELDS = ("pred", "answers", "all_classes")
 
@@ -21,9 +21,24 @@ def as_files(folder: str, rows: Mapping[str, list[Row]]) -> dict[str, str]:
     return {f"{folder}/{task}.jsonl": "".join(map(line, own)) for task, own in rows.items()}
 
 
-def locate(folder: str, task: str) -> Path | None:
-    path = Path(folder, f"{task}.jsonl")
-    return path if path.is_file() else None
+def locate(place: str, task: str, suffix: str = ".jsonl") -> Path | None:
+    """`place` is a folder, or one task's file."""
+    path = Path(place, task + suffix) if Path(place).is_dir() else Path(place)
+    return path if path.is_file() and path.name == task + suffix else None
+
+
+def read_by_id(path: Path, ids: list[str], whole: bool) -> list[str]:
+    """The predictions for these examples. If they are the `whole` task, it may hold no others."""
+    if not isinstance(content := read_json(path), dict):
+        raise TamError(f"{path} must hold one JSON object, from each example's id to its text.")
+    if missing := [name for name in ids if name not in content]:
+        raise TamError(
+            f"{path} lacks {len(missing)} of {len(ids)} examples, such as {missing[0]!r}. To "
+            "score only the first so many, give --limit."
+        )
+    if whole and (strays := sorted(content.keys() - set(ids))):
+        raise TamError(f"{path} has {len(strays)} ids that the data lacks, such as {strays[0]!r}.")
+    return [field(content, name, str, str(path)) for name in ids]
 
 
 def read(

@@ -1,5 +1,6 @@
 """Can a model use something that it read far back? Probes over lengths and depths."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -15,13 +16,15 @@ from eval.tasks.corpus import read_corpus
 from eval.tasks.longcontext import needles, quiz
 from eval.tasks.longcontext.needles import Grid, Haystack
 from eval.tasks.longcontext.quiz import Quiz
-from eval.tasks.longcontext.settings import ALL_FACTS, RecallSettings
+from eval.tasks.longcontext.settings import ALL_FACTS, FACT_PROBES, RecallSettings
 from tam.data.corpus import ROW_SEPARATOR
 from tam.data.facts import plant
 from tam.hosts.context import trained_length
 from tam.models.lengths import check_positions, length_limit
 from tam.support.digests import digest_of
 from tam.support.errors import TamError
+
+AT_LENGTH = re.compile(r"([a-z]+)_(exact|loss|accuracy)_(\d+)")
 
 
 class Recall(RecallSettings, Evaluator):
@@ -84,13 +87,33 @@ class Recall(RecallSettings, Evaluator):
             view.figures[f"recall_{ALL_FACTS}"] = partial(quiz.draw, metrics, lengths, self.depths)
         return view
 
+    @classmethod
+    def metric(cls, name: str) -> Metric:
+        if not (match := AT_LENGTH.fullmatch(name)):
+            return super().metric(name)
+        probe, measure, length = match.groups()
+        pooled = cls.declared.get(f"{probe}_{measure}") or cls.declared[f"{ALL_FACTS}_{measure}"]
+        kind = f" ({probe})" * (probe in FACT_PROBES)
+        return pooled._replace(words=f"{pooled.words}{kind} at {int(length):,} tokens")
+
+    @classmethod
+    def reported(cls, metrics: Mapping[str, float]) -> list[str]:
+        """Each probe at each length: a mean over them would hide where a model fails."""
+        return [n for n in metrics if AT_LENGTH.fullmatch(n) and not n.startswith(ALL_FACTS)]
+
     @staticmethod
     def chance(settings: Mapping[str, Any]) -> dict[str, float]:
-        return {"copy_loss": float(np.log(len(range(*needles.SPAN_IDS))))}
+        names = ["copy_loss", *(f"copy_loss_{n}" for n in settings.get("lengths") or ())]
+        return dict.fromkeys(names, float(np.log(len(range(*needles.SPAN_IDS)))))
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
-        return {**needles.pairs(rows), **quiz.pairs(rows)}
+        pairs = {**needles.pairs(rows), **quiz.pairs(rows)}
+        for length in sorted({row["length"] for row in rows}):
+            own = [row for row in rows if row["length"] == length]
+            by_probe = {**needles.pairs(own), **quiz.pairs(own)}
+            pairs |= {f"{name}_{length}": units for name, units in by_probe.items()}
+        return pairs
 
     def _lengths(self, model: PreTrainedModel) -> list[int]:
         if self.lengths:

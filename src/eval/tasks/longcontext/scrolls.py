@@ -4,20 +4,24 @@ The metrics are the published ones. SCROLLS prescribes no prompt for a decoder-o
 cue after the input and the answer lengths are this project's.
 """
 
+import json
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Metric
+from eval.base import Metric, Scores, View
 from eval.core import statistics
-from eval.core.journal import Row
-from eval.tasks.longcontext import archives, metrics
+from eval.core.journal import Journal, Row
+from eval.scoring.choices import encode_questions
+from eval.tasks.longcontext import archives, metrics, options, predictions
 from eval.tasks.longcontext.fitting import Example
 from eval.tasks.longcontext.settings import ScrollsSettings
-from eval.tasks.longcontext.suite import Decoding, Suite
+from eval.tasks.longcontext.suite import Decoding, Job, Suite
 from eval.tasks.longcontext.summaries import Averages
 from tam.support.errors import TamError
 from tam.support.files import field
@@ -36,7 +40,9 @@ TASKS = {
     "gov_report": Task(None, False, "Summary of the report:", 512),
     "summ_screen_fd": Task(None, False, "Summary of the episode:", 256),
     "qmsum": Task(None, True, "Answer to the query at the top:", 256),
-    "qasper": Task(metrics.token_f1, True, "Answer to the question at the top:", 128),
+    "qasper": Task(
+        metrics.token_f1, True, 'Answer to the question at the top, or "Unanswerable":', 128
+    ),
     "narrative_qa": Task(metrics.token_f1, True, "Answer to the question at the top:", 64),
     "quality": Task(metrics.exact_match, True, "The text of the right option is:", 64),
     "contract_nli": Task(
@@ -54,6 +60,10 @@ class Scrolls(ScrollsSettings, Suite):
     declared = {"overall": Metric("overall SCROLLS score", "higher")}
     headline = tuple(declared)
     names = TASKS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.ids: dict[str, list[str]] = {}  # by task, of the examples that have been read
 
     def locate(self, task: str) -> Path | None:
         path = Path(str(self.data))
@@ -83,7 +93,70 @@ class Scrolls(ScrollsSettings, Suite):
             elif self.limit is None or len(examples) < self.limit:
                 cue = f"\n\n{TASKS[task].cue}"
                 examples[name] = Example(text + cue, _query(task, text, place), cue, [output])
+        self.ids[task] = list(examples)
+        if task == "quality" and self.quality == "likelihood":
+            options.check_options(list(examples.values()))
         return list(examples.values())
+
+    def score(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal
+    ) -> Scores:
+        scores = super().score(model, tokenizer, journal)
+        for task in self.examples if self.needs_model else ():
+            rows = [row for row in scores.samples if row["task"] == task]
+            by_id = {name: row["pred"] for name, row in zip(self.ids[task], rows, strict=True)}
+            text = json.dumps(by_id, indent=1, ensure_ascii=False) + "\n"
+            scores.files[f"{self.task}_predictions/{task}.json"] = text
+            if task == "quality":
+                scores.details["quality_options"] = options.places(self.examples[task], rows)
+        return scores
+
+    def present(self, scores: Scores) -> View:
+        tables = super().present(scores).tables or []
+        counts = scores.details.get("quality_options")
+        return View(tables=[*tables, options.table(counts)] if counts else tables)
+
+    def answers(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        task: str,
+        batch: list[Job],
+    ) -> list[str]:
+        if (task, self.quality) != ("quality", "likelihood"):
+            return super().answers(model, tokenizer, task, batch)
+        chosen = []
+        for job in batch:
+            texts = options.options_of(job.example)
+            lead, space = ("", "") if self.is_chat(tokenizer) else (":", " ")
+            (after_cue,) = encode_questions(tokenizer, [lead], [space + x for x in texts], False)
+            fitted = [list(option[: job.max_new_tokens]) for option in after_cue.choices]
+            chosen.append(texts[options.likeliest(model, job.tokens, fitted)])
+        return chosen
+
+    def saved(self, folder: str) -> dict[str, list[Row]]:
+        """The official files hold no answers, which then come from `data` or the hub."""
+
+        def locate(task: str) -> Path | None:
+            own, official = (predictions.locate(folder, task, x) for x in (".jsonl", ".json"))
+            return (official or own) if self.data else (own or official)
+
+        return {task: self._saved(task, path) for task, path in self._files(folder, locate).items()}
+
+    def _saved(self, task: str, path: Path) -> list[Row]:
+        if path.suffix == ".jsonl":
+            return predictions.read(path, self.limit, partial(self.classes, task))
+        if (data := self.locate(task) if self.data else None) is None and self.data:
+            raise TamError(
+                f"--data {self.data} has no file for {task}, whose answers {path} needs."
+            )
+        if not (examples := self.read(task, data)):
+            raise TamError(f"{data or task} holds no records.")
+        texts = predictions.read_by_id(path, self.ids[task], whole=self.limit is None)
+        return [
+            {"pred": text, "answers": example.answers, "all_classes": None}
+            for text, example in zip(texts, examples, strict=True)
+        ]
 
     def decoding(self, task: str) -> Decoding:
         return Decoding(TASKS[task].max_new_tokens, True, TASKS[task].metric is not None)
@@ -111,7 +184,8 @@ class Scrolls(ScrollsSettings, Suite):
         kept = {name: scores[name] for name in (task, f"{task}_stderr") if name in scores}
         return kept | {f"{task}_{kind}": value for kind, value in by_type}
 
-    def averages(self) -> Averages:
+    @staticmethod
+    def averages() -> Averages:
         return {"overall": TASKS}
 
 

@@ -52,7 +52,15 @@ class LongBenchSettings(SuiteSettings):
 
 @dataclass(kw_only=True)
 class ScrollsSettings(SuiteSettings):
-    """SCROLLS: 7 tasks over long texts, on the validation split. Scores are 0 to 100."""
+    """SCROLLS: 7 tasks over long texts, on the validation split. Scores are 0 to 100.
+
+    Args:
+        predictions: Score this folder's files, with no model: TASK.jsonl (pred, answers), or the
+            official TASK.json from id to text, whose answers come from `data`.
+        quality: Whether QuALITY's answer is generated, or is the likeliest of its four options.
+    """
+
+    quality: Literal["generate", "likelihood"] = "generate"
 
 
 @dataclass(kw_only=True)

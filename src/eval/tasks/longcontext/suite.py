@@ -12,11 +12,10 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from eval.base import Evaluator, Metric, Pairs, Scores, View
 from eval.core.journal import Journal, Row
 from eval.scoring.generation import end_tokens, generate
-from eval.scoring.prompts import encode, encode_prompt
+from eval.scoring.prompts import check_template, encode, encode_prompt
 from eval.scoring.reading import by_length
 from eval.tasks.longcontext import predictions, summaries
 from eval.tasks.longcontext.fitting import Example, Fitter
-from eval.tasks.longcontext.metrics import ROUGE_TYPES
 from eval.tasks.longcontext.settings import SuiteSettings
 from tam.models.lengths import check_positions, length_limit
 from tam.support.digests import digest_of
@@ -86,8 +85,30 @@ class Suite(SuiteSettings, Evaluator):
     def task_metrics(self, task: str, rows: list[Row]) -> dict[str, float]:
         raise NotImplementedError
 
-    def averages(self) -> summaries.Averages:
+    @staticmethod
+    def averages() -> summaries.Averages:
         raise NotImplementedError
+
+    def answers(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        task: str,
+        batch: list[Job],
+    ) -> list[str]:
+        first, prompts = batch[0], [job.tokens for job in batch]
+        outputs = generate(
+            model, prompts, first.max_new_tokens, first.stop, min_new_tokens=first.min_new_tokens
+        )
+        return [self.answer(task, tokenizer.decode(x, skip_special_tokens=True)) for x in outputs]
+
+    def saved(self, folder: str) -> dict[str, list[Row]]:
+        """By task, the predictions in a folder, each with its answers."""
+        files = self._files(folder, partial(predictions.locate, folder))
+        return {
+            task: predictions.read(path, self.limit, partial(self.classes, task))
+            for task, path in files.items()
+        }
 
     # What they share
 
@@ -100,14 +121,20 @@ class Suite(SuiteSettings, Evaluator):
         """A run on only some tasks is reported by their own scores."""
         return Metric(f"score on {name}", "higher") if name in cls.names else super().metric(name)
 
-    @staticmethod
-    def pairs(rows: list[Row]) -> Pairs:
-        pairs: dict[str, dict[str, tuple[float, float]]] = {}
-        for row in rows:
-            for name in row.keys() & {"score", *ROUGE_TYPES}:
-                measure = row["task"] if name == "score" else f"{row['task']}_{name}"
-                pairs.setdefault(measure, {})[row["id"]] = (row[name], 1.0)
-        return dict(sorted(pairs.items()))
+    @classmethod
+    def reported(cls, metrics: Mapping[str, float]) -> list[str]:
+        return super().reported(metrics) or [name for name in metrics if name in cls.names]
+
+    @classmethod
+    def pairs(cls, rows: list[Row]) -> Pairs:
+        return summaries.pairs(rows, cls.averages())
+
+    def check_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        if self.chat_template:
+            check_template(tokenizer)
+
+    def is_chat(self, tokenizer: PreTrainedTokenizerBase) -> bool:
+        return bool(tokenizer.chat_template) if self.chat_template is None else self.chat_template
 
     def _files(self, root: str, locate: Callable[[str], Path | None]) -> dict[str, Path]:
         found = {task: path for task in self.tasks or self.names if (path := locate(task))}
@@ -139,7 +166,7 @@ class Suite(SuiteSettings, Evaluator):
         if self.predictions is not None:
             return self._score_saved(self.predictions)
         limit = length_limit(model, self.max_length)
-        chat = bool(tokenizer.chat_template) if self.chat_template is None else self.chat_template
+        chat = self.is_chat(tokenizer)
         # Every task is checked before any is run.
         fitters = {task: self._fitter(task, tokenizer, limit, chat) for task in self.examples}
         rows = {
@@ -170,8 +197,7 @@ class Suite(SuiteSettings, Evaluator):
 
     def _score_saved(self, folder: str) -> Scores:
         rows = {}
-        for task, path in self._files(folder, partial(predictions.locate, folder)).items():
-            saved = predictions.read(path, self.limit, partial(self.classes, task))
+        for task, saved in self.saved(folder).items():
             rows[task] = [
                 {"id": f"{task}/{index}", "task": task, **row, **self.grade(task, row)}
                 for index, row in enumerate(saved)
@@ -214,14 +240,10 @@ class Suite(SuiteSettings, Evaluator):
         task: str,
         batch: list[Job],
     ) -> list[Row]:
-        first, prompts = batch[0], [job.tokens for job in batch]
-        outputs = generate(
-            model, prompts, first.max_new_tokens, first.stop, min_new_tokens=first.min_new_tokens
-        )
-        rows = []
-        for (example, prompt, cut, *_), output in zip(batch, outputs, strict=True):
+        rows, answers = [], self.answers(model, tokenizer, task, batch)
+        for (example, prompt, cut, *_), answer in zip(batch, answers, strict=True):
             row = {
-                "pred": self.answer(task, tokenizer.decode(output, skip_special_tokens=True)),
+                "pred": answer,
                 "answers": example.answers,
                 "all_classes": example.classes,
                 "prompt_tokens": len(prompt),

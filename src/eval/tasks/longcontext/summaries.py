@@ -3,8 +3,11 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from eval.base import Scores, Table
+import numpy as np
+
+from eval.base import Pairs, Scores, Table
 from eval.core.journal import Row
+from eval.tasks.longcontext.metrics import ROUGE_TYPES
 from tam.support.digests import digest_of
 
 # Each summary score, and the tasks or earlier summaries that it is the mean of.
@@ -36,6 +39,34 @@ def summarize(
         },
         samples=samples,
     )
+
+
+def pairs(rows: list[Row], averages: Averages) -> Pairs:
+    """Each example's term in its task's score, and in every average that its task is part of."""
+    found: dict[str, dict[str, tuple[float, float]]] = {}
+    for task in sorted({row["task"] for row in rows}):
+        own = [row for row in rows if row["task"] == task]
+        values = {"": [row["score"] for row in own]} if "score" in own[0] else _rouge_terms(own)
+        for ending, terms in values.items():
+            found[task + ending] = {r["id"]: (x, 1.0) for r, x in zip(own, terms, strict=True)}
+    for name, parts in averages.items():
+        if all(part in found for part in parts):  # the parts count equally, whatever their sizes
+            totals = {part: sum(weight for _, weight in found[part].values()) for part in parts}
+            found[name] = {
+                unit: (value, weight / totals[part])
+                for part in parts
+                for unit, (value, weight) in found[part].items()
+            }
+    return found
+
+
+def _rouge_terms(rows: list[Row]) -> dict[str, list[float]]:
+    """Of each type, and of the geometric mean of their means, linearised."""
+    by_type = np.array([[row[kind] for row in rows] for kind in ROUGE_TYPES])
+    means = by_type.mean(1, keepdims=True)
+    terms = np.cbrt(means.prod()) * (by_type / means.clip(min=1e-12)).mean(0)
+    named = zip(ROUGE_TYPES, by_type.tolist(), strict=True)
+    return {"": terms.tolist()} | {f"_{kind}": values for kind, values in named}
 
 
 def tables(title: str, scores: Scores) -> list[Table]:

@@ -13,7 +13,7 @@ from eval.base import Evaluator, Metric, Pairs, Scores, Table, View
 from eval.core.journal import Journal, Row, rank_and_world
 from eval.output.tables import printable, with_error
 from eval.scoring.choices import ChoiceScorer, Question, encode_questions
-from eval.scoring.prompts import as_chat
+from eval.scoring.prompts import as_chat, check_template
 from eval.scoring.reading import by_length
 from eval.tasks.mmlu.data import LETTERS, Item, choose_subjects, read_split
 from eval.tasks.mmlu.settings import MMLUSettings
@@ -51,6 +51,10 @@ class MMLU(MMLUSettings, Evaluator):
         if config is not None and self.max_length is not None:
             check_positions(config, self.max_length, "--max_length")
         _ = self.items
+
+    def check_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        if self.chat_template:
+            check_template(tokenizer)
 
     def score(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal

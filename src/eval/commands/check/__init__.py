@@ -1,0 +1,1 @@
+"""One command that says what a conversion changed: the model beside its own host."""

@@ -1,0 +1,134 @@
+"""Each task's settings, sized so that both models together fit the time."""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from eval.commands.check.pace import Pace
+from eval.commands.check.settings import CheckSettings, Part
+from eval.tasks.mmlu.data import Item, choose_subjects, read_split
+from tam.hosts.context import declared_length, trained_length
+
+Settings = dict[str, Any]
+
+SHARES: dict[Part, float] = {"speed": 2, "perplexity": 3, "mmlu": 3, "recall": 8}
+MARGIN = 0.9  # of the time, since the pace is an estimate
+SHORTEST_TEXT, LONGEST_TEXT, WINDOW = 512, 8192, 2048
+FEWEST_WINDOWS, MOST_DOCUMENTS, TURNS, NEW_TOKENS = 8, 16, 3, 8
+QUESTIONS, CHARACTERS_PER_TOKEN = 20, 4
+ASKING = 1.25  # tokens read in recall, with the questions, for each token of text
+WEAT_STEPS = 64
+
+
+def data_of(part: Part, asked: CheckSettings) -> Settings:
+    """The settings that do not depend on the budget."""
+    text = {"data": asked.data, "text_field": asked.text_field}
+    by_part: dict[Part, Settings] = {
+        "perplexity": text | {"dataset": asked.dataset},
+        "recall": text | {"probes": ["facts"]},
+        "mmlu": {"data": asked.mmlu},
+    }
+    return by_part.get(part, {})
+
+
+@dataclass
+class Budget:
+    asked: CheckSettings
+    pace: Pace
+    config: PreTrainedConfig
+
+    def plan(self, parts: list[Part], seconds: float) -> dict[Part, Settings]:
+        """What a task leaves of its share goes to those after it."""
+        sizers: dict[Part, Callable[[float], tuple[Settings, float]]] = {
+            "recall": self.recall, "speed": self.speed, "perplexity": self.perplexity,
+            "mmlu": self.mmlu,
+        }  # fmt: skip
+        left = MARGIN * seconds / 2 - WEAT_STEPS * self.pace.step * ("weat" in parts)  # a model
+        plan = {part: data_of(part, self.asked) for part in parts}
+        waiting = [part for part in sizers if part in parts]
+        for index, part in enumerate(waiting):
+            share = SHARES[part] / sum(SHARES[later] for later in waiting[index:])
+            settings, cost = sizers[part](max(0.0, left) * share)
+            plan[part] |= settings
+            left -= cost
+        return plan
+
+    @property
+    def trained(self) -> int:
+        return trained_length(self.config) or WINDOW
+
+    @property
+    def longest(self) -> int:
+        return declared_length(self.config) or min(self.trained, LONGEST_TEXT)
+
+    def recall(self, seconds: float) -> tuple[Settings, float]:
+        """The longest length that fits, and one a quarter as long that the host was trained on."""
+
+        def lengths(longest: int) -> list[int]:
+            return sorted(
+                {min(longest, max(SHORTEST_TEXT, min(longest // 4, self.trained))), longest}
+            )
+
+        def cost(longest: int) -> float:
+            return sum(self.pace.reading(ASKING * n, n, scored=True) for n in lengths(longest))
+
+        longest = _longest(self.longest, SHORTEST_TEXT, lambda n: cost(n) <= seconds)
+        documents = min(MOST_DOCUMENTS, max(1, int(seconds / cost(longest))))
+        return {"lengths": lengths(longest), "documents": documents}, documents * cost(longest)
+
+    def speed(self, seconds: float) -> tuple[Settings, float]:
+        def turn(length: int) -> float:
+            return self.pace.reading(length, length) + 2 * NEW_TOKENS * self.pace.step
+
+        room = self.longest - NEW_TOKENS
+        length = min(room, _longest(self.longest, 64, lambda n: (TURNS + 1) * turn(n) <= seconds))
+        turns = min(3 * TURNS, max(TURNS, int(seconds / turn(length)) - 1))
+        settings = {"length": length, "new_tokens": NEW_TOKENS, "repeats": turns}
+        return settings, (turns + 1) * turn(length)
+
+    def perplexity(self, seconds: float) -> tuple[Settings, float]:
+        def cost(length: int) -> float:
+            return self.pace.reading(length, length, scored=True)
+
+        length = _longest(
+            min(self.trained, WINDOW), 64, lambda n: FEWEST_WINDOWS * cost(n) <= seconds
+        )
+        windows = max(FEWEST_WINDOWS, int(seconds / cost(length)))
+        return {"max_length": length, "stride": length, "limit": windows}, windows * cost(length)
+
+    def mmlu(self, seconds: float) -> tuple[Settings, float]:
+        """Subjects in a fixed, shuffled order. If they all fit, each gets more questions."""
+        costs: dict[str, tuple[float, float]] = {}  # of the shots, and of a question
+        misses = 0
+        for subject, cost in self._subject_costs():
+            fits = sum(a + QUESTIONS * b for a, b in (*costs.values(), cost)) <= seconds
+            if fits or not costs:
+                costs[subject] = cost
+            if (misses := misses + (not fits)) == 3:
+                break
+        shots, question = map(sum, zip(*costs.values(), strict=True))
+        limit = max(QUESTIONS // 4, int((seconds - shots) / question))
+        return {"subjects": sorted(costs), "limit": limit}, shots + limit * question
+
+    def _subject_costs(self) -> Iterator[tuple[str, tuple[float, float]]]:
+        def tokens(items: list[Item]) -> float:
+            return sum(
+                len(x.question + "".join(x.choices)) / CHARACTERS_PER_TOKEN + 16 for x in items
+            )
+
+        data = Path(self.asked.mmlu) if self.asked.mmlu else None
+        subjects = choose_subjects(data, None)
+        for subject in random.Random(0).sample(subjects, len(subjects)):
+            shots, questions = (read_split(data, subject, x)[:QUESTIONS] for x in ("dev", "test"))
+            prefix, each = tokens(shots[:5]), tokens(questions) / len(questions)
+            yield subject, (self.pace.reading(prefix, prefix), self.pace.reading(each, 2 * prefix))
+
+
+def _longest(length: int, shortest: int, fits: Callable[[int], bool]) -> int:
+    while length // 2 >= shortest and not fits(length):
+        length //= 2
+    return length

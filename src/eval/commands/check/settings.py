@@ -1,0 +1,49 @@
+"""The flags of check."""
+
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from eval.core.settings import CommandSettings, LocalPath
+from tam.support.errors import TamError
+
+Part = Literal["speed", "perplexity", "recall", "mmlu", "weat"]  # in the order in which they run
+MAX_MINUTES = 7 * 24 * 60
+
+
+@dataclass(kw_only=True)
+class CheckSettings(CommandSettings):
+    """Compare a checkpoint or an export with its own host. Started again, it goes on.
+
+    A plain model that flags such as --extend change is compared with itself.
+
+    Args:
+        minutes: About how long to take. Samples and lengths are sized to fit.
+        fail_if_worse: Exit with status 3 if any line is worse.
+        tasks: Which to run. speed measures memory too.
+        data: A local text for perplexity, and for recall's filler. None: `dataset`, and pydoc.
+        dataset: The text for perplexity: wikitext, openwebtext, pydoc or a hub id.
+        text_field: The field that holds a row's text.
+        mmlu: A local copy of MMLU. None: the hub.
+        out: Folder for check.html and the results. None: one under results/, named after the model.
+    """
+
+    minutes: float = 10
+    fail_if_worse: bool = False
+    tasks: list[Part] = field(default_factory=lambda: list(get_args(Part)))
+    data: LocalPath | None = None
+    dataset: str = "wikitext"
+    text_field: str = "text"
+    mmlu: LocalPath | None = None
+    out: LocalPath | None = None
+
+    takes_model = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.minutes <= MAX_MINUTES:
+            raise TamError(
+                f"--minutes must be above 0 and at most {MAX_MINUTES}, not {self.minutes}."
+            )
+        if not self.tasks:
+            raise TamError(f"--tasks is empty. Choose from {', '.join(get_args(Part))}.")
+        self.tasks = [part for part in get_args(Part) if part in self.tasks]

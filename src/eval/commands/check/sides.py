@@ -1,0 +1,57 @@
+"""The two models of a check: the one that was asked for, and its host as it was published."""
+
+import copy
+from pathlib import Path
+from typing import NamedTuple
+
+from eval.commands.models import ModelOptions
+from eval.core.settings import BASELINES
+from tam.hosts.export import conversions_in
+from tam.models.opening import OpenedModel, is_checkpoint
+from tam.models.scratch import ToroidalLMConfig
+from tam.support.errors import TamError
+
+
+class Side(NamedTuple):
+    folder: Path
+    options: ModelOptions
+    name: str
+    source: OpenedModel
+
+
+def sides(options: ModelOptions, name: str, folder: Path) -> tuple[Side, Side]:
+    """Before and after. They share the device and the dtype."""
+    own, given = copy.copy(options), None
+    if not is_checkpoint(name):  # which finds its own host
+        own.host, given = None, options.host
+    source = own.open(name)
+    host, revision = (given, None) if given else _host_of(name, source, options)
+    plain = ModelOptions(
+        device=options.device,
+        dtype=options.dtype,
+        revision=revision,
+        trust_remote_code=options.trust_remote_code,
+    )
+    try:
+        before = Side(folder / "before", plain, host, plain.open(host))
+    except TamError as error:
+        raise TamError(f"{name} needs its host (--host, if it has moved). {error}") from error
+    return before, Side(folder / "after", own, name, source)
+
+
+def _host_of(name: str, source: OpenedModel, options: ModelOptions) -> tuple[str, str | None]:
+    if isinstance(source.config, ToroidalLMConfig):
+        raise TamError(f"{name} was trained from scratch, and has no host. Use compare.")
+    if is_checkpoint(name):
+        return source.name, source.revision
+    if recorded := getattr(source.config, "tam_host", None):
+        return recorded["name"], recorded["revision"]
+    if conversions_in(source.config):
+        raise TamError(f"The export {name} does not say which host it came from. Give --host.")
+    changes = options.given("layers", "extend", "surgery", "quantize", *BASELINES)
+    if not changes and not options.bfloat16_linear:
+        raise TamError(
+            f"{name} is its own host, so nothing has changed. Give a checkpoint or an export, a "
+            "flag such as --extend, or the model to compare it with as --host."
+        )
+    return source.name, source.revision

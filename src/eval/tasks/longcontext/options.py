@@ -1,0 +1,63 @@
+"""QuALITY's four options: choosing one by likelihood, and whether a model leans to one place."""
+
+import re
+import warnings
+from collections.abc import Sequence
+
+from scipy import stats
+from transformers import PreTrainedModel
+
+from eval.base import Table
+from eval.core.journal import Row
+from eval.scoring.branches import Branch, score_branches
+from eval.tasks.longcontext.fitting import Example
+from eval.tasks.longcontext.metrics import exact_match
+from tam.support.errors import TamError
+
+LETTERS = "ABCD"
+NONE = "none of them"
+SIGNIFICANCE = 0.01 / len(LETTERS)
+_OPTIONS = re.compile(r"\(A\)(.*)\s+\(B\)(.*)\s+\(C\)(.*)\s+\(D\)(.*)")
+
+
+def options_of(example: Example) -> list[str]:
+    """Empty if its query does not list four."""
+    match = _OPTIONS.search(example.opening)
+    return [option.strip() for option in match.groups()] if match else []
+
+
+def check_options(examples: Sequence[Example]) -> None:
+    for number, example in enumerate(examples, start=1):
+        if not (options := options_of(example)) or not all(options):
+            raise TamError(f"quality, example {number}: its query must list options (A) to (D).")
+
+
+def likeliest(model: PreTrainedModel, prompt: list[int], options: list[list[int]]) -> int:
+    """By the probability of the whole option. Its mean would favour long ones, being copied."""
+    answers = score_branches(model, prompt[:-1], [Branch(prompt[-1:], x) for x in options]).answers
+    losses = [answer.loss * len(option) for answer, option in zip(answers, options, strict=True)]
+    return losses.index(min(losses))
+
+
+def places(examples: Sequence[Example], rows: Sequence[Row]) -> dict[str, dict[str, int]]:
+    """How often each option was predicted, and how often it was right. Warns of a lean."""
+    counts = {kind: dict.fromkeys([*LETTERS, NONE], 0) for kind in ("predicted", "right")}
+    for example, row in zip(examples, rows, strict=True):
+        named = list(zip(LETTERS, options_of(example), strict=False))
+        for kind, text in (("predicted", row["pred"]), ("right", example.answers[0])):
+            counts[kind][next((x for x, option in named if exact_match(text, option)), NONE)] += 1
+    chosen = len(rows) - counts["predicted"][NONE]
+    for letter in LETTERS if chosen else "":
+        count, due = counts["predicted"][letter], max(0.25, counts["right"][letter] / len(rows))
+        if stats.binomtest(count, chosen, due, alternative="greater").pvalue < SIGNIFICANCE:
+            warnings.warn(
+                f"On quality the model leans to option ({letter}): {count} of its {chosen} "
+                "choices. Its score then says little about reading.",
+                stacklevel=2,
+            )
+    return counts
+
+
+def table(counts: dict[str, dict[str, int]]) -> Table:
+    rows = [(kind, *by_place.values()) for kind, by_place in counts.items()]
+    return Table("quality: answers by option", ("", *LETTERS, NONE), rows)
