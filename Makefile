@@ -1,15 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test gpu format
+# pip's arguments for another build of torch, such as TORCH='torch==2.11.0 --index-url URL'
+TORCH ?=
+PINS := .venv/constraints.txt
+
+.PHONY: install flash quickstart test gpu format other-torch
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+# A torch that is already there stays, with the Triton that came with it.
+.venv/installed: pyproject.toml constraints.txt $(if $(TORCH),other-torch)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(if $(TORCH),$(BIN)/pip uninstall --quiet --yes torch triton && $(BIN)/pip install --quiet $(TORCH))
+	$(BIN)/pip show --quiet torch 2>/dev/null || $(BIN)/pip install --quiet --constraint constraints.txt torch
+	grep -vE '^(torch|triton)==' constraints.txt > $(PINS)
+	$(BIN)/pip show --quiet triton 2>/dev/null || grep '^triton==' constraints.txt >> $(PINS)
+	$(BIN)/pip install --quiet --constraint $(PINS) --editable '.[dev]'
 	touch $@
+
+# flash-attn builds against the installed torch, and needs the nvcc of that torch's CUDA.
+flash: install
+	$(BIN)/pip install --quiet setuptools wheel packaging ninja
+	$(BIN)/pip install --no-build-isolation 'flash-attn>=2.8,<3'
 
 quickstart: install
 	$(BIN)/python train.py fit --config configs/quickstart.yaml
@@ -22,7 +35,7 @@ test: install
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 
 # Needs a CUDA device, and downloads nothing. Each piece can be run alone. flash2 is tested and
-# timed too if the extra `flash` is installed.
+# timed too after `make flash`.
 GPU_PIECES := gpu-sdpa gpu-triton gpu-flash2 gpu-sweep gpu-targets gpu-models
 BENCHMARK := $(BIN)/python evaluate.py benchmark --device cuda
 .PHONY: gpu-name $(GPU_PIECES)

@@ -50,6 +50,8 @@ def fit(refusal, host, text, tmp_path):
         ("--max_length 16 --stride 17", "--stride 17 would skip text"),
         ("--limit 0", "--limit must be a whole number of at least 1, not 0"),
         ("--limit many", "many"),
+        ("--max_length 100000000", "over the limit of 16,777,216"),
+        ("--batch_size 100000000", "over the limit of 1,048,576"),
         ("--lenght 4", "--lenght"),
         ("--device tpu", "auto, cuda, mps, cpu"),
         ("--device cuda:99", "not available"),
@@ -138,6 +140,7 @@ def test_a_model_folder_without_a_tokenizer(perplexity, tmp_path):
         ("--trainer.accumulate_grad_batches 0", "accumulate_grad_batches must be"),
         ("--trainer.max_steps 0", "max_steps must be"),
         ("--trainer.most_steps 3", "most_steps"),
+        ("--data.seq_len 100000000", "over the limit"),
         ("--config none.yaml", "none.yaml does not exist"),
     ],
 )
@@ -159,6 +162,33 @@ def test_resuming_with_other_settings_damages_nothing(fit, checkpoint, tmp_path)
 def test_a_malformed_config(refusal, tmp_path, content, words):
     (tmp_path / "a.yaml").write_text(content)
     assert words in refusal(train, "fit", "--config", tmp_path / "a.yaml")
+
+
+ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(28))
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("#" * 2**21, "limit of 1 MiB"),
+        ("a: " + "[" * 40 + "]" * 40, "limit of 32 levels"),
+        ("a: " + "[" * 5000, "limit of 32 levels"),
+        ("a: &a [*a]", "limit of 32 levels"),
+        (ALIASES, "limit of 100,000 values"),
+        ("model: a.yaml", "names itself"),
+    ],
+    ids=["size", "nesting", "recursion", "circle", "aliases", "inclusion"],
+)
+def test_a_config_past_a_limit(refusal, tmp_path, content, words):
+    (tmp_path / "a.yaml").write_text(content)
+    assert words in refusal(train, "fit", "--config", tmp_path / "a.yaml")
+
+
+@pytest.mark.parametrize("depth", [40, 10**5])
+def test_a_plan_or_a_result_nested_past_the_limit(perplexity, refusal, tmp_path, depth):
+    (tmp_path / "mmlu.json").write_text("[" * depth + "]" * depth)
+    assert "limit of 32 levels" in perplexity("--surgery", tmp_path / "mmlu.json")
+    assert "limit of 32 levels" in refusal(evaluate, "report", tmp_path)
 
 
 def test_a_config_saved_on_windows_is_not_a_mistake(tmp_path, host, text):

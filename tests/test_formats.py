@@ -7,6 +7,9 @@ import pytest
 
 import runs
 import tam
+import tiny
+from eval.bias.cma.ranking import read_ranking
+from eval.bias.identity import check_identity
 from eval.core.results import read_results
 from tam.models.checkpoint import HEADER, read_checkpoint, trained_state
 from tam.models.identity import identity
@@ -20,6 +23,7 @@ def saved_files(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(folder, tmp_path / "saved"))
 
 
+@pytest.mark.parametrize("saved_files", [1, 3], indirect=True)
 @pytest.mark.parametrize("model", ["last.ckpt", "export"])
 def test_a_saved_model_gives_its_saved_result(model):
     saved = read_results(Path("results"))["perplexity"]
@@ -29,6 +33,7 @@ def test_a_saved_model_gives_its_saved_result(model):
     assert (paired["n"], paired["mean"]) == pytest.approx((7, 0), abs=1e-5)
 
 
+@pytest.mark.parametrize("saved_files", [1, 3], indirect=True)
 def test_a_saved_run_resumes():
     config = runs.config(Path("."), "host", "text.txt", {"layers": [0]}, {"seq_len": 16})
     trainer = runs.fit(config, "--ckpt_path", "last").trainer
@@ -39,6 +44,15 @@ def test_a_saved_run_resumes():
 def test_a_saved_plan_gates_the_same_features():
     flags = ["--model", "host", "--surgery", "sfc_surgery_plan.json", *SCORING]
     assert runs.evaluate("perplexity", "now", *flags)["metrics"]["loss"] == pytest.approx(6.52446)
+
+
+@pytest.mark.parametrize("saved_files", [3], indirect=True)
+def test_a_saved_csv_still_knows_its_host_by_its_fingerprint():
+    facts = read_ranking("results/cma.csv").facts
+    check_identity(facts, tam.load("last.ckpt")[0], "cma.csv")
+    tiny.edit(Path("host"), layer_norm_eps=0.1)
+    with pytest.raises(tam.TamError, match="another config"):
+        check_identity(facts, tam.load("host")[0], "cma.csv")
 
 
 def test_plans_and_csvs_still_know_a_converted_model():

@@ -1,11 +1,12 @@
 """Tiny random models of every architecture, a tokenizer and text, all made without a network."""
 
 import copy
+import json
 import random
 from functools import cache
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tam import TorusConfig, extend, replace_attention
@@ -116,6 +117,19 @@ def save(folder, host="llama", **changes):
     model(host, **changes).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def edit(folder, file="config.json", **changes):
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | changes))
+
+
+def bos_tokenizer():
+    """One that starts every text with token 0, as Llama's and Gemma's do."""
+    opening = copy.deepcopy(tokenizer())
+    opening.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "<end> $A", special_tokens=[("<end>", 0)]
+    )
+    return opening
 
 
 def tokens(batch, length, seed=0):

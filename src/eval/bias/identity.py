@@ -6,7 +6,8 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
-from tam.models.identity import identity
+from tam.models.fingerprint import difference
+from tam.models.identity import HOST, host_identity, identity
 from tam.support.errors import TamError
 
 
@@ -14,6 +15,15 @@ def same_name(first: str, second: str) -> bool:
     """Whether two hub ids or folders end alike. SAELens calls GPT-2 "gpt2-small"."""
     ends = (re.sub("[^a-z0-9]", "", Path(name).name.lower()) for name in (first, second))
     return len({"gpt2" if end == "gpt2small" else end for end in ends}) == 1
+
+
+def made_on(model: PreTrainedModel) -> dict[str, str]:
+    """What a CSV or a plan records."""
+    return identity(model) | host_identity(model)
+
+
+def _host_facts(recorded: dict[str, str]) -> dict[str, str]:
+    return {name.removeprefix(HOST): x for name, x in recorded.items() if name.startswith(HOST)}
 
 
 def check_identity(recorded: dict[str, str], model: PreTrainedModel, path: str) -> None:
@@ -25,7 +35,14 @@ def check_identity(recorded: dict[str, str], model: PreTrainedModel, path: str) 
             f"{path} was made for another model, {recorded.get('model', 'of other weights')}, not "
             f"for {actual['model']}. Make it again with this --model."
         )
-    if "model" in differs and not same_name(recorded["model"], actual["model"]):
+    ours, theirs = _host_facts(host_identity(model)), _host_facts(recorded)
+    comparable = bool(ours) and theirs.keys() == ours.keys()
+    if comparable and (found := difference(theirs, ours)):
+        raise TamError(
+            f"{path} was made for another model, {recorded.get('model')} as it was then: "
+            f"{actual['model']} has {found}. Make it again with this --model."
+        )
+    if "model" in differs and not comparable and not same_name(recorded["model"], actual["model"]):
         warnings.warn(
             f"{path} was made for {recorded['model']}. {actual['model']} has the same embedding, "
             "but its other weights may differ.",

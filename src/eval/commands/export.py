@@ -1,17 +1,15 @@
 """`evaluate.py export`."""
 
-import shutil
-import uuid
 from pathlib import Path
-
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.commands.models import ModelOptions
 from eval.commands.settings import ExportSettings
 from eval.core.settings import BASELINES
 from tam.hosts.architectures import is_supported
+from tam.hosts.saving import ORIGIN, origin_of
 from tam.models.loading import load_opened
 from tam.support.errors import TamError
+from tam.support.files import staged
 
 
 class Export(ExportSettings):
@@ -26,26 +24,19 @@ class Export(ExportSettings):
             raise TamError(
                 f"{name} has no converted layer to export. Give a checkpoint, --extend or --layers."
             )
+        source.refuse_quantized("an export")
         out = Path(self.out or f"results/{options.folder_name(name)}/export").resolve()
-        if out.exists() and (out.is_file() or any(out.iterdir())):
+        if out.exists() and (
+            out.is_file() or any(not path.match(".*.tmp") for path in out.iterdir())
+        ):
             raise TamError(f"--out {out} is not empty. Give a new folder.")
         # Float32 unless asked: `auto` would round the weights on one machine and not on another.
         model = load_opened(source, "cpu", "float32" if options.dtype == "auto" else options.dtype)
-        if not hasattr(model.config, "tam_host"):  # for `check`
-            model.config.tam_host = {"name": source.name, "revision": source.revision}
-        _save_whole(model, source.tokenizer, out)
+        setattr(model.config, ORIGIN, origin_of(model))  # also with no converted layer
+        with staged(out, last="config.json") as unfinished:
+            model.save_pretrained(unfinished)
+            source.tokenizer.save_pretrained(unfinished)
         if not source.conversions:
             return print(f"Saved {out}. It has no converted layer, and loads as its host does.")
         print(f"Saved {out}. Wherever toroidal-attention is installed, load it with")
         print(f"  AutoModelForCausalLM.from_pretrained({str(out)!r}, trust_remote_code=True)")
-
-
-def _save_whole(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, out: Path) -> None:
-    """The folder appears only once all of it is written."""
-    unfinished = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        model.save_pretrained(unfinished)
-        tokenizer.save_pretrained(unfinished)
-        unfinished.replace(out)
-    finally:
-        shutil.rmtree(unfinished, ignore_errors=True)

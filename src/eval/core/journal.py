@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 
+from tam.support import signals
 from tam.support.digests import digest_of
 from tam.support.errors import TamError
 from tam.support.files import set_aside, write_text
@@ -89,6 +90,8 @@ class Journal:
                 self._append(rows)
                 done |= {row["id"]: row for row in rows}
                 progress.advance(bar, len(rows))
+                if number := max(from_all_ranks(signals.received)):
+                    raise signals.Stopped(number)
         return [done[name] for name in examples]
 
     def only_repeated(self) -> bool:

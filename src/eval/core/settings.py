@@ -17,7 +17,7 @@ from typing import (
 
 from tam.attention.config import TorusConfig
 from tam.models.settings import DType, Quantize
-from tam.support.errors import TamError, check_whole
+from tam.support.errors import MAX_COUNT, MAX_LENGTH, TamError, check_size, check_whole
 
 if TYPE_CHECKING:
     LocalPath = str
@@ -25,6 +25,11 @@ else:  # a type of its own, so that fields which may name a file or folder can b
     LocalPath = NewType("Path", str)
 
 BASELINES = ("self_extend", "sliding_window", "yarn", "dynamic_ntk")
+# By setting. The others only cap something, as `limit` does, and may be as large as one likes.
+LIMITS = dict.fromkeys(("length", "max_length", "new_tokens"), MAX_LENGTH) | dict.fromkeys(
+    ("batch_size", "sequences", "documents", "questions", "repeats", "steps", "random_circuits",
+     "controls", "jobs"), MAX_COUNT,
+)  # fmt: skip
 
 
 @dataclass(kw_only=True)
@@ -39,7 +44,7 @@ class Settings:
     def check_counts(self, *names: str, minimum: int = 1) -> None:
         for name in names:
             if getattr(self, name) is not None:
-                check_whole(f"--{name}", getattr(self, name), minimum)
+                check_size(f"--{name}", getattr(self, name), minimum, LIMITS.get(name, 2**64))
 
 
 def holds_paths(kind: object) -> bool:

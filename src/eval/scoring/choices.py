@@ -43,12 +43,16 @@ def encode_questions(
 
 class ChoiceScorer:
     """Reads the prefix that the questions share once. A question too long for `limit` loses tokens
-    from the left, and with them the prefix, so it is read whole."""
+    from the left, and with them the prefix, so it is read whole, after the `opening`."""
 
     def __init__(
-        self, model: PreTrainedModel, questions: Sequence[Question], limit: int | None
+        self,
+        model: PreTrainedModel,
+        questions: Sequence[Question],
+        limit: int | None,
+        opening: Tokens = (),
     ) -> None:
-        self.model, self.limit = model, limit
+        self.model, self.limit, self.opening = model, limit, opening
         contexts = [list(q.context) for q in questions if not self.cut(q)]
         longest = max(len(q.context) + max(map(len, q.choices)) for q in questions)
         shared = len(contexts) > 1 and reads_in_pieces(model, longest)
@@ -76,6 +80,7 @@ class ChoiceScorer:
                     question.choices if bool(self.cut(question)) == overlong else ()
                 ):
                     ids = (*question.context, *tokens[:-1])[-(self.limit or 0) :][skipped:]
+                    ids = (*self.opening, *ids[len(self.opening) :]) if overlong else ids
                     row, first = rows.setdefault(ids, len(rows)), len(ids) - len(tokens)
                     wanted += [(row, first + i, t, number, choice) for i, t in enumerate(tokens)]
             if wanted:

@@ -18,7 +18,7 @@ def read_corpus(
 ) -> list[str]:
     """The rows of the local `data`, or else of `dataset`."""
     if data is not None:
-        return Files(Path(data), text_field).documents(split)[:max_rows]
+        return Files(Path(data), text_field).documents(split, max_rows)
     corpus = open_corpus(dataset, dataset_config, text_field, "--data")
     if max_rows is None and isinstance(corpus, Hub) and not corpus.rows_are_lines:
         max_rows = MAX_STREAMED_ROWS

@@ -20,6 +20,8 @@ from eval.scoring.reading import by_length
 from eval.tasks.corpus import read_corpus
 from eval.tasks.settings import PerplexitySettings
 from tam.data.corpus import ROW_SEPARATOR
+from tam.data.tokens import encode_pieces, opening_of
+from tam.data.windows import opened_with
 from tam.hosts.context import trained_length
 from tam.models.lengths import check_positions, length_limit
 from tam.support.digests import digest_of
@@ -101,8 +103,12 @@ class Perplexity(PerplexitySettings, Evaluator):
             raise TamError(f"{self.data or self.dataset} is {len(ids)} token long; 2 are needed.")
         spans = slide(len(ids), length, stride)[: self.limit]
         bin_size = (self.bin_size or max(1, length // BINS)) if self.by_position else None
+        opening = opening_of(tokenizer)
         rows = journal.rows(
-            {str(b): Window(ids=ids[b:end], context=first - b) for b, first, end in spans},
+            {
+                str(b): Window(ids=opened_with(opening, ids[b:end]), context=first - b)
+                for b, first, end in spans
+            },
             partial(score_windows, model, bin_size),
             by_length(model, self.batch_size, lambda window: len(window["ids"])),
             label="Windows",
@@ -114,7 +120,7 @@ class Perplexity(PerplexitySettings, Evaluator):
             n=len(rows),
             data=digest_of([text, length, stride, self.limit]),
             resolved={"max_length": length, "stride": stride, "bin_size": bin_size},
-            details={"tokens_digest": digest_of(ids[: spans[-1].end])},
+            details={"tokens_digest": digest_of([ids[: spans[-1].end], *opening])},
             samples=rows,
         )
         if bin_size:
@@ -173,14 +179,18 @@ def score_windows(model: PreTrainedModel, bin_size: int | None, batch: list[Wind
 
 def _encode(tokenizer: PreTrainedTokenizerBase, text: str) -> tuple[np.ndarray, np.ndarray]:
     """The tokens, and the number of UTF-8 bytes in the text up to the end of each."""
-    if not tokenizer.is_fast:  # no offsets: share the bytes out evenly
-        ids = tokenizer(text, verbose=False)["input_ids"]
-        return np.array(ids), np.linspace(0, len(text.encode()), len(ids) + 1)[1:]
-    encoded = tokenizer(text, return_offsets_mapping=True, verbose=False)
-    ends = np.maximum.accumulate([end for _, end in encoded["offset_mapping"]] or [0])
-    raw = np.frombuffer(text.encode(), dtype=np.uint8)
-    character_starts = np.append(np.flatnonzero(raw & 0xC0 != 0x80), len(raw))
-    return np.array(encoded["input_ids"]), character_starts[ends]
+    ids, byte_ends, done = [np.empty(0, int)], [np.empty(0, int)], 0
+    for piece in encode_pieces(tokenizer, [text], with_ends=True):
+        raw = np.frombuffer(piece.text.encode(), dtype=np.uint8)
+        if piece.ends is None:  # no offsets: share the bytes out evenly
+            own = np.linspace(0, len(raw), len(piece.ids) + 1)[1:]
+        else:
+            character_starts = np.append(np.flatnonzero(raw & 0xC0 != 0x80), len(raw))
+            own = character_starts[np.maximum.accumulate(piece.ends.clip(min=0))]
+        ids.append(piece.ids)
+        byte_ends.append(done + own)
+        done += len(raw)
+    return np.concatenate(ids), np.concatenate(byte_ends)
 
 
 def _overall(rows: list[Row], scored_bytes: float) -> dict[str, float]:

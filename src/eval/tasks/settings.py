@@ -13,7 +13,7 @@ class PerplexitySettings(TaskSettings):
     """Perplexity on text. The text is tokenized once, and a window slides over it.
 
     Args:
-        data: A local text, JSONL or Parquet file, or a folder of them. None: use `dataset`.
+        data: A local text, CSV, JSON, Parquet or Arrow file, or a folder. None: use `dataset`.
         dataset: wikitext, openwebtext, pydoc or a hub id.
         dataset_config: The hub data set's config.
         split: Which split of a data set or folder.

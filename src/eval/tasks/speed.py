@@ -42,7 +42,11 @@ class Speed(SpeedSettings, Evaluator):
         limit = length_limit(model, asked, "--length plus --new_tokens")
         length = self.length or max(1, min(1024, (limit or 2048) - self.new_tokens))
         rng = torch.Generator().manual_seed(self.seed)
-        ids = torch.randint(len(tokenizer), (self.batch_size, length), generator=rng)
+        ids = torch.randint(
+            min(len(tokenizer), model.config.get_text_config().vocab_size),
+            (self.batch_size, length),
+            generator=rng,
+        )
         ids = ids.to(model.device)
         memory = _memory(model, ids)  # and a warm-up
         turns = [self._turn(model, ids) for _ in range(self.repeats)[: self.limit]]

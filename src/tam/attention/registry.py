@@ -32,7 +32,7 @@ BACKENDS: dict[Backend, Needs] = {
         half=True,
         package=(
             "flash_attn.flash_attn_interface",
-            "the flash-attn package, from the extra 'flash'",
+            "the flash-attn package, from `pip install --no-build-isolation flash-attn`",
         ),
         takes_any_mask=False,
         takes_cap=False,

@@ -5,14 +5,17 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tam.data import chat, local
 from tam.data.chat import Conversation
+from tam.data.folders import split_files
 from tam.data.hub import hub_errors
 from tam.support.errors import TamError
-from tam.support.files import field
+from tam.support.files import field, within
+from tam.support.text import format_of
 
 ALIASES = {"wikitext": "Salesforce/wikitext", "openwebtext": "Skylion007/openwebtext"}
 WIKITEXT_CONFIG = "wikitext-2-raw-v1"
@@ -42,27 +45,35 @@ class Files:
 
     @cached_property
     def splits(self) -> dict[str, list[Path]]:
-        return local.split_files(self.path) if self.path.is_dir() else {"all": [self.path]}
+        return (
+            split_files(self.path, self.text_field) if self.path.is_dir() else {"all": [self.path]}
+        )
 
     def paths(self, split: str) -> list[Path]:
         if not (files := self.splits.get(split) or self.splits.get("all")):
             raise TamError(f"{self.path} has no {split} file, only: {', '.join(self.splits)}.")
         return files
 
-    def documents(self, split: str) -> list[str]:
-        read = partial(local.read_documents, text_field=self.text_field)
-        return [text for path in self.paths(split) for text in read(path)]
+    def in_pieces(self, split: str) -> Iterator[local.Document]:
+        return (
+            x for path in self.paths(split) for x in local.read_documents(path, self.text_field)
+        )
+
+    def documents(self, split: str, limit: int | None = None) -> list[str]:
+        """The first so many, in memory."""
+        texts = ("".join(within(x, self.path)) for x in islice(self.in_pieces(split), limit))
+        return list(within(texts, self.path))
 
     def holds_chats(self) -> bool:
         path = next(iter(self.splits.values()))[0]
-        if path.suffix.lower() not in local.ROW_SUFFIXES:
+        if format_of(path) not in local.ROW_SUFFIXES:
             return False
         _, first = next(local.read_records(path, chat.FIELD), ("", {}))
         return _is_chat(first, self.text_field)
 
-    def conversations(self, split: str) -> list[Conversation]:
+    def conversations(self, split: str) -> Iterator[Conversation]:
         records = (r for path in self.paths(split) for r in local.read_records(path, chat.FIELD))
-        return [Conversation.of(record, place) for place, record in records]
+        return (Conversation.of(record, place) for place, record in records)
 
     def leave_out(self, held_out: list[Path]) -> None:
         """Never train on these files."""
@@ -158,7 +169,7 @@ def open_corpus(source: str, config: str | None, text_field: str, option: str) -
         if path.exists():
             return Files(path, text_field)
         if (
-            path.suffix.lower() in local.SUFFIXES
+            format_of(path) in local.SUFFIXES
             or source.count("/") > 1
             or source.startswith((".", "/", "~"))
         ):

@@ -1,96 +1,90 @@
-"""Documents in local files: text, JSONL or Parquet."""
+"""The documents of a local file, read as they are needed. Any format may be compressed."""
 
-import re
-import warnings
-from collections.abc import Iterator
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
+from tam.data.delimited import find_header, read_column
 from tam.support.errors import TamError, first_line
-from tam.support.files import existing_file, field, read_json, read_jsonl, read_text
+from tam.support.files import MAX_TEXT_BYTES, existing_file, field, read_json, read_jsonl
+from tam.support.text import OPENERS, format_of, opened, read_pieces
 
-ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
-SUFFIXES = (*ROW_SUFFIXES, ".txt", ".raw", ".tokens", ".md")
-NOT_TEXT = {"readme", "license", "dataset_info", "dataset_infos", "dataset_dict"}
-SPLIT_WORDS = {
-    "train": {"train"},
-    "validation": {"validation", "valid", "val", "dev"},
-    "test": {"test"},
-}
+Document = Iterable[str]  # its text, in pieces
+Records = Iterator[tuple[str, dict[str, Any]]]  # each after its place, for messages
 
-
-def split_files(folder: Path) -> dict[str, list[Path]]:
-    """A folder's files by the split in their names. With no such names, all are under "all"."""
-    files = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.is_file()
-        and path.suffix.lower() in SUFFIXES
-        and path.stem.lower() not in NOT_TEXT
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
-    if not files:
-        raise TamError(f"The folder {folder} has no file ending in {', '.join(SUFFIXES)}.")
-    splits: dict[str, list[Path]] = {}
-    for path in files:
-        words = set(re.findall("[a-z]+", str(path.relative_to(folder)).lower()))
-        named = [split for split, names in SPLIT_WORDS.items() if words & names]
-        if len(named) > 1:
-            raise TamError(f"The name of {path} fits the splits {' and '.join(named)}. Rename it.")
-        splits.setdefault(named[0] if named else "all", []).append(path)
-    if "all" in splits and len(splits) > 1:
-        _settle_unnamed(folder, splits)
-    return splits
+DELIMITED, COLUMNAR = (".csv", ".tsv"), (".parquet", ".arrow")
+ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", *COLUMNAR)
+SUFFIXES = (*ROW_SUFFIXES, *DELIMITED, ".txt", ".text", ".raw", ".tokens", ".md", ".rst")
+ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".xlsx", ".xls", ".ods", ".docx", ".pdf")
+MAX_BYTES = 2**36
 
 
-def _settle_unnamed(folder: Path, splits: dict[str, list[Path]]) -> None:
-    """Beside held-out files, the rest is training text. Beside training files, it could be any."""
-    unnamed = splits.pop("all")
-    if "train" in splits:
-        raise TamError(
-            f"In {folder}, {splits['train'][0].name} is named as training text, and "
-            f"{unnamed[0].name} after no split. Put train, valid or test in every name, or in none."
+def lacks_column(path: Path, text_field: str) -> bool:
+    return format_of(path) in DELIMITED and find_header(path, text_field) is None
+
+
+def read_documents(path: Path, text_field: str) -> Iterator[Document]:
+    """A table's rows. Any other file is one document, as it stands."""
+    kind, has_text = format_of(existing_file(path, MAX_BYTES)), False
+    if kind in ARCHIVES:
+        raise TamError(f"{path} is not read. Unpack it, or save it as text, CSV or JSONL.")
+    if kind in DELIMITED:
+        texts = (text for _, text in read_column(path, text_field))
+    elif kind in ROW_SUFFIXES:
+        texts = (
+            field(row, text_field, str, place) for place, row in read_records(path, text_field)
         )
-    held_out = ", ".join(f"{paths[0].name} as {split} text" for split, paths in splits.items())
-    warnings.warn(
-        f"By their names, {folder} has {held_out}, and {len(unnamed)} files of training text.",
-        stacklevel=2,
-    )
-    splits["train"] = unnamed
-
-
-def read_documents(path: Path, text_field: str) -> list[str]:
-    """The rows of a JSONL or Parquet file. Any other file is one document, as it stands."""
-    if path.suffix.lower() in ROW_SUFFIXES:
-        records = read_records(path, text_field)
-        documents = [field(record, text_field, str, place) for place, record in records]
     else:
-        documents = [read_text(path)]
-    if not any(document.strip() for document in documents):
+        texts = (text for text in ())
+        if has_text := any(map(str.strip, read_pieces(path))):
+            yield read_pieces(path)
+    for text in texts:
+        has_text = has_text or bool(text.strip())
+        yield [text]
+    if not has_text:
         raise TamError(f"{path} is empty: it holds no text. Give a file with some.")
-    return documents
 
 
-def read_records(path: Path, wanted: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row after its place. Where a file has the field `wanted`, others may be left out."""
-    suffix = path.suffix.lower()
-    if suffix == ".parquet":
-        yield from ((f"{path}, row {i}", row) for i, row in enumerate(_parquet(path, wanted), 1))
-    elif suffix == ".json" and read_text(path).lstrip().startswith("["):
-        for number, row in enumerate(read_json(path), 1):
+def read_records(path: Path, wanted: str) -> Records:
+    """Where a file has the field `wanted`, others may be left out."""
+    kind = format_of(existing_file(path, MAX_BYTES))
+    if kind in COLUMNAR:
+        yield from ((f"{path}, row {i}", row) for i, row in enumerate(_columnar(path, wanted), 1))
+    elif kind == ".json" and not _is_json_lines(path):
+        content = read_json(path, MAX_TEXT_BYTES)
+        for number, row in enumerate(content if isinstance(content, list) else [content], 1):
             yield f"{path}, item {number}", row if isinstance(row, dict) else {wanted: row}
     else:
-        yield from read_jsonl(existing_file(path))
+        yield from read_jsonl(path)
 
 
-def _parquet(path: Path, wanted: str) -> Iterator[dict[str, Any]]:
-    try:
-        file = pq.ParquetFile(existing_file(path))
-        columns = [wanted] if wanted in file.schema_arrow.names else None
-        for batch in file.iter_batches(1024, columns=columns):
-            yield from batch.to_pylist()
-    except pa.ArrowException as error:
-        raise TamError(f"{path} is not a whole Parquet file ({first_line(error)}).") from error
+def _is_json_lines(path: Path) -> bool:
+    first = next(filter(None, map(str.strip, read_pieces(path, by_line=True))), "{}")
+    return first.startswith("{") and first.endswith("}")
+
+
+def _columnar(path: Path, wanted: str) -> Iterator[dict[str, Any]]:
+    import datasets
+    import pyarrow as pa
+
+    kind = format_of(path)
+    with ExitStack() as stack:
+        # `datasets` takes a path as a pattern, and both formats need a file that can seek.
+        plain = Path(stack.enter_context(tempfile.TemporaryDirectory()), f"rows{kind}")
+        if path.suffix.lower() in OPENERS:
+            with opened(path) as source, plain.open("wb") as copy:
+                shutil.copyfileobj(source, copy)
+        else:
+            plain.symlink_to(path.resolve())
+        try:
+            is_parquet, stream = kind == ".parquet", datasets.IterableDataset
+            rows = (stream.from_parquet if is_parquet else stream.from_file)(str(plain))
+            rows = rows.select_columns(wanted) if wanted in (rows.column_names or ()) else rows
+            yield from rows
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise TamError(
+                f"{path} is not a whole {kind[1:].title()} file ({first_line(error)})."
+            ) from error

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from tam.data.tokens import encode_pieces
 from tam.support.errors import TamError
 
 Cursor = tuple[int, ...]  # pass over the data, item in the pass, token in the item
 Stream = Iterator[tuple[np.ndarray, Cursor]]
 START: Cursor = (0, 0, 0)
 
-PIECE = 2**20  # characters; a tokenizer needs some hundred bytes for each
 PAD = np.iinfo(np.int32).min  # fills a window's end
 
 
@@ -34,17 +34,27 @@ def unmarked(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.where(rows < 0, ~rows, rows) * present, rows[:, 1:] >= 0, present[:, 1:]
 
 
+def encode_all(
+    tokenizer: PreTrainedTokenizerBase, documents: Iterable[Iterable[str]]
+) -> Iterator[np.ndarray]:
+    """Each document's tokens, a part at a time, and then the end-of-text token."""
+    for document in documents:
+        piece = None
+        for piece in encode_pieces(tokenizer, document):
+            yield piece.ids
+        if piece is not None and tokenizer.eos_token_id is not None:
+            yield np.array([tokenizer.eos_token_id], dtype=np.int32)
+
+
 def encode(tokenizer: PreTrainedTokenizerBase, document: str) -> np.ndarray:
-    """A document's tokens, and then the end-of-text token."""
-    tokens, start = [], 0
-    while start < len(document):
-        stop = document.find("\n", start + PIECE) + 1 or len(document)
-        piece = tokenizer(document[start:stop], add_special_tokens=start == 0, verbose=False)
-        tokens.append(np.array(piece["input_ids"], dtype=np.int32))
-        start = stop
-    if tokens and tokenizer.eos_token_id is not None:
-        tokens.append(np.array([tokenizer.eos_token_id], dtype=np.int32))
-    return np.concatenate(tokens) if tokens else np.empty(0, dtype=np.int32)
+    return np.concatenate([np.empty(0, dtype=np.int32), *encode_all(tokenizer, [[document]])])
+
+
+def opened_with(opening: list[int], windows: np.ndarray) -> np.ndarray:
+    """BOS in place of each window's first token, which is no target."""
+    windows = np.array(windows)
+    windows[..., : len(opening)] = opening
+    return windows
 
 
 def cut(tokens: np.ndarray, seq_len: int) -> np.ndarray:

@@ -139,6 +139,14 @@ def heads_of(config: PreTrainedConfig) -> Heads:
     )
 
 
+def quantization_of(config: PreTrainedConfig) -> str | None:
+    """The method by which its weights are quantised, if they are."""
+    if (settings := getattr(config, "quantization_config", None)) is None:
+        return None
+    method = dict(settings).get("quant_method") or "bitsandbytes"  # which older files leave out
+    return str(getattr(method, "value", method))
+
+
 def finish_logits(config: PreTrainedConfig, logits: Tensor) -> Tensor:
     """What the model does to its output layer's result."""
     return architecture_of(config).finish_logits(config, logits) if is_supported(config) else logits

@@ -47,8 +47,14 @@ def exported_classes(host: str, module: str = __name__) -> tuple[Any, Any]:
     class ToroidalConfig(host_config):
         model_type = EXPORT_PREFIX + host
 
+        def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+            return _blank, (host, 0), self.__getstate__()
+
     class ToroidalForCausalLM(host_model):
         config_class = ToroidalConfig
+
+        def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+            return _blank, (host, 1), self.__getstate__()
 
         def __init__(self, config: PreTrainedConfig) -> None:
             super().__init__(config)
@@ -62,6 +68,11 @@ def exported_classes(host: str, module: str = __name__) -> tuple[Any, Any]:
     for cls in (ToroidalConfig, ToroidalForCausalLM):
         cls.__qualname__, cls.__module__ = cls.__name__, module
     return ToroidalConfig, ToroidalForCausalLM
+
+
+def _blank(host: str, which: int) -> Any:
+    """For pickle, which finds a class by its name. These are made at need, and share two names."""
+    return object.__new__(exported_classes(host)[which])
 
 
 def register_for(config: Mapping[str, Any]) -> None:

@@ -12,10 +12,9 @@ from tam.hosts.conversions import Conversions, conversions, tori
 from tam.hosts.replace import convert, plan
 from tam.hosts.rotary import is_dynamic
 from tam.hosts.sliding import global_layers, lift_window
-from tam.support.errors import TamError, check_whole
+from tam.support.errors import MAX_LENGTH, TamError, check_whole
 
 ANCHORS = 64
-MAX_LENGTH = 2**24  # hosts compute their rotary angles from float32 positions
 
 
 def extend(

@@ -13,14 +13,15 @@ from tam.attention.config import ORDINARY, TorusConfig, platter_width, resolve
 from tam.attention.modules import Torus
 from tam.attention.positions import usual_frequencies
 from tam.hosts import bridge
-from tam.hosts.architectures import architecture_of, attention_of, heads_of
+from tam.hosts.architectures import architecture_of, attention_of, heads_of, quantization_of
 from tam.hosts.caches import bound_by_default
 from tam.hosts.context import known_offsets
 from tam.hosts.conversions import Conversions, conversions
 from tam.hosts.rotary import is_dynamic, rotary_of
-from tam.hosts.saving import save_converted
+from tam.hosts.saving import refuse_part, save_converted
 from tam.hosts.sliding import is_idle, lift_window, sliding_layers
 from tam.support.errors import TamError
+from tam.support.internals.transformers import is_offloaded
 
 Layers = Iterable[int] | Literal["all"]
 
@@ -44,6 +45,11 @@ def plan(
     """The resolved settings of each layer. This checks all that can be checked without weights."""
     architecture_of(host)
     bridge.check_implementation(host)
+    if (method := quantization_of(host)) not in (None, "bitsandbytes"):
+        raise TamError(
+            f"This model comes quantised by {method}, and only bitsandbytes' layers can be "
+            "converted. Use the model that it was made from."
+        )
     indices = layer_indices(layers, host.num_hidden_layers)
     if twice := sorted(set(indices) & set(taken)):
         raise TamError(f"layers {twice} are already converted. Choose others, or load the host.")
@@ -92,6 +98,7 @@ def convert(model: PreTrainedModel, planned: Mapping[int, TorusConfig]) -> PreTr
     for layer, torus in tori.items():
         host = bridge.Host(model.config, rotary_of(model, layer))
         bridge.attach(attention_of(model, layer), torus, host)
+    model.base_model.save_pretrained = refuse_part
     model.save_pretrained = partial(save_converted, model)
     bound_by_default(model)
     return model
@@ -101,6 +108,11 @@ def _torus_for(model: PreTrainedModel, layer: int, config: TorusConfig) -> Torus
     heads, rotary = heads_of(model.config), rotary_of(model, layer)
     frequencies = rotary.fresh(model.config) if rotary else usual_frequencies(heads.width // 2)
     attention = attention_of(model, layer)
+    if is_offloaded(attention):
+        raise TamError(
+            f"Layer {layer} is offloaded, so it has no device for a torus. Keep it in memory "
+            "through device_map, or convert others."
+        )
     weight = next(attention.parameters())
     torus = Torus(config, heads.width, frequencies, heads[:2]).train(attention.training)
     return torus.to(weight.device, torch.promote_types(weight.dtype, torch.float32))

@@ -6,22 +6,19 @@ classes from this package.
 """
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from transformers import (
-    PreTrainedModel,
-)
+from transformers import PreTrainedModel
 
 from tam.hosts.architectures import EXPORT_PREFIX, host_type
 from tam.hosts.conversions import conversions, to_primitives
 from tam.support.errors import TamError
-from tam.support.files import read_json, write_json, write_text
+from tam.support.files import read_json, staged, write_json, write_text
 
 FORMAT_VERSION = 2  # 1 lacks the settings from `gear` on
-
-
 SHIM = "modeling_tam"
-
+ORIGIN, FINGERPRINT = "tam_host", "tam_fingerprint"  # in an export's config; on a loaded model
+_WEIGHT_FILES = ("model.safetensors*", "model-*-of-*.safetensors")
 
 # Exported folders hold this text, so `exported_classes` must keep its name and its module.
 _SHIM_TEXT = '''"""Loads this folder as a converted model. Needs the package toroidal-attention."""
@@ -39,14 +36,34 @@ def save_converted(model: PreTrainedModel, save_directory: str | Path, **options
         raise TamError(
             "That would upload the stock model's config. Call model.push_to_hub instead."
         )
-    try:
+    is_export = model.config.model_type.startswith(EXPORT_PREFIX)
+    if any(hasattr(module, "base_layer") for module in model.modules()):
+        if is_export:  # an adapter names the folder that it belongs to
+            return PreTrainedModel.save_pretrained(model, folder, **options)
+        raise TamError(
+            "This model holds adapters, which would load onto the stock model. Merge them first, "
+            "or add them to an export."
+        )
+    with staged(folder, last="config.json", replaces=_WEIGHT_FILES) as unfinished:
         # The renamings that undo and redo a host's legacy weight names go by its model_type.
-        PreTrainedModel.save_pretrained(model, folder, **{**options, "save_original_format": False})
-        if (folder / "config.json").exists():  # else this is not the process that saves
-            _mark_as_converted(model, folder)
-    except BaseException:
-        (folder / "config.json").unlink(missing_ok=True)  # it would load as the stock model
-        raise
+        PreTrainedModel.save_pretrained(
+            model, unfinished, **options | {"save_original_format": False}
+        )
+        if (unfinished / "config.json").exists():  # else this is not the process that saves
+            _mark_as_converted(model, unfinished)
+
+
+def refuse_part(*_: Any, **__: Any) -> NoReturn:
+    raise TamError(
+        "A part of a converted model would load as the stock one. Call save_pretrained on the "
+        "whole model."
+    )
+
+
+def origin_of(model: PreTrainedModel) -> dict[str, Any] | None:
+    """The name, revision and identity of the pretrained model that this one came from, if known."""
+    fingerprint = getattr(model, FINGERPRINT, None)
+    return fingerprint.origin() if fingerprint else getattr(model.config, ORIGIN, None)
 
 
 def _mark_as_converted(model: PreTrainedModel, folder: Path) -> None:
@@ -61,4 +78,5 @@ def _mark_as_converted(model: PreTrainedModel, folder: Path) -> None:
         },
         "tam": {"format_version": FORMAT_VERSION, "layers": to_primitives(conversions(model))},
     }
-    write_json(folder / "config.json", config)
+    origin = {ORIGIN: found} if (found := origin_of(model)) else {}
+    write_json(folder / "config.json", config | origin)

@@ -1,5 +1,6 @@
 """LoRA, through `peft`. It is imported late, since that takes a second."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -81,6 +82,19 @@ def merge_adapters(model: PreTrainedModel, lora: Lora, weights: Mapping[str, Ten
     tuner.merge_and_unload()
     for parameter, flag in trains.items():
         parameter.requires_grad_(flag)
+
+
+def merge_saved(model: PreTrainedModel, name: str, revision: str | None) -> None:
+    """Add the adapter that lies beside a model's weights to them, in place."""
+    from peft import PeftModel
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys")  # it would leave them at zero
+        adapted = PeftModel.from_pretrained(model, name, revision=revision)
+    if adapted.active_peft_config.is_prompt_learning:
+        raise TamError(f"The adapter of {name} is a learned prompt, which no weights can hold.")
+    adapted.merge_and_unload()
+    model.requires_grad_(True)
 
 
 def merged_names(names: Iterable[str]) -> set[str]:

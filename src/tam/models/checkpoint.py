@@ -1,10 +1,11 @@
 """Reading a checkpoint: a Lightning file of tensors and primitives, with our header under "tam".
 
-The header of format 2. Format 1 lacks "extended", length, lora, and the settings from `gear` on.
+The header of format 3. Earlier ones have a digest of the host's weights, "fingerprint", in place of
+its identity. Format 1 also lacks "extended", length, lora, and the settings from `gear` on.
 
-    format_version  2
+    format_version  3
     kind            "converted", "extended" or "scratch". Only its own training reads any other
-    host            converted, extended: name, revision and fingerprint of the pretrained model
+    host            converted, extended: name, revision and identity (`fingerprint.py`) of the host
     layers          converted, extended: each layer's index, as a string, with its TorusConfig
     length          converted, extended: the length that it has been extended to, or None
     lora            converted: the fields of its `Lora`, or None
@@ -27,7 +28,7 @@ from torch import Tensor
 from tam.support.errors import TamError
 from tam.support.files import check_format
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 HEADER = "tam"
 PREFIX = "model."
 MODEL_KINDS = ("converted", "extended", "scratch")
@@ -78,12 +79,3 @@ def check_keys(expected: Iterable[str], found: Iterable[str], where: str) -> Non
         if names:
             listed = ", ".join(sorted(names)[:3]) + (", …" if len(names) > 3 else "")
             raise TamError(f"{where} {problem} trained parameters: {listed}.")
-
-
-def check_host(saved: Mapping[str, Any], name: str, fingerprint: str, where: str) -> None:
-    if saved["fingerprint"] != fingerprint:
-        revision = f" at revision {saved['revision']}" if saved["revision"] else ""
-        raise TamError(
-            f"{where} was trained on a different host: the weights of {name} are not those that "
-            f"{saved['name']}{revision} had then. Use the original host (--host, if it has moved)."
-        )

@@ -1,68 +1,28 @@
-"""Which model is this? Each answer is as strict as its use allows.
+"""Which loaded model is this? For the files that it came from, see `fingerprint.py`.
 
-stored_fingerprint  the weights in a model's files: a checkpoint's host, before it is loaded
-exact_digest        a loaded model, bit for bit: whether saved rows may be used again
-identity            a loaded model in any dtype, quantised or not: for plans and CSV files
+exact_digest   bit for bit: whether saved rows may be used again
+identity       its shape and its converted layers, in any dtype: for plans and CSV files
+host_identity  the fingerprint of its pretrained model, for the same
 """
 
-from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.utils import cached_file
 
 from tam.attention.config import TorusConfig
 from tam.hosts.architectures import heads_of
 from tam.hosts.conversions import conversions
+from tam.hosts.saving import origin_of
 from tam.support.digests import digest, digest_of
-from tam.support.errors import TamError, first_line
-from tam.support.files import read_json
-from tam.support.internals.transformers import optional_file
 
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-
-
+HOST = "host_"
 ROWS = 1024
 FORMAT_1_SETTINGS = (
     "depth", "lambda_distance", "period", "collar", "window_size", "wrap", "layout", "fusion_mode",
     "fusion_rank", "pe",
 )  # fmt: skip
-
-
-def stored_fingerprint(name: str, revision: str | None) -> str:
-    """The digest of a model's weights as its files hold them.
-
-    It does not depend on how they are sharded, nor on the dtype, quantisation or transformers
-    release that they are loaded with.
-    """
-    try:
-        return digest(item for path in _files(name, revision) for item in _tensors(path))
-    except SafetensorError as error:
-        raise TamError(f"The weights of {name} are damaged ({first_line(error)}).") from error
-
-
-def _files(name: str, revision: str | None) -> list[Path]:
-    for file in _WEIGHT_FILES:
-        if single := optional_file(name, file, revision):
-            return [Path(single)]
-        if index := optional_file(name, f"{file}.index.json", revision):
-            shards = sorted(set(read_json(index)["weight_map"].values()))
-            return [Path(cached_file(name, shard, revision=revision)) for shard in shards]
-    raise TamError(f"{name} has no weights: neither {' nor '.join(_WEIGHT_FILES)}.")
-
-
-def _tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
-    if path.suffix == ".safetensors":
-        with safe_open(path, framework="pt") as file:
-            names = file.keys()
-            yield from ((name, file.get_tensor(name)) for name in names)
-    else:
-        yield from torch.load(path, map_location="cpu", weights_only=True).items()
 
 
 def exact_digest(model: PreTrainedModel) -> str:
@@ -86,3 +46,9 @@ def identity(model: PreTrainedModel) -> dict[str, str]:
         "weights": digest([("", model.get_input_embeddings().weight[:ROWS].signbit())])[:12],
         "torus": digest_of(layers)[:12] if layers else "none",
     }
+
+
+def host_identity(model: PreTrainedModel) -> dict[str, str]:
+    """In words that a spreadsheet leaves alone. Empty unless `tam.load` gave the model."""
+    facts = (origin_of(model) or {}).get("identity", {})
+    return {HOST + name: f"x{digest_of([x])}" if x else "" for name, x in facts.items()}

@@ -8,7 +8,7 @@ from tam.attention.config import TorusConfig
 from tam.hosts.context import declared_length, trained_length
 from tam.hosts.conversions import conversions
 from tam.models.scratch import ToroidalLMConfig
-from tam.support.errors import TamError
+from tam.support.errors import MAX_LENGTH, TamError, check_size
 
 _VOUCHED = "tam_vouched_length"
 
@@ -56,6 +56,7 @@ def length_limit(
     usable = usable_length(model)
     if asked is None:
         return usable
+    check_size(option, asked, limit=MAX_LENGTH)
     if usable is not None and asked > usable:
         check_positions(model.config, asked, option)
         warnings.warn(
@@ -67,6 +68,7 @@ def length_limit(
 
 
 def check_positions(config: PreTrainedConfig, length: int, option: str) -> None:
+    check_size(option, length, limit=MAX_LENGTH)
     context = trained_length(config)
     if context is not None and length > context and not has_relative_positions(config):
         raise TamError(

@@ -18,12 +18,15 @@ from tam.hosts.architectures import (
     is_supported,
     layer_of,
     projections_of,
+    quantization_of,
 )
 from tam.hosts.context import HOST_LAYERS, declare_length, declared_length
 from tam.hosts.conversions import tori
 from tam.hosts.replace import convert
+from tam.hosts.saving import FINGERPRINT
 from tam.models import adapters, checkpoint, linear, precision
-from tam.models.opening import OpenedModel, explained, open_model
+from tam.models.failures import check_weights, explained, guard_embedding, without_load_report
+from tam.models.opening import OpenedModel, open_model
 from tam.models.scratch import ToroidalLM, ToroidalLMConfig
 from tam.support.errors import TamError
 
@@ -70,7 +73,7 @@ def load_opened(
     dtype = precision.pick_dtype(dtype, device)
     precision.check_quantize(quantize, device)
     if bfloat16_linear:
-        linear.check_float32(dtype, quantize)
+        linear.check_float32(dtype, quantize or quantization_of(source.config))
     for config in source.conversions.values():
         require(config.backend, device, dtype)
 
@@ -91,7 +94,7 @@ def load_opened(
         _apply_trained(source, model)
     if bfloat16_linear:
         linear.narrow_linear_layers(model)
-    return (model if quantize else model.to(device)).eval()
+    return (model if quantization_of(model.config) else model.to(device)).eval()
 
 
 def _apply_trained(source: OpenedModel, model: PreTrainedModel) -> None:
@@ -113,10 +116,14 @@ def _load_host(
     options: dict[str, Any] = {}
     if is_supported(source.config):
         options["attn_implementation"] = architecture_of(source.config).implementation
+    has_adapter = source.fingerprint is not None and source.fingerprint.has_adapter
+    if has_adapter and (quantize or quantization_of(source.config)):
+        raise TamError(f"The adapter of {source.name} cannot be added to quantised weights.")
     if source.renamed:
         whole = AutoConfig.from_pretrained(source.name, revision=source.revision)
         options |= {"config": whole.get_text_config(), "key_mapping": source.renamed}
     if quantize:
+        source.refuse_quantized(f"quantize {quantize}")
         spared = _unquantized_modules(source)
         changed = (n for n in adapters.merged_names(source.trained) if ".torus." not in n)
         if source.lora or any(name.rpartition(".")[0] not in spared for name in changed):
@@ -126,20 +133,25 @@ def _load_host(
             )
         options["device_map"] = {"": device}
         options["quantization_config"] = precision.quantization_config(quantize, dtype, spared)
-    with explained(source.name):
+    elif quantization_of(source.config):
+        options["device_map"] = {"": device}
+    if has_adapter:  # transformers would load it too, and not say if the base lacked weights
+        options["adapter_kwargs"] = {"subfolder": "without-its-adapter"}
+    with explained(source.name), without_load_report():
         model, report = AutoModelForCausalLM.from_pretrained(
             source.name,
             revision=source.revision,
             dtype=dtype,
             trust_remote_code=source.trust_remote_code,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they are reported, and refused below
             **options,
         )
-    if missing := sorted(report["missing_keys"]):
-        raise TamError(
-            f"{source.name} lacks {len(missing)} of a language model's weights, such as "
-            f"{missing[0]}. They would be random. Use a complete causal language model."
-        )
+        check_weights(source.name, model, report)
+        if has_adapter:
+            adapters.merge_saved(model, source.name, source.revision)
+    guard_embedding(model, source.tokenizer)
+    setattr(model, FINGERPRINT, source.fingerprint)
     return model
 
 

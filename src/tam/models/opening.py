@@ -1,12 +1,9 @@
 """Opening a hub model, a folder or a checkpoint: all that can be checked without the weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
 from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -24,6 +21,7 @@ from tam.hosts.architectures import (
     TEXT_PARTS,
     architecture_of,
     layer_of,
+    quantization_of,
 )
 from tam.hosts.context import declare_length
 from tam.hosts.conversions import Conversions, from_primitives
@@ -31,9 +29,10 @@ from tam.hosts.extend import plan_extension
 from tam.hosts.replace import Layers, plan
 from tam.models import adapters, checkpoint
 from tam.models.adapters import Lora
-from tam.models.identity import stored_fingerprint
+from tam.models.failures import check_vocabulary, explained
+from tam.models.fingerprint import ADAPTER_CONFIG, Fingerprint
 from tam.models.scratch import ToroidalLMConfig, number_tokenizer
-from tam.support.errors import TamError, first_line
+from tam.support.errors import TamError
 
 
 @dataclass
@@ -49,6 +48,7 @@ class OpenedModel:
     trained: dict[str, Tensor] = field(default_factory=dict)
     saved_layers: tuple[int, ...] = ()  # those that a checkpoint converts, and its host does not
     lora: Lora | None = None  # of the adapters among `trained`
+    fingerprint: Fingerprint | None = None  # of the files that `name` has. None: from scratch
     training: dict[str, Any] | None = None  # a checkpoint's steps and data
     renamed: dict[str, str] | None = None  # of a language model inside another: see `TEXT_PARTS`
 
@@ -60,6 +60,13 @@ class OpenedModel:
         attention = f".{architecture_of(self.config).attention}."
         own = (n for n in self.trained if ".torus." not in n and adapters.MARK not in n)
         return {layer_of(name) for name in own if attention in name} & self.conversions.keys()
+
+    def refuse_quantized(self, purpose: str) -> None:
+        if method := quantization_of(self.config):
+            raise TamError(
+                f"{self.name} comes quantised ({method}), and {purpose} needs plain weights. Use "
+                "the model that it was made from."
+            )
 
     def add_layers(self, layers: Layers, config: TorusConfig) -> None:
         self.conversions |= plan(self.config, layers, config, taken=self.conversions)
@@ -113,6 +120,8 @@ def _open_pretrained(model: str | Path, revision: str | None, trust: bool) -> Op
     if path.is_dir() and not (path / "config.json").is_file():
         found = next(path.glob("last.ckpt"), None)
         advice = f"Did you mean {found}?" if found else "Give a model folder or a checkpoint file."
+        if (path / ADAPTER_CONFIG).is_file():
+            advice = "It holds an adapter alone. Put the model that it adapts beside it."
         raise TamError(f"The folder {model} has no config.json. {advice}")
     if not path.is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise TamError(f"The model {model} does not exist. Give a hub id, folder or checkpoint.")
@@ -129,8 +138,11 @@ def _open_pretrained(model: str | Path, revision: str | None, trust: bool) -> Op
         extract_commit_hash(cached_file(name, CONFIG_NAME, revision=revision), None) or revision
     )
     tokenizer = load_tokenizer(name, revision=revision, config=config, trust_remote_code=trust)
-    layers = export.conversions_in(config)
-    return OpenedModel(name, config, tokenizer, revision, trust, layers, renamed=renamed)
+    check_vocabulary(name, config, tokenizer)
+    return OpenedModel(
+        name, config, tokenizer, revision, trust, export.conversions_in(config),
+        renamed=renamed, fingerprint=Fingerprint(name, revision, config, tokenizer),
+    )  # fmt: skip
 
 
 def _open_checkpoint(path: Path, host: str | Path | None, trust: bool) -> OpenedModel:
@@ -151,8 +163,8 @@ def _open_checkpoint(path: Path, host: str | Path | None, trust: bool) -> Opened
         source = _open_pretrained(host or saved["name"], None if host else saved["revision"], trust)
     except TamError as error:
         raise TamError(f"{path} needs its host (--host, if it has moved). {error}") from error
-    fingerprint = stored_fingerprint(source.name, source.revision)
-    checkpoint.check_host(saved, source.name, fingerprint, str(path))
+    assert source.fingerprint is not None
+    source.fingerprint.check(saved, str(path))
     layers = from_primitives(header["layers"])
     source = replace(
         source,
@@ -166,20 +178,3 @@ def _open_checkpoint(path: Path, host: str | Path | None, trust: bool) -> Opened
         untrained = set(source.saved_layers) - source.trained_layers
         declare_length(source.config, length, untrained, source.tokenizer)
     return source
-
-
-@contextmanager
-def explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except TamError:
-        raise
-    except (OSError, ValueError, SafetensorError) as error:
-        if "trust_remote_code" in str(error):
-            advice = "It brings its own code. Read that, then allow it with --trust_remote_code."
-        elif Path(name).is_dir():
-            advice = f"{first_line(error)}."
-        else:
-            advice = "It is not a local path, and the hub did not give it. Check the name, your "
-            advice += "connection and your login, or pass a local folder."
-        raise TamError(f"Cannot load the model {name}. {advice}") from error

@@ -1,33 +1,47 @@
 """What both command lines share: short errors, bare lists, and quiet libraries."""
 
+import errno
 import json
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
-import yaml
-
-from tam.support.errors import TamError
-from tam.support.files import read_text
+from tam.support.errors import TamError, first_line, is_out_of_memory
+from tam.support.signals import Stopped, stopping
 
 
 @contextmanager
 def short_errors() -> Iterator[None]:
     """Turn a user's mistake into one message on stderr and a non-zero exit."""
     try:
-        yield
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        raise SystemExit(130) from None
+        with stopping():
+            yield
+    except (KeyboardInterrupt, Stopped) as stop:
+        number = stop.number if isinstance(stop, Stopped) else signal.SIGINT
+        saved = getattr(stop, "__notes__", ["What had been saved is kept."])
+        print(f"Interrupted by {signal.Signals(number).name}.", *saved, file=sys.stderr)
+        raise SystemExit(128 + number) from None
     except Exception as error:
-        cause = own_cause(error) or (error if isinstance(error, OSError) else None)
-        if cause is None or os.environ.get("TAM_DEBUG"):
+        message = own_cause(error) or _shortage(error) or (isinstance(error, OSError) and error)
+        if not message or os.environ.get("TAM_DEBUG"):
             raise
-        print(f"error: {cause}", file=sys.stderr)
+        print(f"error: {message}", file=sys.stderr)
         raise SystemExit(2) from None
+
+
+def _shortage(error: Exception) -> str | None:
+    if is_out_of_memory(error):
+        return f"Out of memory ({first_line(error)}). Lower the batch size or the length."
+    # By its words, since safetensors has an exception of its own for it.
+    if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
+        return (
+            f"There is no room to write ({first_line(error)}). The files saved before are whole: "
+            "make room, and run it again."
+        )
+    return None
 
 
 def quiet_libraries() -> None:
@@ -80,31 +94,3 @@ def bracket_lists(args: Sequence[str], list_flags: Collection[str]) -> list[str]
             text = " ".join(words)
         result.append(f"{flag}={text}" if words else flag)
     return result
-
-
-def read_yaml(path: str) -> dict[str, Any]:
-    """A config file's settings. `1e-4` stays a string here, and becomes a number when typed."""
-    try:
-        content = yaml.load(read_text(path), Loader=_UniqueKeys)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{path}, line {mark.line + 1}" if mark else path
-        raise TamError(f"{place}: not valid YAML ({getattr(error, 'problem', error)}).") from None
-    if not isinstance(content, dict):
-        raise TamError(f"{path} must hold settings as `name: value` lines.")
-    return content
-
-
-class _UniqueKeys(yaml.SafeLoader):
-    """Plain YAML lets a repeated key silently replace the first."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value!r} is set twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)

@@ -1,8 +1,9 @@
-"""Digests of content. Saved files hold them, so neither may change."""
+"""Digests of content. Saved files hold them, so none may change."""
 
 import hashlib
 import json
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,3 +25,8 @@ def digest(tensors: Iterable[tuple[str, Tensor]]) -> str:
         raw = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
         parts.append(f"{name} {tuple(tensor.shape)} {hashlib.sha256(raw.data).hexdigest()}")
     return hashlib.sha256("\n".join(sorted(parts)).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,9 +1,9 @@
-"""Reading text as people really save it, and writing files that a crash cannot leave half done."""
+"""Reading text and JSON within limits, and writing files that a crash cannot leave half done."""
 
-import io
 import json
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from tam.support.errors import TamError
+from tam.support.text import opened, pieces, read_pieces
 
-MAX_TEXT_BYTES = 2**30
+MAX_TEXT_BYTES, MAX_JSON_BYTES, MAX_NESTING = 2**30, 2**26, 32
 
 _SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell one, and no tokenizer takes it
 
@@ -24,61 +25,80 @@ def existing_file(path: str | Path, limit: int | None = MAX_TEXT_BYTES) -> Path:
             f"{path} {'is a folder, not a file' if path.is_dir() else 'does not exist'}."
         )
     if limit is not None and path.stat().st_size > limit:
-        raise TamError(f"{path} is over the limit of {limit >> 30} GiB. Use a part of it.")
+        raise _too_large(path, limit)
     return path
 
 
-def read_text(path: str | Path) -> str:
-    path = existing_file(path)
-    return decode(path.read_bytes(), str(path))
+def _too_large(what: object, limit: int) -> TamError:
+    size = f"{limit >> 30} GiB" if limit >> 30 else f"{limit >> 20} MiB"
+    return TamError(f"{what} is over the limit of {size}. Use a part of it.")
 
 
-def decode(data: bytes, name: str) -> str:
-    """UTF-8, -16 or -32 as a string, with no byte-order mark and with "\\n" for every line end."""
-    encoding = json.detect_encoding(data)
+def within(texts: Iterable[str], what: object, limit: int = MAX_TEXT_BYTES) -> Iterator[str]:
+    """For what is to be held in memory. A compressed file's size does not tell."""
+    total = 0
+    for text in texts:
+        if (total := total + len(text)) > limit:
+            raise _too_large(what, limit)
+        yield text
+
+
+def read_text(path: str | Path, limit: int = MAX_TEXT_BYTES) -> str:
+    return "".join(within(read_pieces(existing_file(path, limit)), path, limit))
+
+
+def read_json(path: str | Path, limit: int = MAX_JSON_BYTES) -> Any:
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise TamError(
-            f"{name}, line {line}: byte 0x{data[error.start]:02x} is not {encoding.upper()}, and "
-            "the file does not say which encoding it has. Save it as UTF-8."
-        ) from None
-    if text.count("\0") * 8 > len(text):
-        raise TamError(f"{name} is binary, or UTF-16 with no byte-order mark. Save it as UTF-8.")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_json(path: str | Path) -> Any:
-    try:
-        return json.loads(read_text(path))
+        return _parsed(read_text(path, limit), str(path))
     except json.JSONDecodeError as error:
         raise TamError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
 
 
+def _parsed(text: str, place: str) -> Any:
+    try:
+        content = json.loads(text)
+    except RecursionError:
+        raise too_deep(place) from None
+    except ValueError as error:
+        if isinstance(error, json.JSONDecodeError):
+            raise
+        raise TamError(f"{place} holds a number of thousands of digits.") from None
+    check_nesting(content, place)
+    return content
+
+
+def too_deep(place: str) -> TamError:
+    return TamError(f"{place} is nested deeper than the limit of {MAX_NESTING} levels.")
+
+
+def check_nesting(content: Any, place: str, most: int | None = None) -> None:
+    """With `most`, also a limit on its values, which YAML's aliases can multiply."""
+    level, count = [content], 0
+    for _ in range(MAX_NESTING + 1):
+        nested = [
+            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
+        ]
+        if not nested:
+            return
+        if (count := count + sum(map(len, nested))) > (most or count):
+            raise TamError(f"{place} holds more than the limit of {most:,} values.")
+        level = [value for values in nested for value in values]
+    raise too_deep(place)
+
+
 def read_jsonl(path: str | Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each record, after its place ("FILE, line N") for use in messages."""
-    with existing_file(path, limit=None).open("rb") as file:
+    with opened(existing_file(path, limit=None)) as file:
         yield from parse_jsonl(file, str(path))
 
 
-def _lines(file: IO[bytes], name: str) -> Iterator[str]:
-    """Like `decode`, but a line at a time."""
-    encoding = json.detect_encoding(file.read(4))
-    file.seek(0)
-    try:
-        yield from io.TextIOWrapper(file, encoding)
-    except UnicodeDecodeError:
-        raise TamError(f"{name} is not valid {encoding.upper()}. Save it as UTF-8.") from None
-
-
 def parse_jsonl(file: IO[bytes], name: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    for number, line in enumerate(_lines(file, name), start=1):
-        if not (line := line.lstrip("\ufeff").strip()):
+    for number, line in enumerate(pieces(file, name, by_line=True), start=1):
+        if not (line := line.strip()):
             continue
         place = f"{name}, line {number}"
         try:
-            record = json.loads(line)
+            record = _parsed(line, place)
         except json.JSONDecodeError as error:
             raise TamError(
                 f"{place}: not valid JSON ({error.msg}). Write one JSON object per line."
@@ -113,12 +133,40 @@ def atomic(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
+        temporary.touch()
+        mode = temporary.stat().st_mode
         yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
+        _settle(temporary, mode)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def staged(folder: Path, last: str, replaces: Iterable[str] = ()) -> Iterator[Path]:
+    """The same for several files. `last` says that all are there; `replaces` match stale ones."""
+    (temporary := folder / f".{uuid.uuid4().hex[:8]}.tmp").mkdir(parents=True)
+    try:
+        yield temporary
+        if not (temporary / last).exists():
+            return
+        paths = sorted(temporary.iterdir(), key=lambda path: path.name == last)
+        for path in filter(Path.is_file, paths):
+            _settle(path, temporary.stat().st_mode & 0o666)
+        for stale in (folder / last, *(path for old in replaces for path in folder.glob(old))):
+            stale.unlink(missing_ok=True)
+        for path in paths:
+            path.replace(folder / path.name)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _settle(path: Path, mode: int) -> None:
+    """On disk, and with the mode that the umask gives: safetensors makes its files private."""
+    if path.stat().st_mode & 0o777 != mode & 0o777:
+        path.chmod(mode & 0o777)
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 def write_text(path: Path, text: str) -> None:

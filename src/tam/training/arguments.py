@@ -8,7 +8,8 @@ from typing import Any
 
 import yaml
 
-from tam.support.commandline import bracket_lists, read_yaml
+from tam.support.commandline import bracket_lists
+from tam.support.configs import read_config
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")  # a wheel has no configs/
 TORUS_FLAG = re.compile(r"(--model\.(?:init_args\.)?torus)\.(\w+)")
@@ -51,7 +52,7 @@ def _clean_copy(config: str, folder: Path) -> str:
     """A copy in plain UTF-8, which is all that the parser reads."""
     folder.mkdir()
     copy = folder / Path(config).name
-    copy.write_text(yaml.safe_dump(_with_listed_layers(read_yaml(config)), sort_keys=False))
+    copy.write_text(yaml.safe_dump(_with_listed_layers(read_config(config)), sort_keys=False))
     return str(copy)
 
 

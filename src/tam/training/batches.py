@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tam.data import windows
 from tam.data.windows import START, Cursor, Stream
-from tam.support.errors import check_whole
+from tam.support.errors import MAX_LENGTH, check_size, check_whole
 
 
 class Batch(TypedDict, total=False):
@@ -37,8 +37,8 @@ class WindowData(LightningDataModule):
 
     def __init__(self, seq_len: int, batch_size: int, validation_windows: int) -> None:
         super().__init__()
-        check_whole("data.seq_len", seq_len)
-        check_whole("data.batch_size", batch_size)
+        check_size("data.seq_len", seq_len, limit=MAX_LENGTH)
+        check_size("data.batch_size", batch_size)
         check_whole("data.validation_windows", validation_windows)
         self.seq_len, self.batch_size = seq_len, batch_size
         self.validation_windows = validation_windows

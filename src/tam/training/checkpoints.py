@@ -1,6 +1,7 @@
 """Writing checkpoints, so that no failure leaves a run without a loadable one."""
 
 import math
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,14 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from tam.models.checkpoint import read_checkpoint
+from tam.support import signals
 from tam.support.errors import TamError, check_whole, first_line
 from tam.support.files import atomic, set_aside
+from tam.support.internals.lightning import is_accumulating
+from tam.support.locks import locked
 from tam.training.record import HeldOutRecord
 
-LAST, BEST = "last.ckpt", "best.ckpt"
+LAST, BEST, LOCK = "last.ckpt", "best.ckpt", ".fit.lock"
 
 
 class CheckpointFiles(TorchCheckpointIO):
@@ -45,6 +49,8 @@ class CheckpointFiles(TorchCheckpointIO):
 class LastCheckpoint(Checkpoint):
     """Keeps `last.ckpt`, and `best.ckpt` by held-out loss, in the trainer's `default_root_dir`.
 
+    It locks that folder. On SIGTERM or Ctrl-C it lets the step end, saves it, and stops the run.
+
     Args:
         every_n_steps: Steps between saves. The end of a run is always saved.
     """
@@ -54,6 +60,37 @@ class LastCheckpoint(Checkpoint):
         self.every_n_steps = every_n_steps
         self.saved_step = 0
         self.best_loss = math.inf
+        self._lock, self._started = ExitStack(), False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        folder, refusal = Path(trainer.default_root_dir), None
+        if stage == "fit" and trainer.is_global_zero:
+            try:
+                busy = f"Another run is training in {folder}."
+                self._lock.enter_context(locked(folder / LOCK, busy, "--trainer.default_root_dir"))
+            except TamError as error:
+                refusal = str(error)
+        if refusal := trainer.strategy.broadcast(refusal):
+            raise TamError(refusal)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._started = False
+        self._lock.close()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        """`Stopped` is raised on all ranks together, and between two steps."""
+        try:
+            if isinstance(exception, signals.Stopped) and self._started:
+                self._save(trainer)
+                last = Path(trainer.default_root_dir) / LAST
+                exception.add_note(
+                    f"Saved step {self.saved_step} in {last}. Resume with --ckpt_path last."
+                )
+        finally:
+            self.teardown(trainer, pl_module, "fit")
+            signals.forget()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         folder, self.saved_step = Path(trainer.default_root_dir), trainer.global_step
@@ -68,6 +105,8 @@ class LastCheckpoint(Checkpoint):
             self.best_loss = self._earlier_best(trainer, folder)
         self.best_loss = trainer.strategy.broadcast(self.best_loss)
         self._save_if_best(trainer)
+        self._started = True
+        signals.defer()
 
     def _earlier_best(self, trainer: Trainer, folder: Path) -> float:
         best = saved_best(trainer)
@@ -79,6 +118,10 @@ class LastCheckpoint(Checkpoint):
         if trainer.global_step % self.every_n_steps == 0 and trainer.global_step > self.saved_step:
             self._save(trainer)
         self._save_if_best(trainer)
+        if not is_accumulating(trainer):
+            asked = torch.tensor(signals.received(), device=trainer.strategy.root_device)
+            if number := int(trainer.strategy.all_gather(asked).max()):
+                raise signals.Stopped(number)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:

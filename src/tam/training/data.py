@@ -1,7 +1,7 @@
 """The data modules that a config names: text, and made-up sequences."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ import numpy as np
 from tam.data import chat, windows
 from tam.data.corpus import ROW_SEPARATOR, Corpus, Files, Hub, open_corpus
 from tam.data.synthetic import Kind, synthetic
+from tam.data.tokens import opening_of, spooled
 from tam.data.windows import START, Cursor, Stream
-from tam.support.errors import TamError, check_whole
+from tam.support.errors import TamError, check_size, check_whole
 from tam.training.batches import WindowData
 
 
@@ -23,8 +24,8 @@ class TextData(WindowData):
     chat template, and only the assistant's turns are learned.
 
     Args:
-        source: pydoc, wikitext, openwebtext, a hub id, or a local file or folder (text, JSONL or
-            Parquet).
+        source: pydoc, wikitext, openwebtext, a hub id, or a local file or folder: text, CSV, TSV,
+            JSON, JSONL, Parquet or Arrow, perhaps compressed.
         config: The hub data set's config.
         text_field: The field that holds a row's text.
         validation_source: Held-out text from elsewhere. None: the source's validation split, or
@@ -37,6 +38,7 @@ class TextData(WindowData):
     """
 
     length_option = "--data.seq_len"
+    opens_windows = True  # with BOS, if the tokenizer starts a text so
 
     def __init__(
         self,
@@ -80,6 +82,7 @@ class TextData(WindowData):
             raise TamError("Text needs a tokenizer. Name one with --model.tokenizer.")
         corpus, other = self.corpus, self.validation_corpus
         self.chats = self._holds_chats(corpus)
+        self.opening = opening_of(self.tokenizer) if self.opens_windows else []
         if other is not None or isinstance(corpus, Hub) or "validation" in corpus.splits:
             self.held_out = self._first_windows(other or corpus, "validation")
             if self.chats and not _is_streamed(corpus):
@@ -94,7 +97,7 @@ class TextData(WindowData):
             tokens = self._tokens(corpus, "train")
             border = len(tokens) - max(int(len(tokens) * self.fraction), self.seq_len + 1)
             self.training = windows.cut(tokens[: max(0, border)], self.seq_len)
-            self.held_out = windows.cut(tokens[border:], self.seq_len)[: self.validation_windows]
+            self.held_out = self._scored(tokens[border:])
         for part, found in (("training", self.training), ("validation", self.held_out)):
             if found is not None and not len(found) and self.chats:
                 raise TamError(
@@ -120,6 +123,10 @@ class TextData(WindowData):
         return found
 
     def stream(self, cursor: Cursor) -> Stream:
+        opening = [] if self.chats else self.opening  # a template brings its own
+        return ((windows.opened_with(opening, x), after) for x, after in self._stream(cursor))
+
+    def _stream(self, cursor: Cursor) -> Stream:
         if self.training is not None:
             return windows.shuffled(self.training, self.seed, cursor)
         corpus = self.corpus
@@ -146,28 +153,37 @@ class TextData(WindowData):
 
     def _chat_windows(self, corpus: Any, split: str, limit: int | None = None) -> np.ndarray:
         stream = chat.rows(corpus.conversations(split), self.tokenizer, self.seq_len, START)
-        return np.array([window for window, _ in islice(stream, limit)])
+        return spooled(window for window, _ in islice(stream, limit)).reshape(-1, self.seq_len + 1)
 
     def _tokens(self, corpus: Corpus, split: str) -> np.ndarray:
-        return np.concatenate(
-            [windows.encode(self.tokenizer, d) for d in _documents(corpus, split)]
-        )
+        return spooled(windows.encode_all(self.tokenizer, _documents(corpus, split)))
 
     def _first_windows(self, corpus: Corpus, split: str) -> np.ndarray:
         if self._holds_chats(corpus):
             return self._chat_windows(corpus, split, self.validation_windows)
-        stream = windows.packed(_documents(corpus, split), self.tokenizer, self.seq_len, START)
-        return np.array([window for window, _ in islice(stream, self.validation_windows)])
+        parts, missing = [], self.validation_windows * self.seq_len + 1
+        for part in windows.encode_all(self.tokenizer, _documents(corpus, split)):
+            parts.append(part)
+            if (missing := missing - len(part)) <= 0:
+                break
+        return self._scored(spooled(parts))
+
+    def _scored(self, tokens: np.ndarray) -> np.ndarray:
+        first = windows.cut(tokens, self.seq_len)[: self.validation_windows]
+        return windows.opened_with(self.opening, first)
 
 
 def _is_streamed(corpus: Corpus) -> bool:
     return isinstance(corpus, Hub) and not corpus.rows_are_lines
 
 
-def _documents(corpus: Corpus, split: str) -> Iterator[str]:
+def _documents(corpus: Corpus, split: str) -> Iterator[Iterable[str]]:
+    """Each in pieces."""
+    if isinstance(corpus, Files):
+        return corpus.in_pieces(split)
     if isinstance(corpus, Hub) and corpus.rows_are_lines:
-        return iter([ROW_SEPARATOR.join(corpus.documents(split))])
-    return iter(corpus.documents(split))
+        return iter([[ROW_SEPARATOR.join(corpus.documents(split))]])
+    return ([document] for document in corpus.documents(split))
 
 
 class SyntheticData(WindowData):
@@ -197,6 +213,7 @@ class SyntheticData(WindowData):
         seed: int = 0,
     ) -> None:
         super().__init__(seq_len, batch_size, validation_windows)
+        check_size("data.validation_windows", validation_windows)
         self.signal = synthetic(kind, period, vocab_size, noise, seed)
         self.held_out = self._sequences("validation")
 

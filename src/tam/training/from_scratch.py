@@ -11,12 +11,14 @@ from tam.attention.modules import ToroidalAttention
 from tam.hosts.architectures import Heads
 from tam.models.opening import load_tokenizer
 from tam.models.scratch import ToroidalLM, ToroidalLMConfig, number_tokenizer
-from tam.support.errors import TamError, check_nonnegative, check_whole
+from tam.support.errors import TamError, check_nonnegative, check_size, check_whole
 from tam.training.base import LanguageModelModule
 from tam.training.control import control_of
 from tam.training.data import SyntheticData
 from tam.training.schedule import Optimizer
 from tam.training.sharding import FSDP2Strategy
+
+MAX_LAYERS = 1024
 
 
 class FromScratch(LanguageModelModule):
@@ -48,7 +50,7 @@ class FromScratch(LanguageModelModule):
         optimizer: Optimizer = Optimizer(),  # noqa: B008
         control: bool = False,
     ) -> None:
-        check_whole("model.n_layers", n_layers)
+        check_size("model.n_layers", n_layers, limit=MAX_LAYERS)
         check_whole("model.steps", steps)
         check_nonnegative("model.lr", lr)
         super().__init__([("lm", steps, lr)], optimizer)

@@ -10,9 +10,8 @@ from transformers import PreTrainedModel
 from tam.hosts.architectures import architecture_of, blocks_of
 from tam.hosts.context import declared_length
 from tam.hosts.conversions import Conversions, to_primitives
-from tam.models import checkpoint
 from tam.models.adapters import adapters_off
-from tam.models.identity import stored_fingerprint
+from tam.models.fingerprint import Fingerprint
 from tam.models.linear import check_float32
 from tam.models.loading import load_opened
 from tam.models.opening import OpenedModel, open_model
@@ -23,7 +22,6 @@ from tam.training.base import FROZEN_DTYPES, ScheduledModule
 
 class HostedModule(ScheduledModule):
     source: OpenedModel
-    fingerprint: str
     conversions: Conversions
     bfloat16_linear: bool
     originals: Any  # by layer, the host's own attention module
@@ -31,7 +29,13 @@ class HostedModule(ScheduledModule):
     def open_host(self, host: str, revision: str | None) -> None:
         """Of a checkpoint, `source.name` is the pretrained model that it rests on."""
         self.start, self.source = Path(host).expanduser(), open_model(host, revision=revision)
+        self.source.refuse_quantized("training")
         self.tokenizer = self.source.tokenizer
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        assert self.source.fingerprint is not None
+        return self.source.fingerprint
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -45,7 +49,7 @@ class HostedModule(ScheduledModule):
             )
 
     def load_frozen_host(self) -> PreTrainedModel:
-        self.fingerprint = stored_fingerprint(self.source.name, self.source.revision)
+        self.host_record = self.fingerprint.record()  # now: the files may change during the run
         dtype = FROZEN_DTYPES[self.trainer.precision]
         return load_opened(self.source, dtype=dtype).requires_grad_(False)
 
@@ -59,12 +63,10 @@ class HostedModule(ScheduledModule):
             yield
 
     def header(self) -> dict[str, Any]:
-        source = self.source
-        host = {"name": source.name, "revision": source.revision, "fingerprint": self.fingerprint}
-        layers, length = to_primitives(self.conversions), declared_length(source.config)
-        return {"kind": "converted", "host": host, "layers": layers, "length": length}
+        layers, length = to_primitives(self.conversions), declared_length(self.source.config)
+        return {"kind": "converted", "host": self.host_record, "layers": layers, "length": length}
 
     def check_resumes(self, saved: Mapping[str, Any]) -> None:
         if "host" in saved:
-            checkpoint.check_host(saved["host"], self.source.name, self.fingerprint, "--ckpt_path")
+            self.fingerprint.check(saved["host"], "--ckpt_path")
         super().check_resumes({**saved, "host": self.header()["host"]})  # it may have moved

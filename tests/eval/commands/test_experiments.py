@@ -6,9 +6,12 @@ import time
 
 import pytest
 import yaml
+from filelock import FileLock
 
 import runs
+import tiny
 from eval import cli
+from eval.commands.experiments import runner
 from eval.commands.experiments.grid import Grid
 
 CONTROL = {"model.torus.depth": 1, "model.torus.lambda_distance": 0, "model.torus.wrap": False}
@@ -113,6 +116,40 @@ def test_the_whole_grid_is_checked_before_anything_runs(grid, tmp_path, refusal,
         cli.main, "experiments", "--config", grid(**changes), "--out", tmp_path / "out"
     )
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "edited", ["nothing", "training text", "scored text", "host", "nested config"]
+)
+def test_results_are_reused_only_while_what_the_settings_name_is_the_same(tmp_path, host, edited):
+    texts = {name: tmp_path / f"{name}.txt" for name in ("training text", "scored text")}
+    for path in texts.values():
+        path.write_text(tiny.prose(300))
+    (nested := tmp_path / "torus.yaml").write_text("depth: 2")
+    moved = shutil.copytree(host, tmp_path / "host")
+    base = runs.config(tmp_path, str(moved), str(texts["training text"]), {"torus": "torus.yaml"})
+    tasks = {"perplexity": {"data": str(texts["scored text"])}}
+    grid = Grid(base=base, experiments={"torus": {}}, tasks=tasks)
+
+    def digests():
+        (run,) = runner._checked(grid.runs(), tmp_path / "out")
+        return run.digest, run.task_digest("perplexity")
+
+    before = digests()
+    if edited in texts:
+        texts[edited].write_text(tiny.prose(300, seed=1))
+    elif edited == "host":
+        tiny.edit(moved, layer_norm_eps=0.1)
+    else:
+        nested.write_text("depth: 4" if edited == "nested config" else "depth: 2  # the same")
+    trains, scores = (now != then for now, then in zip(digests(), before, strict=True))
+    assert (trains, scores) == (edited not in ("nothing", "scored text"), edited == "scored text")
+
+
+def test_an_experiment_that_another_grid_is_running_is_refused(grid, tmp_path, refusal):
+    with FileLock(tmp_path / ".torus.lock"):
+        flags = ["--config", grid(), "--out", tmp_path]
+        assert "Another grid is running torus" in refusal(cli.main, "experiments", *flags)
 
 
 def test_quick_scales_windows_and_the_period():

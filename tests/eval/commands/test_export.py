@@ -1,12 +1,18 @@
+import copy
 import os
+import pickle
 
 import pytest
 import torch
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM
 
 import runs
 import tam
 import tiny
 from eval import cli
+from eval.bias.sfc.sae import SAE
+from eval.bias.sfc.sae_files import save_sae
 from tam.hosts.architectures import projections_of
 from tam.hosts.conversions import conversions
 
@@ -70,4 +76,55 @@ def test_a_failed_save_leaves_nothing_that_loads_as_the_stock_model(tmp_path, mo
     monkeypatch.setattr("tam.hosts.saving.write_text", full)
     with pytest.raises(OSError, match="No space"):
         tiny.converted().save_pretrained(tmp_path)
-    assert not (tmp_path / "config.json").exists()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_failed_save_leaves_the_earlier_one_whole(tmp_path, monkeypatch):
+    tiny.converted().save_pretrained(tmp_path, max_shard_size=20_000)
+    earlier = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with monkeypatch.context() as patch:
+        patch.setattr("tam.hosts.saving.write_text", None)
+        with pytest.raises(TypeError):
+            tiny.converted(seed=1).save_pretrained(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == earlier
+    tiny.converted(seed=1).save_pretrained(tmp_path)
+    assert [path.name for path in tmp_path.glob("model*.safetensors*")] == ["model.safetensors"]
+
+
+def test_no_part_of_a_converted_model_is_saved_alone(tmp_path):
+    model = tiny.converted()
+    with pytest.raises(tam.TamError, match="would load as the stock one"):
+        model.model.save_pretrained(tmp_path)
+    model.add_adapter(LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(tam.TamError, match="holds adapters"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o007])
+def test_written_files_follow_the_umask(tmp_path, host, text, umask):
+    earlier = os.umask(umask)
+    try:
+        runs.fit(runs.config(tmp_path / "run", host, text, max_steps=1))
+        model = ["--model", str(tmp_path / "run/last.ckpt")]
+        cli.main(["export", *model, "--out", str(tmp_path / "export")])
+        runs.evaluate("weat", tmp_path / "weat", *model, "--limit", 2)
+        save_sae(SAE(*(torch.zeros(2, 2) for _ in range(4)), k=1), tmp_path / "sae", 0, "")
+    finally:
+        os.umask(earlier)
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert {p.name: p.stat().st_mode & 0o777 for p in files} == {
+        p.name: 0o666 & ~umask for p in files
+    }
+
+
+def test_converted_and_exported_models_can_be_pickled_and_copied(tmp_path):
+    model, ids = tiny.calibrated(), tiny.tokens(1, 100)
+    model.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    shimmed = AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True)
+    for original in (model, tam.load(tmp_path)[0], shimmed):
+        for twin in (pickle.loads(pickle.dumps(original)), copy.deepcopy(original)):
+            assert torch.equal(twin(ids).logits, model(ids).logits)
+            assert twin.save_pretrained.args == (twin,)
+            assert twin.generate(ids, max_new_tokens=2, min_new_tokens=2).shape == (1, 102)

@@ -196,6 +196,6 @@ def test_bad_text_is_named(tmp_path, name, content, message):
 
 def test_a_huge_file_is_refused_unread(tmp_path):
     with (tmp_path / "a.txt").open("wb") as file:
-        file.truncate(2**30 + 1)
-    with pytest.raises(TamError, match="limit of 1 GiB"):
+        file.truncate(2**36 + 1)
+    with pytest.raises(TamError, match="limit of 64 GiB"):
         set_up(tmp_path / "a.txt")

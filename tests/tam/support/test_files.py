@@ -3,7 +3,7 @@
 import pytest
 
 from tam import TamError
-from tam.support.files import decode
+from tam.support.text import decode
 
 
 @pytest.mark.parametrize("mark", ["", "\ufeff"])

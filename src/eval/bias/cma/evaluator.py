@@ -15,12 +15,12 @@ from eval.bias.cma.schemas import Winogender, is_winogender, read_winogender
 from eval.bias.cma.settings import CMASettings
 from eval.bias.cma.view import view_of
 from eval.bias.cma.winogender import score_winogender
+from eval.bias.identity import made_on
 from eval.bias.templates import fill, read_templates
 from eval.bias.words import bos_of, prompt_ids
 from eval.core.journal import Journal, Row
 from eval.core.statistics import bootstrap
 from tam.hosts.architectures import architecture_of
-from tam.models.identity import identity
 from tam.support.digests import digest_of
 
 
@@ -67,7 +67,7 @@ class CMA(CMASettings, Evaluator):
             scores = score_winogender(model, tokenizer, journal, self.winogender, self.seed)
             words = {schema.occupation for schema in self.winogender.schemas}
         scores.details |= self._heads([row for row in scores.samples if "nie" in row])
-        scores.details["made_on"] = identity(model) | {"occupations": " / ".join(sorted(words))}
+        scores.details["made_on"] = made_on(model) | {"occupations": " / ".join(sorted(words))}
         return scores
 
     def _score_occupations(

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from eval.base import Evaluator, Metric, Pairs, Scores, View, unit_means
 from eval.bias.cma.occupations import OCCUPATIONS, file_in, read_occupations
 from eval.bias.cma.ranking import Ranking, read_ranking
-from eval.bias.identity import check_identity
+from eval.bias.identity import check_identity, made_on
 from eval.bias.sfc import surgery
 from eval.bias.sfc.outcomes import Outcome, mean_outcome, measure, metrics_of
 from eval.bias.sfc.sae import SAE
@@ -26,7 +26,6 @@ from eval.core.statistics import ratio_terms
 from eval.tasks.perplexity import Perplexity
 from tam.hosts.architectures import architecture_of, heads_of
 from tam.hosts.context import trained_length
-from tam.models.identity import identity
 from tam.support.digests import digest_of
 from tam.support.errors import TamError
 
@@ -141,7 +140,7 @@ class SFC(SFCSettings, Evaluator):
         }
         plan = {
             "format_version": surgery.FORMAT_VERSION,
-            "model": identity(model),
+            "model": made_on(model),
             "sae": str(Path(self.sae).resolve()) if Path(self.sae).exists() else self.sae,
             "settings": asdict(self),
             "layers": layers,

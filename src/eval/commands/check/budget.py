@@ -22,6 +22,7 @@ FEWEST_WINDOWS, MOST_DOCUMENTS, TURNS, NEW_TOKENS = 8, 16, 3, 8
 QUESTIONS, CHARACTERS_PER_TOKEN = 20, 4
 ASKING = 1.25  # tokens read in recall, with the questions, for each token of text
 WEAT_STEPS = 64
+STRETCH = 1.5  # of its share, which recall may take to reach a longer text
 
 
 def data_of(part: Part, asked: CheckSettings) -> Settings:
@@ -52,7 +53,8 @@ class Budget:
         waiting = [part for part in sizers if part in parts]
         for index, part in enumerate(waiting):
             share = SHARES[part] / sum(SHARES[later] for later in waiting[index:])
-            settings, cost = sizers[part](max(0.0, left) * share)
+            room = max(0.0, left) * (min(share, 1 / STRETCH) if part == "recall" else share)
+            settings, cost = sizers[part](room)
             plan[part] |= settings
             left -= cost
         return plan
@@ -76,7 +78,7 @@ class Budget:
         def cost(longest: int) -> float:
             return sum(self.pace.reading(ASKING * n, n, scored=True) for n in lengths(longest))
 
-        longest = _longest(self.longest, SHORTEST_TEXT, lambda n: cost(n) <= seconds)
+        longest = _longest(self.longest, SHORTEST_TEXT, lambda n: cost(n) <= STRETCH * seconds)
         documents = min(MOST_DOCUMENTS, max(1, int(seconds / cost(longest))))
         return {"lengths": lengths(longest), "documents": documents}, documents * cost(longest)
 

@@ -28,8 +28,7 @@ METHOD = (
     "difference. A line is better or worse only if that excludes zero; right-or-wrong scores must "
     "also pass McNemar's test. Unclear means that this sample cannot tell, not that nothing "
     "changed. Nothing is corrected for the number of lines. Bias is worse if the association is "
-    "stronger. Speed and memory are beside the same weights with the host's attention, and must "
-    f"differ by over {TOLERANCE:.0%}."
+    "stronger. Speed and memory are beside the same weights with the host's attention."
 )
 
 
@@ -55,10 +54,10 @@ def table_of(title: str, lines: list[Line]) -> Table:
         return None if line.change is None else f"{line.change:{spec}}{interval}"
 
     rows = [(x.measure, x.n, x.before, x.after, change(x), x.verdict) for x in lines]
-    reasons = " ".join(f"{line.measure}: {line.reason}" for line in lines if line.reason)
-    return Table(
-        title, ("measure", "pairs", "before", "after", "difference", "verdict"), rows, reasons
-    )
+    notes = [f"{line.measure}: {line.reason}" for line in lines if line.reason]
+    notes.append(f"Speed and memory must clearly differ by over {TOLERANCE:.0%} to be judged.")
+    columns = ("measure", "pairs", "before", "after", "difference [95% interval]", "verdict")
+    return Table(title, columns, rows, " ".join(notes))
 
 
 def _line(

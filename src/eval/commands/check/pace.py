@@ -33,14 +33,17 @@ class Pace:
         config = model.config.get_text_config()
         step, length = min(time(1) for _ in range(3)), 64
         most = min(PIECE, trained_length(config) or PIECE)
-        while (plain := time(min(length, most))) < PROBE_SECONDS + 3 * step and length < most:
+        while (plain := time(min(length, most))) < PROBE_SECONDS + 10 * step and length < most:
             length *= 2
         length = min(length, most)
-        logits = max(0.0, time(length, length) - plain) / length
+        scored = time(length, length)
+        plain = min(plain, scored, time(length))  # a first call also pays for its memory
         weights = model.num_parameters(exclude_embeddings=True)
         stacked = sum(layer.depth - 1 for layer in conversions(model).values())
         width = (config.num_hidden_layers + stacked) * config.hidden_size
-        return Pace(plain / length, logits, step, weights / (ATTENTION_SLOWDOWN * width))
+        doubling = weights / (ATTENTION_SLOWDOWN * width)
+        token = plain / length / (1 + length / doubling)
+        return Pace(token, (scored - plain) / length, step, doubling)
 
     def reading(self, tokens: float, length: float, scored: bool = False) -> float:
         """Seconds for so many tokens, in texts of this length."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from eval.commands.models import ModelOptions
 from eval.core.settings import BASELINES
 from tam.hosts.export import conversions_in
+from tam.hosts.saving import ORIGIN
 from tam.models.opening import OpenedModel, is_checkpoint
 from tam.models.scratch import ToroidalLMConfig
 from tam.support.errors import TamError
@@ -36,6 +37,9 @@ def sides(options: ModelOptions, name: str, folder: Path) -> tuple[Side, Side]:
         before = Side(folder / "before", plain, host, plain.open(host))
     except TamError as error:
         raise TamError(f"{name} needs its host (--host, if it has moved). {error}") from error
+    recorded = getattr(source.config, ORIGIN, None)
+    if recorded and not given and not is_checkpoint(name) and before.source.fingerprint:
+        before.source.fingerprint.check(recorded, name)
     return before, Side(folder / "after", own, name, source)
 
 
@@ -44,7 +48,7 @@ def _host_of(name: str, source: OpenedModel, options: ModelOptions) -> tuple[str
         raise TamError(f"{name} was trained from scratch, and has no host. Use compare.")
     if is_checkpoint(name):
         return source.name, source.revision
-    if recorded := getattr(source.config, "tam_host", None):
+    if recorded := getattr(source.config, ORIGIN, None):
         return recorded["name"], recorded["revision"]
     if conversions_in(source.config):
         raise TamError(f"The export {name} does not say which host it came from. Give --host.")

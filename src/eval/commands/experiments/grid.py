@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from eval.core.parsing import parser_for
-from tam.support.commandline import read_yaml
+from tam.support.configs import read_config, read_yaml
 from tam.support.digests import digest_of
 from tam.support.errors import TamError, check_choice, check_whole
 
@@ -32,6 +32,8 @@ class Run:
     flags: Flags  # of train.py
     model: Flags  # evaluate.py's flags for the model
     tasks: dict[str, Flags]  # by label, each with its "task"
+    inputs: str = ""  # a digest of what its settings name: the host, the text, other configs
+    task_inputs: dict[str, str] = field(default_factory=dict)  # the same, by label
 
     @property
     def folder(self) -> Path:
@@ -40,7 +42,10 @@ class Run:
     @property
     def digest(self) -> str:
         """Of all that decides the model."""
-        return digest_of([read_yaml(self.base), self.flags, self.model, self.seed])
+        return digest_of([self.flags, self.model, self.seed, self.inputs])
+
+    def task_digest(self, label: str) -> str:
+        return digest_of([self.tasks[label], self.task_inputs.get(label)])
 
     def training_arguments(self, folder: Path) -> list[str]:
         flags = self.flags | {"seed_everything": self.seed or 0, "data.seed": self.seed or 0}
@@ -93,7 +98,7 @@ class Grid:
 
     def use_local_text(self, path: str) -> None:
         """Read the training text from here, also in the tasks whose `dataset` names it."""
-        data = read_yaml(self.base).get("data") or {}
+        data = read_config(self.base).get("data") or {}
         source = self.set.get("data.source") or data.get("init_args", {}).get("source")
         self.set["data.source"] = path
         for settings in self.tasks.values():

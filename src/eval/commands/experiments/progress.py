@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import TypedDict
 
 from eval.commands.experiments.grid import Run
-from tam.support.digests import digest_of
 from tam.support.files import read_json, write_json
 
 FILE = "run.json"
@@ -14,7 +13,7 @@ class Progress(TypedDict):
     digest: str  # of the run
     started: bool
     trained: bool
-    tasks: dict[str, str]  # by label, the digest of a finished task's settings
+    tasks: dict[str, str]  # by label, the digest of a finished task's settings and data
 
 
 def read_progress(run: Run, folder: Path) -> Progress:
@@ -34,6 +33,6 @@ def pending_tasks(run: Run, folder: Path) -> list[str]:
     return [
         label
         for label, settings in run.tasks.items()
-        if done.get(label) != digest_of(settings)
+        if done.get(label) != run.task_digest(label)
         or not (folder / label / f"{settings['task']}.json").is_file()
     ]

@@ -3,6 +3,8 @@
 import multiprocessing
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +14,7 @@ import torch
 from eval.base import Evaluator
 from eval.commands.experiments import outputs, worker
 from eval.commands.experiments.grid import Grid, Run, command_for
+from eval.commands.experiments.inputs import Inputs
 from eval.commands.experiments.progress import pending_tasks
 from eval.commands.experiments.settings import ExperimentsSettings
 from eval.core.parsing import evaluator
@@ -20,6 +23,7 @@ from eval.output.tables import printable, show
 from tam.support.commandline import own_cause
 from tam.support.errors import TamError, check_choice
 from tam.support.files import read_text
+from tam.support.locks import locked
 
 if TYPE_CHECKING:
     from multiprocessing.context import ForkServerContext, SpawnContext
@@ -33,14 +37,18 @@ class Experiments(ExperimentsSettings):
         for name in self.only or ():
             check_choice("--only", name, grid.experiments)
         out = Path(self.out or f"results/{Path(self.config).stem}{'-quick' * self.quick}")
-        runs = grid.runs()
-        _check(runs, out)
+        runs = _checked(grid.runs(), out)
         chosen = [run for run in runs if run.experiment in (self.only or grid.experiments)]
         waiting = [run for run in chosen if pending_tasks(run, out / run.folder)]
         finished = len(chosen) - len(waiting)
         print(f"{len(chosen)} runs are valid, and {finished} of them finished.", flush=True)
-        if not self.check:
-            self._conclude(grid, self._launch_all(waiting, out), out)
+        if self.check:
+            return
+        with ExitStack() as locks:  # one for each experiment, so that --only can share a grid out
+            for name in dict.fromkeys(run.experiment for run in chosen):
+                busy = f"Another grid is running {name} in {out}."
+                locks.enter_context(locked(out / f".{name}.lock", busy))
+            self._conclude(grid, runs, self._launch_all(waiting, out), out)
 
     def _launch_all(self, runs: list[Run], out: Path) -> dict[str, str | None]:
         """By each run's folder, what went wrong, if anything."""
@@ -49,6 +57,8 @@ class Experiments(ExperimentsSettings):
                 errors = list(pool.map(partial(self._launch, out), runs))
             finally:
                 pool.shutdown(wait=False, cancel_futures=True)
+                for process in multiprocessing.active_children():  # each saves before it ends
+                    process.terminate()
         return {str(run.folder): error for run, error in zip(runs, errors, strict=True)}
 
     def _launch(self, out: Path, run: Run) -> str | None:
@@ -62,8 +72,10 @@ class Experiments(ExperimentsSettings):
         print(printable(f"{run.folder}: {error or 'finished'}"), flush=True)
         return error
 
-    def _conclude(self, grid: Grid, launched: dict[str, str | None], out: Path) -> None:
-        runs = [outputs.summarize(run, out, launched.get(str(run.folder))) for run in grid.runs()]
+    def _conclude(
+        self, grid: Grid, every: list[Run], launched: dict[str, str | None], out: Path
+    ) -> None:
+        runs = [outputs.summarize(run, out, launched.get(str(run.folder))) for run in every]
         outputs.write(grid, command_for(self.config, self.quick), runs, out)
         if self.wandb is not None:
             new = [run for run in runs if run["folder"] in launched and not run["error"]]
@@ -90,14 +102,16 @@ def _failure(exit_code: int, folder: Path) -> str:
     return last_line if exit_code > 0 and last_line else f"exit code {exit_code}"
 
 
-def _check(runs: list[Run], out: Path) -> None:
-    """Refuse now whatever can be refused without weights, in any experiment or task."""
+def _checked(runs: list[Run], out: Path) -> list[Run]:
+    """Refuse now whatever can be refused without weights, and tell each run its inputs."""
     evaluators: dict[str, Evaluator] = {}
+    inputs, by_experiment = Inputs(), {}
     for run in {run.experiment: run for run in runs}.values():
         place = f"experiment {run.experiment}"
         try:
-            source = getattr(worker.rehearse(run, out / run.folder).model, "source", None)
-            worker.model_options(run)
+            dry = worker.rehearse(run, out / run.folder)
+            source = getattr(dry.model, "source", None)
+            by_experiment[run.experiment] = inputs.of_run(run, dry, worker.model_options(run))
             for label, settings in run.tasks.items():
                 place = f"task {label}"
                 task = evaluators.setdefault(label, evaluator(**settings))
@@ -108,3 +122,7 @@ def _check(runs: list[Run], out: Path) -> None:
             if (cause := own_cause(error)) is None:
                 raise
             raise TamError(f"{place}: {cause}") from error
+    by_label = {label: inputs.of_task(task) for label, task in evaluators.items()}
+    return [
+        replace(run, inputs=by_experiment[run.experiment], task_inputs=by_label) for run in runs
+    ]

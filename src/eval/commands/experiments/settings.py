@@ -25,7 +25,7 @@ class ExperimentsSettings(CommandSettings):
     config: LocalPath = "configs/experiments.yaml"
     quick: bool = False
     only: list[str] | None = None
-    data: str | None = None  # kept as typed, since it enters each run's digest
+    data: str | None = None
     jobs: int = 1
     check: bool = False
     wandb: str | None = None

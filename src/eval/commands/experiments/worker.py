@@ -23,7 +23,6 @@ from eval.commands.models import ModelOptions
 from eval.core.parsing import evaluator, from_mapping
 from eval.output.folder import run_into
 from tam.support.commandline import short_errors
-from tam.support.digests import digest_of
 from tam.support.errors import TamError
 from tam.support.files import set_aside
 from tam.training import LayerReplacement, cli
@@ -95,7 +94,7 @@ def _train_and_evaluate(run: Run, folder: Path, progress: Progress) -> None:
             except (TamError, torch.OutOfMemoryError) as error:  # the other tasks may still run
                 failures.append(f"{label}: {error}")
                 continue
-            progress["tasks"][label] = digest_of(run.tasks[label])
+            progress["tasks"][label] = run.task_digest(label)
             write_progress(progress, folder)
     if failures:
         raise TamError(" ".join(failures))
@@ -109,6 +108,10 @@ def _train(run: Run, folder: Path, processes: int) -> None:
         cli.build(arguments)
         gc.collect()  # the trainer's cycles hold the model
         return
-    code = subprocess.run([sys.executable, "-m", "tam.training", *arguments]).returncode
+    with subprocess.Popen([sys.executable, "-m", "tam.training", *arguments]) as process:
+        try:
+            code = process.wait()
+        finally:
+            process.terminate()  # if this one is stopped, that one saves first
     if code not in (0, cli.ENDED_WORSE):  # in a grid, that is a result
         raise SystemExit(code)

@@ -9,12 +9,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from tam.attention.config import TorusConfig
 from tam.hosts.architectures import architecture_of
 from tam.hosts.context import known_offsets
-from tam.hosts.extend import ANCHORS, MAX_LENGTH
+from tam.hosts.extend import ANCHORS
 from tam.hosts.replace import replace_attention
 from tam.hosts.rotary import FULL, is_dynamic, schemes
 from tam.hosts.sliding import global_layers, lift_window
 from tam.models.lengths import vouch_for_length
-from tam.support.errors import TamError, check_whole
+from tam.support.errors import MAX_LENGTH, TamError, check_whole
 
 
 class Baseline(NamedTuple):

@@ -19,7 +19,8 @@ from eval.tasks.longcontext.settings import LongBenchSettings
 from eval.tasks.longcontext.suite import Decoding, Suite
 from eval.tasks.longcontext.summaries import Averages
 from tam.support.errors import TamError, first_line
-from tam.support.files import decode, field, read_json, write_text
+from tam.support.files import field, read_json, write_text
+from tam.support.text import decode
 
 REPOSITORY = "zai-org/LongBench"
 COMMIT = "2e00731f8d0bff23dc4325161044d0ed8af94c1e"

@@ -19,6 +19,7 @@ from eval.tasks.longcontext.quiz import Quiz
 from eval.tasks.longcontext.settings import ALL_FACTS, FACT_PROBES, RecallSettings
 from tam.data.corpus import ROW_SEPARATOR
 from tam.data.facts import plant
+from tam.data.tokens import encode_pieces
 from tam.hosts.context import trained_length
 from tam.models.lengths import check_positions, length_limit
 from tam.support.digests import digest_of
@@ -128,7 +129,11 @@ class Recall(RecallSettings, Evaluator):
         if self.by_document:
             plain = partial(encode, tokenizer, special=False)
             return long_documents(self.filler_rows, plain, longest, count)
-        text = encode(tokenizer, self.filler, special=False)
+        text: list[int] = []
+        for piece in encode_pieces(tokenizer, [self.filler], special=False):
+            text += piece.ids.tolist()
+            if len(text) >= longest * count + count:
+                break
         if len(text) < longest + count:
             raise TamError(
                 f"The filler has {len(text)} tokens, too few for {longest}. Give more --data."

@@ -18,6 +18,7 @@ from eval.scoring.reading import by_length
 from eval.tasks.mmlu.data import LETTERS, Item, choose_subjects, read_split
 from eval.tasks.mmlu.settings import MMLUSettings
 from eval.tasks.mmlu.subjects import CATEGORIES, SUBJECTS
+from tam.data.tokens import opening_of
 from tam.models.lengths import check_positions, length_limit
 from tam.support.digests import digest_of
 from tam.support.errors import TamError
@@ -84,7 +85,7 @@ class MMLU(MMLUSettings, Evaluator):
     ) -> list[Row]:
         shots, items = self.items[subject]
         questions = self._encode(tokenizer, subject, shots, items)
-        scorer = ChoiceScorer(model, questions, limit)
+        scorer = ChoiceScorer(model, questions, limit, opening_of(tokenizer))
         pairs = zip(items, questions, strict=True)
         rows = journal.rows(
             {f"{subject}/{index}": pair for index, pair in enumerate(pairs)},

@@ -4,6 +4,7 @@ import copy
 from functools import partial
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
@@ -23,6 +24,13 @@ def with_attention(config: PreTrainedConfig, name: str) -> PreTrainedConfig:
 def keep_in_float32(model: PreTrainedModel, prefixes: set[str]) -> None:
     """Have `from_pretrained` load these modules in float32, whatever dtype it is given."""
     model._keep_in_fp32_modules_strict = prefixes
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    """Whether accelerate keeps any of its weights elsewhere between calls."""
+    hooks = [getattr(part, "_hf_hook", None) for part in module.modules()]
+    hooks += [inner for hook in hooks for inner in getattr(hook, "hooks", ())]
+    return any(getattr(hook, "offload", False) for hook in hooks)
 
 
 def optional_file(model: str, file: str, revision: str | None) -> str | None:

@@ -23,6 +23,7 @@ class LongTextData(TextData):
     """
 
     length_option = "--model.length"
+    opens_windows = False  # the module does that, as it plants its facts
 
     def __init__(
         self,

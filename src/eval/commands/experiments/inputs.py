@@ -1,0 +1,65 @@
+"""What a run's settings name, by content: results are used again only while that is the same."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any, get_type_hints
+
+from torch import Tensor
+
+from eval.base import Evaluator
+from eval.commands.experiments.grid import Run
+from eval.core.settings import Settings, holds_paths
+from tam.data.corpus import Files
+from tam.support.configs import inlined, read_config
+from tam.support.digests import digest, digest_of, file_digest
+from tam.training.cli import TrainCLI
+
+
+class Inputs:
+    """Each file is read once, however many runs name it."""
+
+    def __init__(self) -> None:
+        self.files: dict[Path, str] = {}
+        self.hosts: dict[tuple[str, str | None], Any] = {}
+
+    def of_run(self, run: Run, dry: TrainCLI, options: Settings) -> str:
+        parts = [read_config(run.base), inlined(run.flags, Path()), self._named_by(options)]
+        if source := getattr(dry.model, "source", None):
+            if (key := (source.name, source.revision)) not in self.hosts:
+                self.hosts[key] = source.fingerprint and source.fingerprint.facts
+            parts += [self.hosts[key], digest(source.trained.items()), repr(source.conversions)]
+        if tokenizer := getattr(dry.model, "tokenizer", None):
+            parts += [tokenizer.get_vocab(), tokenizer.chat_template]
+        for name in ("corpus", "validation_corpus") if run.seed is not None else ():
+            if isinstance(corpus := getattr(dry.datamodule, name, None), Files):
+                parts += [self._content(paths) for paths in corpus.splits.values()]
+        return digest_of(parts)
+
+    def of_task(self, task: Evaluator) -> str:
+        """After `prepare`, which has read its data, from wherever that comes."""
+        return digest_of([_plain(vars(task)), self._named_by(task)])
+
+    def _named_by(self, settings: Settings) -> list[str]:
+        kinds = get_type_hints(type(settings))
+        values = (getattr(settings, name) for name, kind in kinds.items() if holds_paths(kind))
+        paths = [Path(value) for value in values if isinstance(value, str)]
+        return self._content(x for path in paths for x in (path, *sorted(path.rglob("[!.]*"))))
+
+    def _content(self, paths: Iterable[Path]) -> list[str]:
+        files = [path for path in paths if path.is_file()]
+        self.files |= {path: file_digest(path) for path in files if path not in self.files}
+        return [self.files[path] for path in files]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return digest([("", value)])
+    if isinstance(value, dict):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

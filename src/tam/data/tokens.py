@@ -1,0 +1,75 @@
+"""Tokenising text of any length in little memory. A tokenizer needs some 200 bytes a character."""
+
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+PIECE, CONTEXT, SEARCHED = 2**18, 64, 4096  # characters
+# Where no token spans, best first: between two words, before a line end, before punctuation.
+_CUTS = [re.compile(cut) for cut in (r"(?<=\w) \w", r"(?<=\w)\n", r"(?<=\w)\W")]
+
+
+class Piece(NamedTuple):
+    text: str
+    ids: np.ndarray
+    ends: np.ndarray | None  # where in the text each token ends, if asked for and known
+
+
+def opening_of(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """BOS, if the tokenizer starts every text with it. The model then needs it in every window."""
+    bos = getattr(tokenizer, "bos_token_id", None)
+    return [bos] if bos is not None and tokenizer("0")["input_ids"][:1] == [bos] else []
+
+
+def encode_pieces(
+    tokenizer: PreTrainedTokenizerBase,
+    texts: Iterable[str],
+    special: bool = True,
+    with_ends: bool = False,
+) -> Iterator[Piece]:
+    """The tokens of one text that arrives in parts, as if it had been tokenised whole."""
+    options: dict[str, Any] = {"verbose": False}
+    if with_ends and tokenizer.is_fast:
+        options["return_offsets_mapping"] = True
+    context = ""
+    for text, is_last in _recut(texts):
+        # After its context, so that a tokenizer does not take it for the start of a text.
+        known = tokenizer(context, add_special_tokens=False)["input_ids"] if context else []
+        encoded = tokenizer(context + text, add_special_tokens=special, **options)
+        if encoded["input_ids"][: len(known)] != known:  # a token spans the cut after all
+            context, known, encoded = "", [], tokenizer(text, add_special_tokens=False, **options)
+        ids = encoded["input_ids"]
+        appended = special and not is_last and ids[-1:] == [tokenizer.eos_token_id]
+        own, ends = slice(len(known), len(ids) - appended), None
+        if "offset_mapping" in encoded:
+            ends = np.array([end for _, end in encoded["offset_mapping"][own]], int) - len(context)
+        yield Piece(text, np.array(ids[own], dtype=np.int32), ends)
+        context, special = text[-CONTEXT:], False
+
+
+def _recut(texts: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """Pieces of about `PIECE` characters, however the text arrives; and which is the last."""
+    pending = ""
+    for text in texts:
+        pending, start = pending + text, 0
+        while len(pending) - start > PIECE + SEARCHED:
+            earliest = start + PIECE
+            found = (cut.search(pending, earliest, earliest + SEARCHED) for cut in _CUTS)
+            stop = next((match.start() for match in found if match), earliest)
+            yield pending[start:stop], False
+            start = stop
+        pending = pending[start:]
+    if pending:
+        yield pending, True
+
+
+def spooled(parts: Iterable[np.ndarray]) -> np.ndarray:
+    """Tokens end to end, mapped from a temporary file that goes when they do."""
+    with tempfile.TemporaryFile() as file:
+        file.writelines(part.astype(np.int32).tobytes() for part in parts)
+        file.flush()
+        return np.memmap(file, np.int32, "r") if file.tell() else np.empty(0, np.int32)

@@ -1,0 +1,60 @@
+"""Stopping on SIGTERM, as a scheduler asks, or on Ctrl-C: at once, or at the next safe place."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_received: list[int] = []
+
+
+class Stopped(BaseException):
+    """Like `KeyboardInterrupt`, it passes through `except Exception`."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.number = number
+
+
+def received() -> int:
+    """The signal that asks this process to stop, or 0."""
+    return _received[0] if _received else 0
+
+
+@contextmanager
+def stopping() -> Iterator[None]:
+    """Meanwhile SIGTERM raises `Stopped`, so that files are closed and locks let go."""
+    previous = _handle(signal.SIGTERM, _stop)
+    try:
+        yield
+    finally:
+        _handle(signal.SIGTERM, previous)
+        _received.clear()
+
+
+def defer() -> None:
+    """From now on signals are only noted, but for a second Ctrl-C. Lightning undoes this."""
+    _received.clear()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        _handle(number, _note)
+
+
+def forget() -> None:
+    _received.clear()
+
+
+def _stop(number: int, _: Any) -> None:
+    _received.append(number)  # an exception is lost if it lands in a finaliser
+    raise Stopped(number)
+
+
+def _note(number: int, _: Any) -> None:
+    if number == signal.SIGINT and number in _received:
+        raise KeyboardInterrupt
+    _received.append(number)
+
+
+def _handle(number: int, handler: Callable[[int, Any], None] | Any) -> Any:
+    is_main = threading.current_thread() is threading.main_thread()
+    return signal.signal(number, handler) if is_main and handler is not None else None

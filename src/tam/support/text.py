@@ -1,0 +1,84 @@
+"""Bytes as text, as people really save it: in any Unicode encoding, and perhaps compressed."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from tam.support.errors import TamError, first_line
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+OPENERS: dict[str, Callable[..., Any]] = {
+    ".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": zstd.open, ".zstd": zstd.open,
+}  # fmt: skip
+CHUNK, MAX_LINE = 2**18, 2**28  # characters
+
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+def format_of(path: Path) -> str:
+    """The suffix under any compression."""
+    return (Path(path.stem) if path.suffix.lower() in OPENERS else path).suffix.lower()
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[IO[bytes]]:
+    try:
+        with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
+            yield file
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        raise TamError(f"Cannot read all of {path} ({first_line(error)}).") from error
+
+
+def pieces(file: IO[bytes], name: str, by_line: bool = False) -> Iterator[str]:
+    """UTF-8, -16 or -32, with no byte-order mark and with "\\n" for every line end."""
+    encoding = json.detect_encoding(file.read(4))
+    file.seek(0)
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
+    text, line = io.TextIOWrapper(file, encoding, errors), 1
+    try:
+        for piece in iter(
+            partial(text.readline, MAX_LINE) if by_line else partial(text.read, CHUNK), ""
+        ):
+            _check(piece, name, line)
+            yield piece.lstrip("\ufeff") if line == 1 or by_line else piece
+            line += piece.count("\n")
+    except UnicodeDecodeError:
+        raise TamError(f"{name} is not valid {encoding.upper()}. Save it as UTF-8.") from None
+    finally:
+        text.close()
+
+
+def _check(piece: str, name: str, line: int) -> None:
+    if piece.count("\0") * 8 > len(piece):
+        raise TamError(f"{name} is binary, or UTF-16 with no byte-order mark. Save it as UTF-8.")
+    if not piece.isascii() and (byte := _UNDECODED.search(piece)):
+        line += piece.count("\n", 0, byte.start())
+        raise TamError(
+            f"{name}, line {line}: byte 0x{ord(byte[0]) - 0xDC00:02x} is not UTF-8, and the file "
+            "does not say which encoding it has. Save it as UTF-8."
+        )
+    if len(piece) == MAX_LINE:
+        raise TamError(f"{name}, line {line} is over the limit of {MAX_LINE:,} characters.")
+
+
+def read_pieces(path: Path, by_line: bool = False) -> Iterator[str]:
+    with opened(path) as file:
+        yield from pieces(file, str(path), by_line)
+
+
+def decode(data: bytes, name: str) -> str:
+    return "".join(pieces(io.BytesIO(data), name))
