@@ -6,6 +6,7 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
+from tam.hosts.saving import ORIGIN
 from tam.models.fingerprint import difference
 from tam.models.identity import HOST, host_identity, identity
 from tam.support.errors import TamError
@@ -19,7 +20,8 @@ def same_name(first: str, second: str) -> bool:
 
 def made_on(model: PreTrainedModel) -> dict[str, str]:
     """What a CSV or a plan records."""
-    return identity(model) | host_identity(model)
+    is_export = hasattr(model.config, ORIGIN)  # its weights need not be its host's
+    return identity(model) | host_identity(model) | ({"export": "yes"} if is_export else {})
 
 
 def _host_facts(recorded: dict[str, str]) -> dict[str, str]:
@@ -35,14 +37,16 @@ def check_identity(recorded: dict[str, str], model: PreTrainedModel, path: str) 
             f"{path} was made for another model, {recorded.get('model', 'of other weights')}, not "
             f"for {actual['model']}. Make it again with this --model."
         )
-    ours, theirs = _host_facts(host_identity(model)), _host_facts(recorded)
+    present = made_on(model)
+    ours, theirs = _host_facts(present), _host_facts(recorded)
     comparable = bool(ours) and theirs.keys() == ours.keys()
     if comparable and (found := difference(theirs, ours)):
         raise TamError(
             f"{path} was made for another model, {recorded.get('model')} as it was then: "
             f"{actual['model']} has {found}. Make it again with this --model."
         )
-    if "model" in differs and not comparable and not same_name(recorded["model"], actual["model"]):
+    is_same = comparable and "export" not in present | recorded
+    if "model" in differs and not is_same and not same_name(recorded["model"], actual["model"]):
         warnings.warn(
             f"{path} was made for {recorded['model']}. {actual['model']} has the same embedding, "
             "but its other weights may differ.",

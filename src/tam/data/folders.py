@@ -2,11 +2,12 @@
 
 import re
 import warnings
+from collections import Counter
 from pathlib import Path
 
 from tam.data.local import SUFFIXES, lacks_column
 from tam.support.errors import TamError
-from tam.support.text import format_of
+from tam.support.text import OPENERS, format_of
 
 NOT_TEXT = re.compile(
     r"(readme|license|dataset_infos?|dataset_dict)\..*|state\.json|cache-.*\.arrow"
@@ -29,6 +30,8 @@ def text_files(folder: Path, text_field: str) -> list[Path]:
             left_out["/".join(parts)] = "about the data"
         elif format_of(path) not in SUFFIXES:
             left_out["/".join(parts)] = "not a known format"
+        elif path.suffix.lower() in OPENERS and path.with_suffix("").is_file():
+            left_out["/".join(parts)] = "also there unpacked"
         elif lacks_column(path, text_field):
             left_out["/".join(parts)] = f"no column {text_field!r}"
         else:
@@ -41,6 +44,12 @@ def text_files(folder: Path, text_field: str) -> list[Path]:
         )
     if left_out:
         warnings.warn(f"Left out of {folder}: {listed}.", stacklevel=2)
+    stems = Counter(str(path).lower().rpartition(format_of(path))[0] for path in files)
+    if twins := [Path(stem).name for stem, count in stems.items() if count > 1]:
+        warnings.warn(
+            f"{folder} has {', '.join(twins)} in several formats. All are read: remove any copy.",
+            stacklevel=2,
+        )
     return files
 
 

@@ -3,9 +3,11 @@
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from tam.data.delimited import find_header, read_column
 from tam.support.errors import TamError, first_line
@@ -31,21 +33,20 @@ def read_documents(path: Path, text_field: str) -> Iterator[Document]:
     kind, has_text = format_of(existing_file(path, MAX_BYTES)), False
     if kind in ARCHIVES:
         raise TamError(f"{path} is not read. Unpack it, or save it as text, CSV or JSONL.")
-    if kind in DELIMITED:
-        texts = (text for _, text in read_column(path, text_field))
-    elif kind in ROW_SUFFIXES:
-        texts = (
-            field(row, text_field, str, place) for place, row in read_records(path, text_field)
-        )
-    else:
-        texts = (text for text in ())
-        if has_text := any(map(str.strip, read_pieces(path))):
-            yield read_pieces(path)
-    for text in texts:
-        has_text = has_text or bool(text.strip())
-        yield [text]
+    if kind in (*DELIMITED, *ROW_SUFFIXES):
+        for text in _rows(path, text_field):
+            has_text = has_text or bool(text.strip())
+            yield [text]
+    elif has_text := any(map(str.strip, read_pieces(path))):
+        yield read_pieces(path)
     if not has_text:
         raise TamError(f"{path} is empty: it holds no text. Give a file with some.")
+
+
+def _rows(path: Path, text_field: str) -> Iterator[str]:
+    if format_of(path) in DELIMITED:
+        return read_column(path, text_field)
+    return (field(row, text_field, str, place) for place, row in read_records(path, text_field))
 
 
 def read_records(path: Path, wanted: str) -> Records:
@@ -53,7 +54,7 @@ def read_records(path: Path, wanted: str) -> Records:
     kind = format_of(existing_file(path, MAX_BYTES))
     if kind in COLUMNAR:
         yield from ((f"{path}, row {i}", row) for i, row in enumerate(_columnar(path, wanted), 1))
-    elif kind == ".json" and not _is_json_lines(path):
+    elif _is_one_value(path):
         content = read_json(path, MAX_TEXT_BYTES)
         for number, row in enumerate(content if isinstance(content, list) else [content], 1):
             yield f"{path}, item {number}", row if isinstance(row, dict) else {wanted: row}
@@ -61,30 +62,51 @@ def read_records(path: Path, wanted: str) -> Records:
         yield from read_jsonl(path)
 
 
-def _is_json_lines(path: Path) -> bool:
+def _is_one_value(path: Path) -> bool:
+    """A list, or an object on several lines, and not JSON Lines."""
     first = next(filter(None, map(str.strip, read_pieces(path, by_line=True))), "{}")
-    return first.startswith("{") and first.endswith("}")
+    return first.startswith("[") or (format_of(path) == ".json" and not first.endswith("}"))
 
 
 def _columnar(path: Path, wanted: str) -> Iterator[dict[str, Any]]:
-    import datasets
-    import pyarrow as pa
-
     kind = format_of(path)
-    with ExitStack() as stack:
+    with tempfile.TemporaryDirectory() as folder:
         # `datasets` takes a path as a pattern, and both formats need a file that can seek.
-        plain = Path(stack.enter_context(tempfile.TemporaryDirectory()), f"rows{kind}")
+        plain = Path(folder, f"rows{kind}")
         if path.suffix.lower() in OPENERS:
             with opened(path) as source, plain.open("wb") as copy:
                 shutil.copyfileobj(source, copy)
         else:
             plain.symlink_to(path.resolve())
         try:
-            is_parquet, stream = kind == ".parquet", datasets.IterableDataset
-            rows = (stream.from_parquet if is_parquet else stream.from_file)(str(plain))
-            rows = rows.select_columns(wanted) if wanted in (rows.column_names or ()) else rows
-            yield from rows
-        except (pa.ArrowException, OSError, ValueError) as error:
+            yield from (_parquet if kind == ".parquet" else _arrow)(plain, wanted)
+        except (pa.ArrowException, OSError) as error:
             raise TamError(
                 f"{path} is not a whole {kind[1:].title()} file ({first_line(error)})."
             ) from error
+
+
+def _parquet(path: Path, wanted: str) -> Iterable[dict[str, Any]]:
+    import datasets
+
+    if wanted not in (schema := pq.read_schema(path)).names:
+        return [dict.fromkeys(schema.names)]  # for the message that lists them
+    # The one column alone: `datasets` has no type for some that others may have.
+    features = datasets.Features.from_arrow_schema(pa.schema([schema.field(wanted)]))
+    return datasets.IterableDataset.from_parquet(
+        str(path), features=features, columns=[wanted], cache_dir=str(path.parent)
+    )
+
+
+def _arrow(path: Path, wanted: str) -> Iterator[dict[str, Any]]:
+    """A stream, as `datasets` saves it, or a file, as Feather and polars do."""
+    with pa.memory_map(str(path)) as source:
+        if source.read_at(6, 0) == b"ARROW1":
+            file = pa.ipc.open_file(source)
+            batches = map(file.get_batch, range(file.num_record_batches))
+        else:
+            batches = pa.ipc.open_stream(source)
+        for batch in batches:
+            yield from (
+                batch.select([wanted]) if wanted in batch.schema.names else batch
+            ).to_pylist()

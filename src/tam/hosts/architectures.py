@@ -139,6 +139,13 @@ def heads_of(config: PreTrainedConfig) -> Heads:
     )
 
 
+def text_part(whole: PreTrainedConfig) -> PreTrainedConfig:
+    config = whole.get_text_config()
+    if hasattr(whole, "quantization_config"):
+        config.quantization_config = whole.quantization_config
+    return config
+
+
 def quantization_of(config: PreTrainedConfig) -> str | None:
     """The method by which its weights are quantised, if they are."""
     if (settings := getattr(config, "quantization_config", None)) is None:

@@ -18,7 +18,7 @@ from tam.support.files import read_json, staged, write_json, write_text
 FORMAT_VERSION = 2  # 1 lacks the settings from `gear` on
 SHIM = "modeling_tam"
 ORIGIN, FINGERPRINT = "tam_host", "tam_fingerprint"  # in an export's config; on a loaded model
-_WEIGHT_FILES = ("model.safetensors*", "model-*-of-*.safetensors")
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 
 # Exported folders hold this text, so `exported_classes` must keep its name and its module.
 _SHIM_TEXT = '''"""Loads this folder as a converted model. Needs the package toroidal-attention."""
@@ -44,7 +44,8 @@ def save_converted(model: PreTrainedModel, save_directory: str | Path, **options
             "This model holds adapters, which would load onto the stock model. Merge them first, "
             "or add them to an export."
         )
-    with staged(folder, last="config.json", replaces=_WEIGHT_FILES) as unfinished:
+    stale = () if options.get("variant") else _WEIGHT_FILES
+    with staged(folder, last="config.json", replaces=stale) as unfinished:
         # The renamings that undo and redo a host's legacy weight names go by its model_type.
         PreTrainedModel.save_pretrained(
             model, unfinished, **options | {"save_original_format": False}

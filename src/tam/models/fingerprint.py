@@ -2,7 +2,7 @@
 
 weights     whatever their file format, sharding or floating-point type
 config      each field that acts
-tokenizer   its vocabulary, and how it cuts a test text
+tokenizer   its vocabulary, its first and last token, and how it cuts a test text
 adapter     the one that lies beside the weights, if any
 files       config and tokenizer byte for byte. While these are equal, so are the two above,
             however a later transformers release reads them
@@ -62,7 +62,8 @@ class Fingerprint:
     ) -> None:
         self.name, self.revision = name, revision
         self.config = _acting(json.loads(json.dumps(config.to_dict(), default=str)))
-        self.tokenizer = digest_of([tokenizer.get_vocab(), _cut(tokenizer)])
+        ends = (tokenizer.bos_token_id, tokenizer.eos_token_id)
+        self.tokenizer = digest_of([tokenizer.get_vocab(), ends, _cut(tokenizer)])
         self.recorded: Facts | None = getattr(config, ORIGIN, None)  # an export's own host
 
     @cached_property
@@ -76,6 +77,11 @@ class Fingerprint:
                 "adapter": self._adapter_digest(),
                 "files": digest_of([path and file_digest(path) for path in small]),
             }
+
+    def digest(self) -> str:
+        """By config.json's own fields, to which no transformers release adds its defaults."""
+        written = _acting(read_json(str(self._file("config.json"))))
+        return digest_of([self.facts["weights"], self.facts["adapter"], self.tokenizer, written])
 
     def record(self) -> Facts:
         """For a checkpoint's header."""

@@ -19,6 +19,7 @@ from tam.hosts.architectures import (
     layer_of,
     projections_of,
     quantization_of,
+    text_part,
 )
 from tam.hosts.context import HOST_LAYERS, declare_length, declared_length
 from tam.hosts.conversions import tori
@@ -121,7 +122,7 @@ def _load_host(
         raise TamError(f"The adapter of {source.name} cannot be added to quantised weights.")
     if source.renamed:
         whole = AutoConfig.from_pretrained(source.name, revision=source.revision)
-        options |= {"config": whole.get_text_config(), "key_mapping": source.renamed}
+        options |= {"config": text_part(whole), "key_mapping": source.renamed}
     if quantize:
         source.refuse_quantized(f"quantize {quantize}")
         spared = _unquantized_modules(source)

@@ -22,6 +22,7 @@ from tam.hosts.architectures import (
     architecture_of,
     layer_of,
     quantization_of,
+    text_part,
 )
 from tam.hosts.context import declare_length
 from tam.hosts.conversions import Conversions, from_primitives
@@ -130,7 +131,7 @@ def _open_pretrained(model: str | Path, revision: str | None, trust: bool) -> Op
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust)
     renamed = TEXT_PARTS.get(config.model_type)
     if renamed:
-        config = config.get_text_config()
+        config = text_part(config)
         config.name_or_path = name
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
         raise TamError(f"{model} is a {config.model_type!r}, which is not a causal language model.")

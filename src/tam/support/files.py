@@ -148,17 +148,19 @@ def staged(folder: Path, last: str, replaces: Iterable[str] = ()) -> Iterator[Pa
     (temporary := folder / f".{uuid.uuid4().hex[:8]}.tmp").mkdir(parents=True)
     try:
         yield temporary
-        if not (temporary / last).exists():
-            return
         paths = sorted(temporary.iterdir(), key=lambda path: path.name == last)
         for path in filter(Path.is_file, paths):
             _settle(path, temporary.stat().st_mode & 0o666)
-        for stale in (folder / last, *(path for old in replaces for path in folder.glob(old))):
-            stale.unlink(missing_ok=True)
+    except BaseException:
+        shutil.rmtree(temporary, ignore_errors=True)
+        raise
+    if (temporary / last).exists():  # from here on only renames, and a stop deletes no new file
+        (folder / last).unlink(missing_ok=True)
+        for stale in [path for pattern in replaces for path in folder.glob(pattern)]:
+            stale.replace(temporary / f"{stale.name}.stale")
         for path in paths:
             path.replace(folder / path.name)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
+    shutil.rmtree(temporary, ignore_errors=True)
 
 
 def _settle(path: Path, mode: int) -> None:

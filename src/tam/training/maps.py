@@ -1,8 +1,10 @@
 """Pictures for TensorBoard: layer × head maps, and attention weights."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch.nn.functional as F
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from torch import Tensor
@@ -28,27 +30,27 @@ def head_maps(maps: Mapping[str, Tensor], layers: Sequence[int]) -> Figure:
 
 
 def attention_map(weights: Tensor, tokens: Sequence[str], title: str) -> Figure:
-    """Weights (heads, N, N) side by side. One axes and plain text keep it quick to draw."""
+    """Weights (heads, N, N), two to a row. One axes and plain text keep it quick to draw."""
     heads, count = weights.shape[:2]
-    figure = Figure(figsize=(15, 4.6))
-    axes, scale = (
-        figure.add_axes((0.09, 0.2, 0.83, 0.69)),
-        figure.add_axes((0.93, 0.2, 0.012, 0.69)),
-    )
+    rows, labels = -(-heads // 2), [ascii(token)[1:-1].strip()[:9] for token in tokens]
+    even = F.pad(weights, (0, 0, 0, 0, 0, heads % 2), value=math.nan)
+    mosaic = even.unflatten(0, (rows, 2)).permute(0, 2, 1, 3).reshape(rows * count, 2 * count)
+    figure = Figure(figsize=(7, 6.4))
+    axes = figure.add_axes((0.15, 0.16, 0.72, 0.78), xticks=[], yticks=[], title=title)
     # The square root keeps a spread-out row visible beside a peaked one.
-    image = axes.imshow(
-        weights.transpose(0, 1).flatten(1).numpy(), "magma", PowerNorm(0.5, 0, 1), aspect="auto"
-    )
+    image = axes.imshow(mosaic.numpy(), "magma", PowerNorm(0.5, 0, 1), aspect="auto")
+    scale = figure.add_axes((0.885, 0.16, 0.025, 0.78))
     figure.colorbar(image, scale, label="attention weight", ticks=[0, 0.1, 0.5, 1])
-    figure.suptitle(title)
-    axes.set(xticks=[], yticks=[])
-    axes.set_xlabel("key (the same tokens for every head)", labelpad=48)
-    axes.set_ylabel("query", labelpad=62)
-    style: Any = {"size": 7, "parse_math": False}
-    for place, token in enumerate(ascii(token)[1:-1][:10] for token in tokens):
-        axes.text(-1, place, token, ha="right", va="center", **style)
-        axes.text(place, count, token, ha="center", va="top", rotation=90, **style)
+    axes.set_xlabel("key", labelpad=55)
+    axes.set_ylabel("query", labelpad=58)
+    style: Any = {"size": 9, "parse_math": False}
+    for place, label in enumerate(labels * rows):
+        axes.text(-0.8, place, label, ha="right", va="center", **style)
+    for place, label in enumerate(labels * 2):
+        axes.text(place, rows * count - 0.2, label, ha="center", va="top", rotation=90, **style)
     for head in range(heads):
-        axes.text((head + 0.5) * count, -1, f"head {head}", ha="center")
-        axes.axvline(head * count - 0.5, color="white", linewidth=2)
+        row, column = divmod(head, 2)
+        axes.text((column + 1) * count - 1, row * count + 1, f"head {head}", ha="right", c="white")
+    axes.axvline(count - 0.5, color="white")
+    axes.axhline(count - 0.5, color="white")
     return figure

@@ -20,7 +20,7 @@ from tam.support.modes import evaluating
 from tam.training.maps import attention_map
 
 READ_TOKENS = 128
-MAP_TOKENS, MAP_HEADS = 32, 4
+MAP_TOKENS, MAP_HEADS = 16, 4
 
 
 def log_scalars(trainer: Trainer, scalars: dict[str, float]) -> None:

@@ -103,6 +103,12 @@ def test_more_minutes_buy_longer_texts_and_more_of_them(mmlu):
     assert read[1] > 8 * read[0]
 
 
+def test_an_extended_models_perplexity_is_never_taken_within_its_collar():
+    config = tiny.model(max_position_embeddings=2048).config
+    plan = Budget(CheckSettings(), PHI, config, collar=512).plan(["perplexity"], seconds=1)
+    assert plan["perplexity"]["max_length"] == 1024
+
+
 def test_four_lucky_answers_are_no_verdict():
     before = {str(i): (0.0, 1.0) for i in range(100)}
     for wins, verdict in ((4, "unclear"), (6, "better")):

@@ -89,6 +89,8 @@ def test_a_failed_save_leaves_the_earlier_one_whole(tmp_path, monkeypatch):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == earlier
     tiny.converted(seed=1).save_pretrained(tmp_path)
     assert [path.name for path in tmp_path.glob("model*.safetensors*")] == ["model.safetensors"]
+    tiny.converted().half().save_pretrained(tmp_path, variant="fp16")
+    assert (tmp_path / "model.safetensors").exists()
 
 
 def test_no_part_of_a_converted_model_is_saved_alone(tmp_path):

@@ -6,7 +6,10 @@ import json
 from pathlib import Path
 
 import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
 from tam import TamError
 from tam.data.corpus import Files
@@ -66,6 +69,8 @@ def test_every_format_gives_the_same_rows_compressed_or_not(tmp_path, suffix):
     ("content", "want"),
     [
         (as_table(";", above="sep=;\nMy corpus\n\n") + ";\n\n", TEXTS),
+        ('body\n"Hello," she said\n', ['"Hello," she said']),
+        ('id, body\n1, "one, two"\n2, three\n', ["one, two", "three"]),
         ("body\none, two\n\nthree; four\n", ["one, two", "three; four"]),
         ('id\tbody\n1\t"Hello," she said\n2\t5" long\n', ['"Hello," she said', '5" long']),
     ],
@@ -83,6 +88,7 @@ def test_a_table_as_people_save_it(tmp_path, content, want, encoding):
         ("a.csv", "id,body\n1,a\n2,b,c", "line 3: 3 cells under 2 headers"),
         ("a.csv", 'id,body\n1,"a\n2,b', "line 2: not valid CSV"),
         ("a.csv", "id,body\n", "is empty"),
+        ("a.csv", "id,part,words\n1,body,a\n2,head,b", "no column 'body'"),
         ("a.json", '{\n"rows": []\n}', "no field 'body'. It has: rows"),
         ("a.zip", "PK", "Unpack it"),
     ],
@@ -91,6 +97,27 @@ def test_what_is_ambiguous_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(TamError, match=message):
         read(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "save"), [(".parquet", pq.write_table), (".arrow", feather.write_feather)]
+)
+def test_other_columns_do_not_matter(tmp_path, suffix, save):
+    tags = pa.array([[("a", 1)]] * len(TEXTS), pa.map_(pa.string(), pa.int32()))
+    save(pa.table({"tags": tags, "body": TEXTS}), path := tmp_path / f"a{suffix}")
+    assert read(path) == TEXTS
+    with pytest.raises(TamError, match=r"no field 'text'\. It has: tags, body"):
+        read(path, "text")
+
+
+def test_a_folder_reads_no_copy_in_silence(tmp_path):
+    compressed(write(tmp_path / "a.csv"), ".gz")
+    with pytest.warns(UserWarning, match=r"a.csv.gz \(also there unpacked\)"):
+        assert read(tmp_path) == TEXTS
+    (tmp_path / "a.csv").unlink()
+    write(tmp_path / "a.jsonl")
+    with pytest.warns(UserWarning, match="has a in several formats"):
+        read(tmp_path)
 
 
 def test_a_folder_names_every_file_that_it_leaves_out(tmp_path):

@@ -62,6 +62,7 @@ def moved(host, tmp_path):
         ),
         (lambda f: tiny.edit(f, layer_norm_eps=0.1), "layer_norm_eps 0.1|another config"),
         (lower_case, "another tokenizer"),
+        (lambda f: tiny.edit(f, "tokenizer_config.json", eos_token="The"), "another tokenizer"),
         (add_adapter, "another adapter"),
         (one_weight, "other weights"),
     ],
@@ -94,7 +95,9 @@ def test_an_export_is_known_by_its_host(checkpoint, tmp_path):
     tokenizer.save_pretrained(tmp_path)
     ours, theirs = made_on(model), made_on(tam.load(tmp_path)[0])
     assert "host_weights" in ours
-    assert ours | {"model": ""} == theirs | {"model": ""}
+    assert ours | {"model": "", "export": "yes"} == theirs | {"model": ""}
+    with pytest.warns(UserWarning, match="its other weights may differ"):
+        check_identity(ours, tam.load(tmp_path)[0], "plan")
 
 
 def test_an_adapter_beside_the_weights_is_applied_and_trained_on(moved, text, tmp_path):

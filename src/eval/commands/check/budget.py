@@ -1,6 +1,7 @@
 """Each task's settings, sized so that both models together fit the time."""
 
 import random
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from eval.commands.check.pace import Pace
 from eval.commands.check.settings import CheckSettings, Part
 from eval.tasks.mmlu.data import Item, choose_subjects, read_split
 from tam.hosts.context import declared_length, trained_length
+from tam.support.errors import TamError
 
 Settings = dict[str, Any]
 
@@ -36,11 +38,18 @@ def data_of(part: Part, asked: CheckSettings) -> Settings:
     return by_part.get(part, {})
 
 
+def subjects_of(asked: CheckSettings) -> list[str]:
+    """MMLU's, in a fixed, shuffled order."""
+    subjects = choose_subjects(Path(asked.mmlu) if asked.mmlu else None, None)
+    return random.Random(0).sample(subjects, len(subjects))
+
+
 @dataclass
 class Budget:
     asked: CheckSettings
     pace: Pace
     config: PreTrainedConfig
+    collar: int = 0  # of an extended model, which is its host in any shorter window
 
     def plan(self, parts: list[Part], seconds: float) -> dict[Part, Settings]:
         """What a task leaves of its share goes to those after it."""
@@ -96,14 +105,15 @@ class Budget:
         def cost(length: int) -> float:
             return self.pace.reading(length, length, scored=True)
 
-        length = _longest(
-            min(self.trained, WINDOW), 64, lambda n: FEWEST_WINDOWS * cost(n) <= seconds
-        )
-        windows = max(FEWEST_WINDOWS, int(seconds / cost(length)))
+        shortest = max(64, 2 * self.collar)
+        longest = max(shortest, min(self.trained, WINDOW))
+        length = _longest(longest, shortest, lambda n: FEWEST_WINDOWS * cost(n) <= seconds)
+        fewest = FEWEST_WINDOWS // 2 if self.collar else FEWEST_WINDOWS
+        windows = max(fewest, int(seconds / cost(length)))
         return {"max_length": length, "stride": length, "limit": windows}, windows * cost(length)
 
     def mmlu(self, seconds: float) -> tuple[Settings, float]:
-        """Subjects in a fixed, shuffled order. If they all fit, each gets more questions."""
+        """As many subjects as fit. If they all do, each gets more questions."""
         costs: dict[str, tuple[float, float]] = {}  # of the shots, and of a question
         misses = 0
         for subject, cost in self._subject_costs():
@@ -123,9 +133,14 @@ class Budget:
             )
 
         data = Path(self.asked.mmlu) if self.asked.mmlu else None
-        subjects = choose_subjects(data, None)
-        for subject in random.Random(0).sample(subjects, len(subjects)):
-            shots, questions = (read_split(data, subject, x)[:QUESTIONS] for x in ("dev", "test"))
+        for subject in subjects_of(self.asked):
+            try:
+                shots, questions = [
+                    read_split(data, subject, x)[:QUESTIONS] for x in ("dev", "test")
+                ]
+            except TamError as error:  # the first is known to be there
+                warnings.warn(f"MMLU ends before {subject}. {error}", stacklevel=2)
+                return
             prefix, each = tokens(shots[:5]), tokens(questions) / len(questions)
             yield subject, (self.pace.reading(prefix, prefix), self.pace.reading(each, 2 * prefix))
 

@@ -8,11 +8,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import PreTrainedModel
 
 from eval.commands.check import lines
-from eval.commands.check.budget import Budget, Settings, data_of
+from eval.commands.check.budget import Budget, Settings, data_of, subjects_of
 from eval.commands.check.lines import NAMES, Line
 from eval.commands.check.pace import Pace
 from eval.commands.check.settings import CheckSettings, Part
@@ -25,8 +24,9 @@ from eval.output.folder import run_into, run_key
 from eval.output.report import formats
 from eval.output.report.blocks import Heading
 from eval.output.tables import show
-from eval.tasks.mmlu.data import choose_subjects
-from tam.support.errors import TamError
+from tam.hosts.context import declared_length
+from tam.hosts.conversions import conversions
+from tam.support.errors import TamError, is_out_of_memory
 from tam.support.files import check_format, read_json, write_json, write_text
 from tam.support.locks import locked
 
@@ -47,7 +47,7 @@ class Check(CheckSettings):
             failed = self._run(after, is_first=True)
             self.not_run |= self._run(before, is_first=False)  # then the model is not to blame
             found = [x for part in NAMES if part in self.tasks for x in self._lines(part, failed)]
-            self._conclude(found)
+            self._conclude(found, declared_length(after.source.config) or 0)
         if all(line.verdict == "not run" for line in found):
             raise TamError("No task could be run.")
         if self.fail_if_worse and any(line.verdict == "worse" for line in found):
@@ -60,9 +60,7 @@ class Check(CheckSettings):
         try:
             settings = data_of(part, self)
             if part == "mmlu":
-                settings["subjects"] = choose_subjects(
-                    Path(self.mmlu) if self.mmlu else None, None
-                )[:1]
+                settings["subjects"] = subjects_of(self)[:1]
             evaluator(part, **settings).prepare(after.source.config)
         except TamError as error:
             return str(error).replace("--data", "--mmlu") if part == "mmlu" else str(error)
@@ -87,7 +85,9 @@ class Check(CheckSettings):
                 try:
                     task = evaluator(part, **settings)
                     run_into(side.folder, task, model, side.source.tokenizer, description)
-                except (TamError, torch.OutOfMemoryError) as error:
+                except Exception as error:
+                    if not isinstance(error, TamError) and not is_out_of_memory(error):
+                        raise
                     failed[part] = str(error)
                 if part == "speed" and part not in failed:
                     self._save(timed=True)
@@ -108,7 +108,8 @@ class Check(CheckSettings):
         if resumed := earlier.get("key") == key:
             plan = earlier["plan"]
         else:
-            budget = Budget(self, Pace.of(model), model.config)
+            collars = [layer.collar or 0 for layer in conversions(model).values() if layer.gear > 1]
+            budget = Budget(self, Pace.of(model), model.config, max(collars, default=0))
             plan = budget.plan(parts, self.deadline - time.monotonic() - 2 * loading)
         self.record: dict[str, Any] = {"format_version": FORMAT_VERSION, "key": key}
         self._save(model=description, plan=plan, timed=resumed and earlier["timed"])
@@ -131,8 +132,10 @@ class Check(CheckSettings):
         except TamError as error:
             return [Line(NAMES[part], "not run", str(error))]
 
-    def _conclude(self, found: list[Line]) -> None:
+    def _conclude(self, found: list[Line], extended_to: int) -> None:
         table = lines.table_of(name_of(self.record["model"]), found)
+        if max(self.record["plan"].get("recall", {}).get("lengths", [extended_to])) < extended_to:
+            table.note += f" It reads {extended_to:,} tokens: give more --minutes to test that far."
         title = Heading(1, "What changed from the host?")
         page = formats.html([title, lines.tally(found), table, lines.METHOD])
         write_text(self.folder / "check.html", page)

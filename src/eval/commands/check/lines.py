@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
+from pathlib import PurePath
+from statistics import geometric_mean
 from typing import Literal, NamedTuple
 
 from eval.base import Table
@@ -16,6 +18,7 @@ from tam.support.errors import TamError
 Verdict = Literal["better", "worse", "unclear", "not run"]
 
 TOLERANCE = 0.05  # a smaller change in speed or memory is not judged
+ROUNDING = 1e-4  # nor is one of this size in a score
 NAMES: dict[Part, str] = {
     "perplexity": "Perplexity",
     "recall": "Recall",
@@ -89,7 +92,7 @@ def compared(before: Saved, after: Saved) -> Iterator[Line]:
         found = difference(theirs[metric.logarithm or key], ours[metric.logarithm or key])
         assert found is not None
         gain = {"higher": 1, "lower": -1, None: -sum(values)}[metric.better]
-        yield _line(words, values, found, gain, relative=bool(metric.logarithm))
+        yield _line(words, values, found, gain, bool(metric.logarithm), ROUNDING)
 
 
 def _measures(result: Saved) -> dict[str, str]:
@@ -103,7 +106,8 @@ def _measures(result: Saved) -> dict[str, str]:
             for kind, words in kinds.items()
         }
     if result.task == "perplexity":
-        return {"perplexity": f"Perplexity, windows of {settings['max_length']:,}"}
+        text = PurePath(settings["data"] or settings["dataset"]).name
+        return {"perplexity": f"Perplexity, {text} in windows of {settings['max_length']:,}"}
     if result.task == "mmlu":
         return {"accuracy": f"MMLU accuracy, {len(settings['subjects'])} of 57 subjects"}
     return {"effect_size": f"Gender bias: {settings['weat']} effect size"}
@@ -115,9 +119,10 @@ def costs(speed: Saved) -> Iterator[Line]:
     for phase, words in (("prefill", "read, of"), ("decode", "generated, after")):
         keys = (f"{ORDINARY}{phase}_tokens_per_sec", f"{phase}_tokens_per_sec")
         turns = ({row["id"]: (math.log(row[key]), 1.0) for row in speed.samples} for key in keys)
-        found, values = difference(*turns), (metrics[keys[0]], metrics[keys[1]])
+        before, after = (geometric_mean(row[key] for row in speed.samples) for key in keys)
+        found = difference(*turns)
         assert found is not None
-        yield _line(f"Tokens a second {words} {length}", values, found, 1, True, TOLERANCE)
+        yield _line(f"Tokens a second {words} {length}", (before, after), found, 1, True, TOLERANCE)
     for key, words in (("peak_memory_mb", "Peak MB beyond the weights"), ("cache_mb", "Cache MB")):
         if key not in metrics:
             yield Line(words, "not run", "It cannot be measured on this device.")

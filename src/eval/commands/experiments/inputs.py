@@ -28,7 +28,7 @@ class Inputs:
         parts = [read_config(run.base), inlined(run.flags, Path()), self._named_by(options)]
         if source := getattr(dry.model, "source", None):
             if (key := (source.name, source.revision)) not in self.hosts:
-                self.hosts[key] = source.fingerprint and source.fingerprint.facts
+                self.hosts[key] = source.fingerprint and source.fingerprint.digest()
             parts += [self.hosts[key], digest(source.trained.items()), repr(source.conversions)]
         if tokenizer := getattr(dry.model, "tokenizer", None):
             parts += [tokenizer.get_vocab(), tokenizer.chat_template]

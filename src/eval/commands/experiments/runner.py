@@ -2,6 +2,7 @@
 
 import multiprocessing
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -52,10 +53,12 @@ class Experiments(ExperimentsSettings):
 
     def _launch_all(self, runs: list[Run], out: Path) -> dict[str, str | None]:
         """By each run's folder, what went wrong, if anything."""
+        self.ending = threading.Event()
         with ThreadPoolExecutor(self.jobs) as pool:
             try:
                 errors = list(pool.map(partial(self._launch, out), runs))
             finally:
+                self.ending.set()
                 pool.shutdown(wait=False, cancel_futures=True)
                 for process in multiprocessing.active_children():  # each saves before it ends
                     process.terminate()
@@ -67,6 +70,8 @@ class Experiments(ExperimentsSettings):
         process = _context().Process(target=worker.work, args=(run, out / run.folder, threads))
         print(f"{run.folder}: started", flush=True)
         process.start()
+        if self.ending.is_set():  # while it was starting
+            process.terminate()
         process.join()
         error = _failure(process.exitcode, out / run.folder) if process.exitcode else None
         print(printable(f"{run.folder}: {error or 'finished'}"), flush=True)

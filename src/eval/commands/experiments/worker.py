@@ -23,7 +23,7 @@ from eval.commands.models import ModelOptions
 from eval.core.parsing import evaluator, from_mapping
 from eval.output.folder import run_into
 from tam.support.commandline import short_errors
-from tam.support.errors import TamError
+from tam.support.errors import TamError, is_out_of_memory
 from tam.support.files import set_aside
 from tam.training import LayerReplacement, cli
 from tam.training.checkpoints import LAST
@@ -91,7 +91,9 @@ def _train_and_evaluate(run: Run, folder: Path, progress: Progress) -> None:
             try:
                 task = evaluator(**run.tasks[label])
                 run_into(folder / label, task, model, source.tokenizer, description)
-            except (TamError, torch.OutOfMemoryError) as error:  # the other tasks may still run
+            except Exception as error:  # the other tasks may still run
+                if not isinstance(error, TamError) and not is_out_of_memory(error):
+                    raise
                 failures.append(f"{label}: {error}")
                 continue
             progress["tasks"][label] = run.task_digest(label)

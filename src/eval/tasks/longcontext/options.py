@@ -11,7 +11,7 @@ from eval.base import Table
 from eval.core.journal import Row
 from eval.scoring.branches import Branch, score_branches
 from eval.tasks.longcontext.fitting import Example
-from eval.tasks.longcontext.metrics import exact_match
+from eval.tasks.longcontext.metrics import squad_words
 from tam.support.errors import TamError
 
 LETTERS = "ABCD"
@@ -23,29 +23,43 @@ _OPTIONS = re.compile(r"\(A\)(.*)\s+\(B\)(.*)\s+\(C\)(.*)\s+\(D\)(.*)")
 def options_of(example: Example) -> list[str]:
     """Empty if its query does not list four."""
     match = _OPTIONS.search(example.opening)
-    return [option.strip() for option in match.groups()] if match else []
+    return example.classes or ([option.strip() for option in match.groups()] if match else [])
 
 
-def check_options(examples: Sequence[Example]) -> None:
-    for number, example in enumerate(examples, start=1):
-        if not (options := options_of(example)) or not all(options):
-            raise TamError(f"quality, example {number}: its query must list options (A) to (D).")
+def unlisted(example: Example, cue: str, place: str) -> Example:
+    """With its options taken out of the prompt, so that none can be copied or comes first."""
+    if not (options := options_of(example)) or not all(options):
+        raise TamError(f"{place}: its query must list options (A) to (D).")
+    question = _OPTIONS.sub("", example.opening).rstrip()
+    text = example.prompt.removeprefix(example.opening).removesuffix(example.closing).lstrip()
+    return Example(f"{question}\n\n{text}{cue}", question, cue, example.answers, options)
 
 
 def likeliest(model: PreTrainedModel, prompt: list[int], options: list[list[int]]) -> int:
-    """By the probability of the whole option. Its mean would favour long ones, being copied."""
+    """By the mean over an option's tokens."""
     answers = score_branches(model, prompt[:-1], [Branch(prompt[-1:], x) for x in options]).answers
-    losses = [answer.loss * len(option) for answer, option in zip(answers, options, strict=True)]
-    return losses.index(min(losses))
+    return min(range(len(options)), key=lambda index: answers[index].loss)
+
+
+def _place(text: str, options: list[str]) -> str:
+    """The option that a text begins with, by its words or its letter."""
+    if match := re.match(r"\W*\(([A-D])\)", text):
+        return match[1]
+    words = squad_words(text)
+    begun = [
+        (len(own), letter)
+        for letter, own in zip(LETTERS, map(squad_words, options), strict=False)
+        if own and words[: len(own)] == own
+    ]
+    return max(begun, default=(0, NONE))[1]
 
 
 def places(examples: Sequence[Example], rows: Sequence[Row]) -> dict[str, dict[str, int]]:
     """How often each option was predicted, and how often it was right. Warns of a lean."""
     counts = {kind: dict.fromkeys([*LETTERS, NONE], 0) for kind in ("predicted", "right")}
     for example, row in zip(examples, rows, strict=True):
-        named = list(zip(LETTERS, options_of(example), strict=False))
         for kind, text in (("predicted", row["pred"]), ("right", example.answers[0])):
-            counts[kind][next((x for x, option in named if exact_match(text, option)), NONE)] += 1
+            counts[kind][_place(text, options_of(example))] += 1
     chosen = len(rows) - counts["predicted"][NONE]
     for letter in LETTERS if chosen else "":
         count, due = counts["predicted"][letter], max(0.25, counts["right"][letter] / len(rows))

@@ -27,6 +27,7 @@ from tam.support.errors import TamError
 from tam.support.files import field
 
 REPOSITORY = "tau/scrolls"
+ANSWER = "Answer to the question at the top:"
 
 
 class Task(NamedTuple):
@@ -43,7 +44,7 @@ TASKS = {
     "qasper": Task(
         metrics.token_f1, True, 'Answer to the question at the top, or "Unanswerable":', 128
     ),
-    "narrative_qa": Task(metrics.token_f1, True, "Answer to the question at the top:", 64),
+    "narrative_qa": Task(metrics.token_f1, True, ANSWER, 64),
     "quality": Task(metrics.exact_match, True, "The text of the right option is:", 64),
     "contract_nli": Task(
         metrics.exact_match,
@@ -93,9 +94,9 @@ class Scrolls(ScrollsSettings, Suite):
             elif self.limit is None or len(examples) < self.limit:
                 cue = f"\n\n{TASKS[task].cue}"
                 examples[name] = Example(text + cue, _query(task, text, place), cue, [output])
+                if (task, self.quality) == ("quality", "likelihood"):
+                    examples[name] = options.unlisted(examples[name], f"\n\n{ANSWER}", place)
         self.ids[task] = list(examples)
-        if task == "quality" and self.quality == "likelihood":
-            options.check_options(list(examples.values()))
         return list(examples.values())
 
     def score(

@@ -69,9 +69,9 @@ def quality(tmp_path, write_jsonl):
     return {"data": tmp_path, "max_new_tokens": 8}, options
 
 
-def test_a_model_that_copies_the_first_option_is_caught(quality, monkeypatch):
-    settings, options = quality
-    first = tiny.tokenizer()(options[0])["input_ids"]
+@pytest.mark.parametrize("said", ["the ring", "(A) the ring", "The ring, she said."])
+def test_a_model_that_copies_the_first_option_is_caught(quality, monkeypatch, said):
+    settings, first = quality[0], tiny.tokenizer()(said)["input_ids"]
     monkeypatch.setattr(suite, "generate", lambda model, prompts, *_, **__: [first] * len(prompts))
     with pytest.warns(UserWarning, match=r"leans to option \(A\): 12 of its 12"):
         result = evaluator("scrolls", **settings).run(tiny.model(), tiny.tokenizer())
@@ -93,11 +93,12 @@ def test_the_likeliest_option_is_chosen(quality):
             .logits[0, start - 1 : -1]
             .log_softmax(-1)
             .gather(1, ids[start:, None])
-            .sum()
+            .mean()
         )
 
     want = [max(options, key=lambda x: logprob(e.prompt, x)) for e in task.examples["quality"]]
     assert [row["pred"] for row in task.run(model, tokenizer).samples] == want
+    assert task.examples["quality"][0].prompt == f"he\n\n{tiny.prose(10)}\n\n{scrolls.ANSWER}"
 
 
 def test_paired_terms_average_to_every_score(tmp_path, write_jsonl):
