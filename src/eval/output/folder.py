@@ -16,6 +16,7 @@ from eval.core.journal import Journal, rank_and_world
 from eval.core.results import FORMAT_VERSION
 from eval.output.csv import to_csv
 from eval.output.plots import save_figure
+from tam.hosts.saving import FINGERPRINT
 from tam.models.identity import exact_digest
 from tam.support.digests import digest_of
 from tam.support.errors import TamError
@@ -127,6 +128,7 @@ def run_key(
             description,
             model.config.to_json_string(),
             model.device.type,
+            getattr(getattr(model, FINGERPRINT, None), "tokenizer", None),
         ]
     return digest_of(parts)
 

@@ -89,6 +89,16 @@ def test_the_same_function_in_other_files_is_the_same_host(hosts, text, tmp_path
     check_identity(made_on(here), there, "plan")
 
 
+def test_saved_rows_are_not_reused_under_another_tokenizer(moved, tmp_path):
+    def reused():
+        result = runs.evaluate("weat", tmp_path / "out", "--model", moved, "--limit", 2)
+        return result["timing"]["examples_reused"]
+
+    assert [reused(), reused()] == [0, 4]
+    lower_case(moved)
+    assert reused() == 0
+
+
 def test_an_export_is_known_by_its_host(checkpoint, tmp_path):
     model, tokenizer = tam.load(checkpoint)
     model.save_pretrained(tmp_path)
