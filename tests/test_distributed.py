@@ -10,7 +10,8 @@ import tam
 
 TAGS = (
     "train/transfer_loss", "train/lm_loss", "train/grad_norm", "val/loss", "mmlu/accuracy",
-    "perplexity/loss", "perplexity/tokens", "perplexity_untouched/loss", "eap/faithfulness",
+    "perplexity/loss", "~perplexity_details/tokens", "perplexity_untouched/loss",
+    "eap/faithfulness",
 )  # fmt: skip
 
 
