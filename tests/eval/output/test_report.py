@@ -147,7 +147,9 @@ def test_plain_result_folders_are_set_against_their_own_host(tmp_path, hosts, ch
     other, host = (Path(hosts(name)).name for name in ("llama", "gpt_neox"))
     named = f"{host}: layers 0, 1 at depth 2, trained 6 steps"
     assert read_studies(tmp_path)[0].experiments == [other, "untouched", named]
-    assert "beats the untouched model in" in (tmp_path / "report.md").read_text()
+    assert (
+        "beats the untouched model (there is no control) in" in (tmp_path / "report.md").read_text()
+    )
 
 
 @pytest.mark.parametrize(

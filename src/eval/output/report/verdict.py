@@ -81,24 +81,40 @@ def opening(studies: Sequence[tuple[Study, list[Measure]]]) -> Iterator[Block]:
 
 
 def _summary(study: Study, measures: list[Measure], tests: list[Finding]) -> str:
-    won: list[str] = []
-    lost: list[str] = []
-    for measure, counts, *_ in tests:
-        if word := next((word for word in ("better", "worse") if counts[word]), None):
-            line = f"{measure.name} ({counts[word]} of {counts.total()} settings)"
-            (won if word == "better" else lost).append(line)
+    won = [f for f in tests if f.counts["better"]]
+    lost = [f for f in tests if f.counts["worse"] and not f.counts["better"]]
     used = {name for finding in tests for name in finding.baselines}
-    rival = "its baseline" if len(used) > 1 else BASELINE_WORDS[str(used.pop())]
-    sentences = [
-        f"{study.title}: toroidal attention beats {rival} in {', '.join(won) or 'no test'}."
-    ]
+    rival = "its baseline" if len(used) > 1 else BASELINE_WORDS[str(*used)]
+    if not any(CONTROL in measure.runs for measure in measures):
+        rival += " (there is no control)"
+    wins = _tests(won, "better") or "no test"
+    sentences = [f"{study.title}: toroidal attention beats {rival} in {wins}."]
     if lost:
-        sentences.append(f"It is worse in {', '.join(lost)}.")
-    if level_with := [f.measure.name for f in tests if not f.counts["better"] + f.counts["worse"]]:
-        sentences.append(f"It gains nothing in {', '.join(level_with)}.")
+        sentences.append(f"It is worse in {_tests(lost, 'worse')}.")
+    if level_with := [f for f in tests if not f.counts["better"] + f.counts["worse"]]:
+        sentences.append(f"It gains nothing in {_tests(level_with)}.")
     if won and (part := _largest_part(study, measures)):
         sentences.append(f"The largest gain is from: {part[0].lower()}{part[1:]}.")
     return " ".join([*sentences, study.caveat.strip()]).strip()
+
+
+def _tests(findings: list[Finding], word: str = "") -> str:
+    """Each with the settings that earned this word. Many on one topic are only counted."""
+    named = []
+    for topic in dict.fromkeys(finding.measure.topic for finding in findings):
+        own = [finding for finding in findings if finding.measure.topic == topic]
+        if len(own) > MOST_NAMES:
+            earned, tried = sum(f.counts[word] for f in own), sum(f.counts.total() for f in own)
+            share = f" ({earned} of their {tried} comparisons)" if word and tried > len(own) else ""
+            named.append(f"{len(own)} tests of {topic.lower()}{share}")
+            continue
+        for measure, counts, *_ in own:
+            several = word and counts.total() > 1
+            named.append(
+                measure.name
+                + (f" ({counts[word]} of {counts.total()} settings)" if several else "")
+            )
+    return ", ".join(named)
 
 
 def _largest_part(study: Study, measures: list[Measure]) -> str | None:
@@ -132,7 +148,7 @@ def _finding(study: Study, measure: Measure) -> Finding | None:
         text += f" With no torus, {_listed(measure, rivals)} won too."
     baselines = {study.baseline_of(outcome.experiment, measure.runs) for outcome in toroidal}
     if CONTROL not in baselines:
-        text += " This is against the untouched model (there is no control)."
+        text = f"{text.removesuffix('.')}, against the untouched model."
     return Finding(measure, Counter(outcome.word for outcome in toroidal), text, baselines)
 
 
