@@ -13,8 +13,9 @@ MAX_BYTES, MAX_VALUES = 2**20, 100_000
 
 def read_yaml(path: str) -> dict[str, Any]:
     """A config file's settings. `1e-4` stays a string here, and becomes a number when typed."""
+    text = read_text(path, MAX_BYTES)
     try:
-        content = yaml.load(read_text(path, MAX_BYTES), Loader=_UniqueKeys)
+        content = yaml.load(text, Loader=_UniqueKeys)
     except RecursionError:
         raise too_deep(path) from None
     except (yaml.YAMLError, ValueError) as error:
