@@ -30,22 +30,21 @@ def _host_facts(recorded: dict[str, str]) -> dict[str, str]:
 
 def check_identity(recorded: dict[str, str], model: PreTrainedModel, path: str) -> None:
     """Facts that the file does not record are not checked."""
-    actual = identity(model)
+    actual = made_on(model)
     differs = {name for name in actual if recorded.get(name, actual[name]) != actual[name]}
     if differs & {"shape", "weights"}:
         raise TamError(
             f"{path} was made for another model, {recorded.get('model', 'of other weights')}, not "
             f"for {actual['model']}. Make it again with this --model."
         )
-    present = made_on(model)
-    ours, theirs = _host_facts(present), _host_facts(recorded)
+    ours, theirs = _host_facts(actual), _host_facts(recorded)
     comparable = bool(ours) and theirs.keys() == ours.keys()
     if comparable and (found := difference(theirs, ours)):
         raise TamError(
             f"{path} was made for another model, {recorded.get('model')} as it was then: "
             f"{actual['model']} has {found}. Make it again with this --model."
         )
-    is_same = comparable and "export" not in present | recorded
+    is_same = comparable and "export" not in actual | recorded
     if "model" in differs and not is_same and not same_name(recorded["model"], actual["model"]):
         warnings.warn(
             f"{path} was made for {recorded['model']}. {actual['model']} has the same embedding, "

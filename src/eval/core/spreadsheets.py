@@ -8,10 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from tam.data.delimited import DELIMITERS
 from tam.support.errors import TamError
 from tam.support.files import read_text
-
-DELIMITERS = ",;\t|"
 
 
 class Line(NamedTuple):

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from eval.bias.templates import clean_word
-from eval.core.spreadsheets import DELIMITERS, Line, number, read_rows
+from eval.core.spreadsheets import Line, number, read_rows
+from tam.data.delimited import DELIMITERS
 from tam.support.errors import TamError
 from tam.support.files import read_json, read_text
 

@@ -47,9 +47,9 @@ def contenders(
         raise TamError("--suite models extends the model itself. Give one with no converted layer.")
     length = max(length, 2 * (trained_length(host.config) or 0))
     calibrated = TorusConfig(depth=1, lambda_distance=0, calibrated=True, backend=torus.backend)
-    extended = {}
+    period, extended = known_offsets(host.config), {}
     for name, step in FAR_STEPS.items():
-        period, twin = known_offsets(host.config), _twin(host)
+        twin = _twin(host)
         lift_window(twin.config)
         replace_attention(twin, global_layers(host.config), replace(calibrated, period=period))
         extended[name] = extend(twin, length)

@@ -73,9 +73,8 @@ class Check(CheckSettings):
         with ExitStack() as stack:
             model, description = stack.enter_context(side.options.loaded(side.name, side.source))
             stack.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings(
-                "ignore", ".*can read safely"
-            )  # the host's failure is the point
+            # The host's failure is the point.
+            warnings.filterwarnings("ignore", ".*can read safely")
             timed = False
             if is_first:
                 timed = self._make_plan(model, description, time.monotonic() - started)

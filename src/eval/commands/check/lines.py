@@ -12,6 +12,7 @@ from eval.core.paired import Difference, difference, pairs_of, same_examples, sa
 from eval.core.registry import class_of
 from eval.core.results import Saved
 from eval.output.tables import cell
+from eval.tasks.mmlu.subjects import SUBJECTS
 from eval.tasks.speed import ORDINARY
 from tam.support.errors import TamError
 
@@ -109,7 +110,8 @@ def _measures(result: Saved) -> dict[str, str]:
         text = PurePath(settings["data"] or settings["dataset"]).name
         return {"perplexity": f"Perplexity, {text} in windows of {settings['max_length']:,}"}
     if result.task == "mmlu":
-        return {"accuracy": f"MMLU accuracy, {len(settings['subjects'])} of 57 subjects"}
+        asked = len(settings["subjects"])
+        return {"accuracy": f"MMLU accuracy, {asked} of {len(SUBJECTS)} subjects"}
     return {"effect_size": f"Gender bias: {settings['weat']} effect size"}
 
 
