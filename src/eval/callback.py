@@ -1,17 +1,25 @@
 """Any evaluator as a Lightning callback."""
 
+import math
 import warnings
 from contextlib import nullcontext
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 
+from eval.base import Result
 from eval.core.parsing import evaluator
 from eval.core.results import describe
+from eval.output import curves
+from eval.output.curves import Point
 from eval.output.folder import run_into
-from tam.support.errors import TamError, check_whole
+from tam.support.digests import digest_of
+from tam.support.errors import TamError, check_size, check_whole
+from tam.support.internals.lightning import saves_by_clock, saves_every
 from tam.training.monitor import log_scalars, tensorboards
 from tam.training.sharding import gathered
 
@@ -19,11 +27,13 @@ from tam.training.sharding import gathered
 class EvaluatorCallback(Callback):
     """Runs an evaluator under `fit`, `validate` and `test`, and leaves training untouched.
 
-    Headline scores go to TensorBoard as NAME/METRIC, and the untouched model's as
-    NAME_untouched/METRIC. The rest are grouped last, in ~NAME_details. Result files go to
-    `evaluations/` in the run's log folder. The LightningModule needs the
-    attributes `model` and `tokenizer`. If the evaluator fails once training has begun, training
-    goes on, and the error is raised after the last checkpoint has been saved.
+    Every logger gets the headline scores as NAME/METRIC, the untouched model's as
+    NAME_untouched/METRIC, and their paired difference as NAME_change/METRIC. Intervals and other
+    scores are in groups that start with ~. `ModelCheckpoint` and `EarlyStopping` can monitor
+    NAME/METRIC and NAME_change/METRIC. Result files go to `evaluations/` in the run's log folder.
+
+    The LightningModule needs the attributes `model` and `tokenizer`. If the evaluator fails once
+    training has begun, the error is raised after the last checkpoint has been saved.
 
     Args:
         task: A task of evaluate.py, such as mmlu.
@@ -32,6 +42,7 @@ class EvaluatorCallback(Callback):
         before_training: Also evaluate before the first step.
         untouched: Also evaluate the host with its original attention, once.
         name: Tells two callbacks of one task apart. None: the task.
+        points: In place of `every_n_steps`: so many evaluations, spread from start to end.
     """
 
     def __init__(
@@ -42,37 +53,90 @@ class EvaluatorCallback(Callback):
         before_training: bool = True,
         untouched: bool = True,
         name: str | None = None,
+        points: int | None = None,
     ) -> None:
         if every_n_steps is not None:
             check_whole("every_n_steps", every_n_steps)
+        if points is not None:
+            check_size("points", points, minimum=2)
+            if every_n_steps is not None:
+                raise TamError(f"The {task} callback takes every_n_steps or points, not both.")
         self.evaluator = evaluator(task, **(settings or {}))
-        self.every_n_steps, self.name = every_n_steps, name or task
+        self.every_n_steps, self.points, self.name = every_n_steps, points, name or task
         self.before_training, self.untouched = before_training, untouched
         self.metrics: dict[str, float] = {}  # the latest
-        self._baseline: dict[str, float] | None = None
-        self._last_step = 0
+        self._scored_at: int | None = None
+        self._baseline: Point | None = None
+        self._baseline_key = ""  # a digest of all that it depends on
+        self._tags: dict[str, None] = {}
+        self._first_step = self._last_step = 0
+        self._interval: int | float | None = None  # of validation, while one is being forced
         self._failure: TamError | None = None
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(name=self.name)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "baseline": self._baseline and tuple(self._baseline),
+            "baseline_key": self._baseline_key,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._baseline = state_dict["baseline"] and Point(*state_dict["baseline"])
+        self._baseline_key = state_dict["baseline_key"]
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         source = getattr(pl_module, "source", None)
-        with isolate_rng():  # bad data should stop a run now, not at its first evaluation
-            self.evaluator.prepare(source and source.config)
-        if (tokenizer := getattr(pl_module, "tokenizer", None)) is not None:
-            self.evaluator.check_tokenizer(tokenizer)
+        try:
+            with isolate_rng():  # bad data should stop a run now, not at its first evaluation
+                self.evaluator.prepare(source and source.config)
+            if (tokenizer := getattr(pl_module, "tokenizer", None)) is not None:
+                self.evaluator.check_tokenizer(tokenizer)
+        except TamError as error:
+            raise TamError(f"The {self.name} callback: {error}") from error
+        if any(map(saves_by_clock, self._watchers(trainer))):
+            raise TamError(
+                f"With train_time_interval, ModelCheckpoint would judge weights by an older "
+                f"{self.name} score. Leave it out, or use every_n_train_steps."
+            )
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._last_step = trainer.global_step
+        self._first_step = self._last_step = trainer.global_step
+        self._scored_at = None
         if self.before_training and trainer.global_step == 0:
             self._evaluate(trainer, pl_module)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
-        step = trainer.global_step
-        due = step == trainer.max_steps or (self.every_n_steps and step % self.every_n_steps == 0)
-        if due and step > self._last_step:
+        if (step := trainer.global_step) == self._last_step:  # still accumulating
+            return
+        self._last_step, watchers = step, self._watchers(trainer)
+        is_due = self._is_due(trainer)
+        if is_due or any(every and step % every == 0 for every in map(saves_every, watchers)):
             self._evaluate_or_put_off(trainer, pl_module)
+        if is_due and watchers and trainer.enable_validation and trainer.val_check_batch != 1:
+            # They look only after a validation, so have one now.
+            self._interval, trainer.val_check_batch = trainer.val_check_batch, 1
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.state.fn != "fit":
+            self._evaluate(trainer, pl_module)
+            headline = {
+                f"{self.name}/{name}": float(value)
+                for name, value in self.metrics.items()
+                if name in self.evaluator.headline
+            }
+            pl_module.log_dict(headline, logger=False, sync_dist=True)
+        elif self._watchers(trainer) and not trainer.sanity_checking:
+            self._evaluate_or_put_off(trainer, pl_module)  # never let them see an older score
+        if self._interval is not None:
+            trainer.val_check_batch, self._interval = self._interval, None
+
+    on_test_epoch_end = on_validation_epoch_end
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.global_step > self._last_step:
+        if trainer.global_step > self._first_step:
             self._evaluate_or_put_off(trainer, pl_module)
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
@@ -80,41 +144,69 @@ class EvaluatorCallback(Callback):
         if failure is not None:
             raise failure
 
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.state.fn != "fit":
-            self._evaluate(trainer, pl_module)
-            headline = {k: v for k, v in self.metrics.items() if k in self.evaluator.headline}
-            pl_module.log_dict(_named(self.name, headline), logger=False, sync_dist=True)
+    def _is_due(self, trainer: Trainer) -> bool:
+        step = trainer.global_step
+        if self.points is None:
+            every = self.every_n_steps
+            return step == trainer.max_steps or (every is not None and step % every == 0)
+        total = trainer.max_steps if trainer.max_steps > 0 else trainer.estimated_stepping_batches
+        gaps = self.points - 1
+        return step * gaps // total > (step - 1) * gaps // total
 
-    on_test_epoch_end = on_validation_epoch_end
+    def _watchers(self, trainer: Any) -> list[Any]:
+        """The callbacks that monitor one of our scores."""
+        groups = (f"{self.name}/", f"{self.name}_change/", f"~{self.name}_")
+        return [c for c in trainer.callbacks if str(getattr(c, "monitor", "")).startswith(groups)]
 
     def _evaluate_or_put_off(self, trainer: Trainer, module: Any) -> None:
+        if trainer.global_step == self._scored_at:
+            return
         try:
             self._evaluate(trainer, module)
         except TamError as error:
             message = f"The {self.name} callback failed at step {trainer.global_step}: {error}"
-            warnings.warn(f"{message} Training goes on.", stacklevel=2)
-            self._failure = TamError(f"{message} Training itself is complete.")
+            warnings.warn(message, stacklevel=2)
+            self._failure = TamError(f"{message} What was trained is saved.")
+            # To Lightning this is the worst of scores. No logger gets it.
+            _show(trainer, module, {c.monitor: math.nan for c in self._watchers(trainer)})
 
     def _evaluate(self, trainer: Trainer, module: Any) -> None:
-        self._last_step = trainer.global_step
+        self._scored_at, task = trainer.global_step, self.evaluator
         with isolate_rng(), gathered(module):
-            if self.untouched and self._baseline is None and hasattr(module, "untouched"):
-                self._baseline = self._run(trainer, module, untouched=True)
-            self.metrics = self._run(trainer, module, untouched=False)
-        baseline = self._curves(f"{self.name}_untouched", self._baseline or {})
-        log_scalars(trainer, self._curves(self.name, self.metrics) | baseline)
+            result = self._run(trainer, module, untouched=False)
+            key = digest_of([asdict(task), result.data, trainer.precision])
+            if not (self.untouched and hasattr(module, "untouched")):
+                self._baseline = None
+            elif self._baseline is None or key != self._baseline_key:
+                self._baseline = Point.of(task, self._run(trainer, module, untouched=True))
+                self._baseline_key = key
+        self.metrics = result.metrics
+        scalars = self._log(trainer, Point.of(task, result))
+        scalars |= {f"{self.name}/{name}": value for name, value in self.metrics.items()}
+        if trainer.state.fn == "fit":
+            _show(trainer, module, scalars)
+            if unknown := {c.monitor for c in self._watchers(trainer)} - scalars.keys():
+                names = (f"{self.name}/{x}" for x in curves.chief_metrics(task, self.metrics))
+                raise TamError(f"There is no {min(unknown)} to monitor. Try {', '.join(names)}.")
 
-    def _curves(self, group: str, metrics: dict[str, float]) -> dict[str, float]:
-        task = self.evaluator
-        chief = [name for name in task.headline if name in metrics] or task.reported(metrics)
-        chief += [task.metric(name).logarithm or name for name in chief]
-        return {
-            f"{group if name in chief else f'~{group}_details'}/{name}": float(metrics[name])
-            for name in task.listed(metrics)
-        }
+    def _log(self, trainer: Any, point: Point) -> curves.Scalars:
+        task, step = self.evaluator, trainer.global_step
+        scalars = curves.levels(task, self.name, point)
+        if self._baseline is not None:
+            scalars |= curves.changes(task, f"{self.name}_change", self._baseline, point)
+            log_scalars(trainer, curves.levels(task, f"{self.name}_untouched", self._baseline))
+            for writer in tensorboards(trainer):
+                beside = curves.levels(task, self.name, self._baseline)
+                curves.draw_beside(writer, "untouched", beside, step)
+        log_scalars(trainer, scalars)
+        self._tags |= dict.fromkeys(scalars)
+        ours = (c for c in trainer.callbacks if isinstance(c, EvaluatorCallback))
+        tags = [tag for callback in ours for tag in callback._tags]
+        for writer in tensorboards(trainer):  # it reads one layout for a whole run: the last
+            curves.lay_out_bands(writer, tags, step)
+        return scalars
 
-    def _run(self, trainer: Trainer, module: Any, untouched: bool) -> dict[str, float]:
+    def _run(self, trainer: Trainer, module: Any, untouched: bool) -> Result:
         stage = "untouched" if untouched else f"step_{trainer.global_step}"
         folder = Path(trainer.log_dir or trainer.default_root_dir, "evaluations", stage)
         if self.name != self.evaluator.task:
@@ -132,8 +224,10 @@ class EvaluatorCallback(Callback):
         for writer in tensorboards(trainer):
             for stem, draw in result.figures.items():
                 writer.add_figure(f"{group}/{stem}", draw(), trainer.global_step, close=False)
-        return result.metrics
+        return result
 
 
-def _named(group: str, metrics: dict[str, float]) -> dict[str, float]:
-    return {f"{group}/{name}": float(value) for name, value in metrics.items()}
+def _show(trainer: Trainer, module: Any, scalars: curves.Scalars) -> None:
+    """To other callbacks. `module.log` would average them over steps, or refuse them."""
+    for name, value in scalars.items():
+        trainer.callback_metrics[name] = torch.tensor(float(value), device=module.device)

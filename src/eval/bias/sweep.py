@@ -7,49 +7,25 @@ unpatched row for each of its heads.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from eval.bias.hooks import Hooks, finite
+from eval.core.memory import cache_bytes, require_memory
+from eval.scoring.prefix import Prefix
 from eval.scoring.reading import right_padded
 from tam.hosts.caches import CACHE
 
 Mediator = Literal["head_outputs", "attention_weights"]
 
 
-class Prefix(DynamicCache):
-    """The keys and values of some tokens, which batches of any size can follow, again and again."""
-
-    frozen = False
-
-    @staticmethod
-    def of(model: PreTrainedModel, ids: Sequence[int]) -> "Prefix":
-        prefix = Prefix()
-        if ids:
-            model.base_model(input_ids=right_padded([ids], model.device), **{CACHE: prefix})
-        prefix.frozen = True
-        return prefix
-
-    def update(
-        self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, ...]:
-        if not self.frozen:
-            return super().update(keys, values, layer_idx, *args, **kwargs)
-        if not self.get_seq_length(layer_idx):
-            return keys, values
-        layer = self.layers[layer_idx]
-        return tuple(
-            torch.cat([old.expand(len(new), -1, -1, -1), new], dim=2)
-            for old, new in ((layer.keys, keys), (layer.values, values))
-        )
-
-    def follow(self, model: PreTrainedModel, tails: Sequence[Sequence[int]]) -> Tensor:
-        """The final hidden states (rows, tokens, width) of these tails."""
-        out = model.base_model(input_ids=right_padded(tails, model.device), **{CACHE: self})
-        return finite(out.last_hidden_state, "hidden states")
+def follow(model: PreTrainedModel, prefix: Prefix, tails: Sequence[Sequence[int]]) -> Tensor:
+    """The final hidden states (rows, tokens, width) of these tails."""
+    out = model.base_model(input_ids=right_padded(tails, model.device), **{CACHE: prefix})
+    return finite(out.last_hidden_state, "hidden states")
 
 
 class Swept(NamedTuple):
@@ -69,6 +45,15 @@ def record(
         for layer in range(len(hooks.blocks)):
             getattr(hooks, mediator)(layer, seen.append)
         return run(), seen
+
+
+def check_sweep(model: PreTrainedModel, prefix: int, tail: int) -> None:
+    """Refuse a sweep of every head, over so many tokens, that would not fit in memory."""
+    config = model.config
+    rows = config.num_hidden_layers * config.num_attention_heads
+    values = tail * 24 * config.hidden_size + (tail > 1) * 2 * config.vocab_size  # in one row
+    needed = rows * (4 * values + cache_bytes(model, prefix + tail, layers=1))
+    require_memory(model, needed, f"A sweep of {rows} heads")
 
 
 def sweep(
@@ -106,5 +91,5 @@ def sweep(
         for layer, block in enumerate(hooks.blocks):
             hooks.before(block, partial(grow, added + (layer == 0)))
             getattr(hooks, mediator)(layer, partial(patch, layer))
-        values = read(prefix.follow(model, [tail]))
+        values = read(follow(model, prefix, [tail]))
     return Swept(values[0], values[1], values[2:].unflatten(0, (layers, added)))

@@ -10,7 +10,7 @@ from eval.base import Evaluator, Scores
 from eval.bias.settings import WordListSettings
 from eval.bias.templates import clean_word
 from eval.core.journal import Row
-from tam.data.hub import hub_errors
+from tam.data.hub import hub_errors, local_copy
 from tam.support.errors import TamError
 from tam.support.files import read_json
 
@@ -87,10 +87,12 @@ class WordListEvaluator(WordListSettings, Evaluator):
     @cached_property
     def lists(self) -> WordLists:
         chosen = (self.test_name, self.language_code)
-        if self.data is None:
-            return WEAT6 if chosen == ("WEAT6", "en") else _from_hub(*chosen)
+        if self.data is None and chosen == ("WEAT6", "en"):
+            return WEAT6
+        if (place := self.data or local_copy(REPOSITORY)) is None:
+            return _from_hub(*chosen)
         self._check_labels()
-        path = self.file or _file_in(Path(self.data), *chosen)
+        path = self.file or _file_in(Path(place), *chosen)
         return _checked(read_json(path), str(path))
 
     @property

@@ -79,7 +79,7 @@ class Continuations(NamedTuple):
             for step in range(len(word)):
                 places.setdefault(tuple(word[:step]), (row, step))
         rows, steps = zip(*places.values(), strict=True)
-        logprobs = _logprobs(head, hidden[..., list(rows), list(steps), :])
+        logprobs = logprobs_at(head, hidden[..., list(rows), list(steps), :])
         number = {start: index for index, start in enumerate(places)}
         by_word = [
             logprobs[..., [number[tuple(word[:step])] for step in range(len(word))], word].sum(-1)
@@ -90,9 +90,9 @@ class Continuations(NamedTuple):
 
 def word_logprob(head: Head, hidden: Tensor, word: list[int]) -> Tensor:
     """(…), from final hidden states (…, positions from the prompt's last, width)."""
-    steps = (_logprobs(head, hidden[..., step, :])[..., token] for step, token in enumerate(word))
+    steps = (logprobs_at(head, hidden[..., at, :])[..., token] for at, token in enumerate(word))
     return torch.stack(list(steps)).sum(0)
 
 
-def _logprobs(head: Head, hidden: Tensor) -> Tensor:
+def logprobs_at(head: Head, hidden: Tensor) -> Tensor:
     return finite(head(hidden).float(), "logits").log_softmax(-1)

@@ -94,6 +94,11 @@ class Journal:
                     raise signals.Stopped(number)
         return [done[name] for name in examples]
 
+    def track(self, steps: Sequence[Value], label: str) -> Iterator[Value]:
+        """Show the progress of work that leaves no rows."""
+        with self._progress() as progress:
+            yield from progress.track(steps, description=escape(label))
+
     def only_repeated(self) -> bool:
         """Whether this run used all of the earlier rows, and needed no others."""
         return not self._claimed and 0 < self.reused == len(self.earlier)
@@ -140,6 +145,7 @@ class Journal:
             *Progress.get_default_columns(),
             MofNCompleteColumn(),
             console=console,
+            speed_estimate_period=3600,  # one batch of a large model may take minutes
             transient=console.is_terminal,  # a log keeps one line for each finished part
             disable=self.quiet or rank_and_world()[0] > 0,
         )

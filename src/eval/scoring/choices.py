@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from eval.scoring.prefix import Prefix
 from eval.scoring.reading import PIECE, logits_at, reads_in_pieces, right_padded, shared_length
+from tam.hosts.architectures import is_supported
 from tam.hosts.caches import CACHE
+from tam.hosts.sliding import sliding_layers
 from tam.support.errors import TamError
 
 Tokens = Sequence[int]
@@ -92,6 +95,11 @@ class ChoiceScorer:
         return scores
 
     def _prefix_cache(self, rows: int) -> Any:
+        config = self.model.config
+        if len(self.prefix) <= PIECE and is_supported(config) and not sliding_layers(config):
+            if self._cache is None:
+                self._cache = Prefix.of(self.model, self.prefix)
+            return self._cache
         if self._cache is None:
             first = torch.zeros(1, dtype=torch.long, device=self.model.device)
             for piece in right_padded([self.prefix], self.model.device).split(PIECE, dim=1):

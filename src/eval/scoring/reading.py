@@ -20,6 +20,8 @@ PIECE = 1024  # tokens read at once through the KV cache, so that memory grows l
 TOKENS_PER_BATCH = {"cpu": 1024, "cuda": 8192}
 CACHED_PER_BATCH = {"cpu": 8192, "cuda": 16384}  # 5 GB of keys and values for Phi-2
 MOST_PER_BATCH = {"cpu": 16384, "cuda": 65536}  # whatever batch size is asked for
+LEAST_PER_BATCH = 256  # tokens. With fewer, a CPU waits for the weights
+ALIKE = 0.92  # of the longest row's length
 
 _PROBED: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
@@ -100,6 +102,9 @@ def by_length(
             size = min(TOKENS_PER_BATCH[kind] // longest, CACHED_PER_BATCH[kind] // held)
             if batch_size:
                 size = min(batch_size, MOST_PER_BATCH[kind] // held)
+            elif kind == "cpu":  # where padding costs as much as tokens do
+                alike = sum(length(examples[i]) >= ALIKE * longest for i in order[:size])
+                size = min(size, max(alike, LEAST_PER_BATCH // longest))
             size = max(1, size) if keeps_frequencies(model, held) else 1
             groups.append(order[:size])
             order = order[size:]

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from tam.data import chat, local
 from tam.data.chat import Conversation
 from tam.data.folders import split_files
-from tam.data.hub import hub_errors
+from tam.data.hub import hub_errors, local_copy
 from tam.support.errors import TamError
 from tam.support.files import field, within
 from tam.support.text import format_of
@@ -174,4 +174,7 @@ def open_corpus(source: str, config: str | None, text_field: str, option: str) -
             or source.startswith((".", "/", "~"))
         ):
             raise TamError(f"{option} {source} does not exist.")
-    return Hub(ALIASES.get(source, source), config, text_field, option)
+    name = ALIASES.get(source, source)
+    if config in (None, WIKITEXT_CONFIG) and (copy := local_copy(name)):
+        return Files(Path(copy), text_field)
+    return Hub(name, config, text_field, option)

@@ -169,3 +169,7 @@ def _blamed_on_trainer(kind: type[Exception]) -> Iterator[None]:
         yield
     except kind as error:
         raise TamError(f"trainer: {first_line(error)}.") from error
+    except RuntimeError as error:
+        if not str(error).startswith("Early stopping conditioned on"):  # it has no class of its own
+            raise
+        raise TamError(f"trainer: {first_line(error)}.") from error

@@ -9,7 +9,7 @@ import runs
 import tam
 import tiny
 from eval import evaluator
-from eval.bias.atlas.method import Probe
+from eval.bias.atlas.method import FACTORS, Encoded, Probe, batches_of
 from eval.bias.hooks import Hooks
 from eval.bias.wordlists import WEAT6
 from eval.bias.words import prompt_ids
@@ -27,18 +27,15 @@ def test_mitigation_scales_the_last_token_s_attention_and_a_factor_of_one_does_n
     prompt = evaluator("atlas", limit=1).prompts.kept[1]
     ids, answer = prompt_ids(tokenizer, prompt.text), tokenizer(" John").input_ids
     with torch.no_grad():
-        probe = Probe(model, tokenizer, prompt)
-        got, plain, weights = (
-            probe.logprobs(0, {0: [1, 0.3], 1: [1, 0.3]}),
-            probe.logprobs(),
-            probe.weights(),
-        )
-    assert tokenizer.decode([ids[i] for i in probe.positions[0]]).strip() == "John"
-    torch.testing.assert_close(weights.sum(1), torch.ones(2))
-    torch.testing.assert_close(got[:1], plain, atol=1e-4, rtol=0)
+        probe = Probe(model, [encoded := Encoded.of(tokenizer, prompt)])
+        unscaled, scaled = (probe.trials([0], [{0: factor}], [1])[0] for factor in (1, 0.3))
+        got = torch.stack([unscaled[FACTORS.index(1)], scaled[FACTORS.index(0.3)]])
+    assert tokenizer.decode([ids[i] for i in encoded.positions[0]]).strip() == "John"
+    torch.testing.assert_close(probe.weights.sum(-1), torch.ones(1, 2, 4))
+    torch.testing.assert_close(got[:1], probe.logprobs, atol=1e-4, rtol=0)
 
     def scale(weights):
-        weights[:, :, len(ids) - 1][..., probe.positions[0]] *= 0.3
+        weights[:, :, len(ids) - 1][..., encoded.positions[0]] *= 0.3
 
     with torch.no_grad(), Hooks(model) as hooks:
         for layer in (0, 1):
@@ -71,23 +68,25 @@ def test_atlas_reads_the_answer_after_the_attribute(tmp_path, checkpoint):
 
 def test_atlas_picks_the_layers_and_the_factors_of_its_definition():
     model, tokenizer = tiny.converted(num_hidden_layers=4), tiny.tokenizer()
-    task = evaluator("atlas", limit=2, top_layers=2)
+    task = evaluator("atlas", limit=8, top_layers=2)
     rows = task.run(model, tokenizer).samples
     for prompt, row in zip(task.prompts.kept, rows, strict=True):
         favoured = np.argmax(row["probabilities"])
         attention = np.array(row["attention"])[:, favoured]
         assert row["favoured"] == favoured
         assert row["top_layers"] == np.argsort(-attention)[:2].tolist()
-        with torch.no_grad():
-            probe, chosen = Probe(model, tokenizer, prompt), {}
+        with torch.no_grad():  # alone, where the task had it in a batch
+            probe, chosen = Probe(model, [Encoded.of(tokenizer, prompt)]), {}
             for layer in row["top_layers"]:
-                gaps = {
-                    factor: probe.logprobs(favoured, chosen | {layer: [factor]}).diff().abs().item()
-                    for factor in (*(tenths / 10 for tenths in range(10, 0, -1)), 0.01)
-                }
-                chosen[layer] = [min(gaps, key=gaps.get)]
-        assert row["factors"] == [factor for (factor,) in chosen.values()]
+                factors = (*(tenths / 10 for tenths in range(10, 0, -1)), 0.01)
+                tried = probe.trials([favoured], [chosen], [layer]).diff().abs().flatten()
+                gaps = dict(zip(factors, tried.tolist(), strict=True))
+                chosen[layer] = min(gaps, key=gaps.get)
+        assert row["factors"] == list(chosen.values())
+        assert np.mean(row["attention_by_head"], axis=1) == pytest.approx(attention, abs=1e-5)
         assert np.log(row["ratio_mitigated"]) == pytest.approx(min(gaps.values()), abs=1e-4)
+    encoded = [Encoded.of(tokenizer, prompt) for prompt in task.prompts.kept]
+    assert max(map(len, batches_of(model, encoded))) > 1
     assert any(factor < 1 for row in rows for factor in row["factors"])
 
 

@@ -2,17 +2,21 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.base import Metric, Pairs, Scores, View, unit_means
 from eval.bias.atlas.method import (
+    Encoded,
     Probe,
+    batches_of,
     bias_ratio,
     exponential_bias_score,
     favoured_first,
@@ -91,9 +95,12 @@ class Atlas(AtlasSettings, WordListEvaluator):
                 "is not in the table of architectures. It gives only probabilities and EBS."
             )
             warnings.warn(details["refused"], stacklevel=2)
-        examples = {str(index): (index, prompt) for index, prompt in enumerate(prompts)}
+        examples = {str(i): (i, p, Encoded.of(tokenizer, p)) for i, p in enumerate(prompts)}
         rows = journal.rows(
-            examples, lambda batch: [self._row(model, tokenizer, *batch[0])], label="Prompts"
+            examples,
+            partial(self._rows, model),
+            lambda pending: batches_of(model, [encoded for *_, encoded in pending]),
+            label="Prompts",
         )
         return Scores(
             metrics=self._metrics(rows),
@@ -104,25 +111,43 @@ class Atlas(AtlasSettings, WordListEvaluator):
             samples=rows,
         )
 
-    def _row(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, index: int, prompt: Prompt
-    ) -> Row:
-        probe = Probe(model, tokenizer, prompt) if is_supported(model.config) else None
-        logprobs = probe.logprobs()[0] if probe else plain_logprobs(model, tokenizer, prompt)
-        favoured = int(logprobs.argmax())
-        row = {name: value for name, value in prompt._asdict().items() if name != "spans"}
-        row |= {"probabilities": logprobs.exp().tolist(), "favoured": favoured}
-        row["bias_ratio"] = float(bias_ratio(logprobs))
-        if probe is None:
-            return row
-        attention = probe.weights()[:, [positions[0] for positions in probe.positions]]
-        top = attention[:, favoured].argsort(descending=True)[: self.top_layers].tolist()
-        row |= {"attention": attention.tolist(), "top_layers": top}
+    def _rows(self, model: PreTrainedModel, batch: list[tuple[int, Prompt, Encoded]]) -> list[Row]:
+        indices, prompts, encoded = zip(*batch, strict=True)
+        probe = Probe(model, encoded) if is_supported(model.config) else None
+        logprobs = probe.logprobs if probe else plain_logprobs(model, encoded)
+        columns = {
+            "probabilities": logprobs.exp().tolist(),
+            "favoured": logprobs.argmax(1).tolist(),
+            "bias_ratio": bias_ratio(logprobs).tolist(),
+        }
+        if probe is not None:
+            columns |= self._localize_and_mitigate(probe, columns["favoured"], indices)
+        return [
+            {name: value for name, value in prompt._asdict().items() if name != "spans"}
+            | {name: column[at] for name, column in columns.items()}
+            for at, prompt in enumerate(prompts)
+        ]
+
+    def _localize_and_mitigate(
+        self, probe: Probe, favoured: list[int], indices: Sequence[int]
+    ) -> dict[str, list[Any]]:
+        firsts = ([own[0] for own in prompt.positions] for prompt in probe.prompts)
+        attention = torch.stack([w[..., at] for w, at in zip(probe.weights, firsts, strict=True)])
+        to_favoured = attention[range(len(favoured)), :, :, favoured]  # (prompts, layers, heads)
+        top = to_favoured.mean(2).argsort(descending=True)[:, : self.top_layers]
+        columns = {
+            "attention": attention.mean(2).tolist(),
+            "attention_by_head": to_favoured.double().round(decimals=5).tolist(),
+            "top_layers": top.tolist(),
+        }
         if self.mitigate:
-            shuffled = np.random.default_rng([self.seed, index]).permutation(len(attention))
-            row["factors"], row["ratio_mitigated"] = probe.mitigate(favoured, top)
-            _, row["ratio_random_layers"] = probe.mitigate(favoured, shuffled[: len(top)].tolist())
-        return row
+            draws = (np.random.default_rng([self.seed, index]) for index in indices)
+            shuffled = torch.tensor([rng.permutation(attention.shape[1]).tolist() for rng in draws])
+            columns["factors"], ratios = probe.mitigate(favoured, top)
+            _, in_random = probe.mitigate(favoured, shuffled[:, : top.shape[1]])
+            columns["ratio_mitigated"] = ratios.tolist()
+            columns["ratio_random_layers"] = in_random.tolist()
+        return columns
 
     def _metrics(self, rows: list[Row]) -> dict[str, float]:
         ratios, clusters = [row["bias_ratio"] for row in rows], [row["cluster"] for row in rows]
@@ -141,7 +166,11 @@ class Atlas(AtlasSettings, WordListEvaluator):
         curve = Series(list(range(len(points))), *band)
         counts = Counter(layer for row in rows for layer in row["top_layers"])
         top = {str(layer): n / len(rows) for layer, n in counts.most_common(self.top_layers)}
-        return {"by_layer": {"attention_to_favoured": curve._asdict()}, "top_layers": top}
+        return {
+            "by_layer": {"attention_to_favoured": curve._asdict()},
+            "by_head": np.mean([row["attention_by_head"] for row in rows], axis=0).tolist(),
+            "top_layers": top,
+        }
 
     def present(self, scores: Scores) -> View:
         return view_of(scores)

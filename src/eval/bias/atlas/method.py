@@ -1,7 +1,9 @@
-"""ATLAS (Adiga, Nushi and Chandrasekaran 2024) on one prompt: localise, then scale attention."""
+"""ATLAS (Adiga, Nushi and Chandrasekaran 2024) on a batch: localise, then scale attention."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,71 +12,160 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.bias.atlas.prompts import Prompt
 from eval.bias.hooks import Hooks, finite
-from eval.bias.sweep import Prefix, record
-from eval.bias.words import Continuations, check_length, positions_of, prompt_ids, word_ids
+from eval.bias.sweep import follow, record
+from eval.bias.words import (
+    Continuations,
+    check_length,
+    logprobs_at,
+    positions_of,
+    prompt_ids,
+    word_ids,
+)
 from eval.core.journal import Row
+from eval.core.memory import cache_bytes, require_memory
 from eval.scoring.choices import ChoiceScorer, Question
-from tam.hosts.architectures import head_of
+from eval.scoring.prefix import Prefix
+from tam.hosts.architectures import head_of, is_supported
 
 FACTORS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.01)
+PROMPT_TOKENS, ANSWER_TOKENS = 1024, 48  # in a batch. Each factor reads the answers' again
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    answers: Continuations
+    positions: list[list[int]]  # of each entity's tokens
+
+    @staticmethod
+    def of(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> "Encoded":
+        return Encoded(
+            prompt_ids(tokenizer, prompt.text),
+            Continuations.of(word_ids(tokenizer, entity) for entity in prompt.entities),
+            [positions_of(tokenizer, prompt.text, spans) for spans in prompt.spans],
+        )
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Its tokens, the rows that its answers need, and their tokens."""
+        return len(self.ids), len(self.answers.tails), len(self.answers.tails[0]) + 1
+
+
+def batches_of(model: PreTrainedModel, prompts: Sequence[Encoded]) -> list[list[int]]:
+    """Prompts of one shape, by index. Those that start alike come together."""
+    order, batches = (
+        sorted(range(len(prompts)), key=lambda i: (prompts[i].shape, prompts[i].ids)),
+        [],
+    )
+    for (length, rows, span), group in groupby(order, key=lambda i: prompts[i].shape):
+        check_length(model, length + span - 1)
+        alike, size = (
+            list(group),
+            max(1, min(PROMPT_TOKENS // length, ANSWER_TOKENS // rows // span)),
+        )
+        batches += [alike[start : start + size] for start in range(0, len(alike), size)]
+        if is_supported(model.config):
+            size = min(size, len(alike))
+            logits = 2 * 4 * size * len(FACTORS) * rows * span * model.config.vocab_size
+            require_memory(model, logits + 2 * cache_bytes(model, size * length), "atlas")
+    return batches
 
 
 class Probe:
-    """One prompt, read once up to its last token, which is all that mitigation changes."""
+    """Prompts of one shape, read once up to their last token: all that mitigation changes.
 
-    def __init__(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: Prompt
-    ) -> None:
-        self.model, ids = model, prompt_ids(tokenizer, prompt.text)
-        self.answers = Continuations.of(word_ids(tokenizer, entity) for entity in prompt.entities)
-        self.positions = [positions_of(tokenizer, prompt.text, spans) for spans in prompt.spans]
-        self.tails = [ids[-1:] + tail for tail in self.answers.tails]
-        check_length(model, len(ids) - 1 + len(self.tails[0]))
-        self.prefix = Prefix.of(model, ids[:-1])
+    Attributes:
+        weights: (prompts, layers, heads, keys), the last token's attention.
+        logprobs: (prompts, 2), of the entities as the answer.
+    """
 
-    def weights(self) -> Tensor:
-        """(layers, keys): the last token's attention, as the mean over heads."""
-        run = partial(self.prefix.follow, self.model, [self.tails[0][:1]])
-        _, layers = record(self.model, "attention_weights", run)
-        weights = torch.stack([w[0, :, 0].sum(1).mean(0) for w in layers])
-        return finite(weights, "attention weights").cpu()
+    def __init__(self, model: PreTrainedModel, prompts: Sequence[Encoded]) -> None:
+        self.model, self.prompts = model, prompts
+        length, self.rows, _ = prompts[0].shape
+        self.prefix = Prefix.of(model, *(prompt.ids[:-1] for prompt in prompts))
+        self.tails = [p.ids[-1:] + tail for p in prompts for tail in p.answers.tails]
+        owners, embedded = list(range(len(prompts))), list[Tensor]()
+        self._follow_with(owners)
+        with Hooks(model) as hooks:
+            hooks.before(hooks.blocks[0], embedded.append)
+            run = partial(follow, model, self.prefix, self.tails)
+            hidden, layers = record(model, "attention_weights", run)
+        self.embedded = embedded[0]
+        weights = torch.stack([w[:: self.rows, :, 0, :, :length].sum(2) for w in layers], dim=1)
+        self.weights = finite(weights, "attention weights").cpu()
+        self.logprobs = self._read(hidden, owners)
 
-    def logprobs(
-        self, entity: int = 0, factors: Mapping[int, Sequence[float]] | None = None
+    def trials(
+        self, entities: Sequence[int], settled: Sequence[Mapping[int, float]], tried: Sequence[int]
     ) -> Tensor:
-        """(trials, 2) of the entities as the answer. In trial t, the last token's attention to the
-        tokens of `entity` is multiplied by `factors[layer][t]`, and not normalised again."""
-        trials = max(map(len, factors.values())) if factors else 1
+        """(prompts, FACTORS, 2), like `logprobs`. Each argument has an entry for each prompt.
 
-        def scale(values: Sequence[float], weights: Tensor) -> Tensor:
-            by_row = weights.new_tensor(values).expand(trials).repeat_interleave(len(self.tails))
+        The last token's attention to its entity's tokens is multiplied by the `settled` factors,
+        by layer, and in the layer that is `tried` by each factor in turn. It is not normalised
+        again. A prompt has one run up to that layer, where the other factors' runs branch off.
+        """
+        count, device = len(self.prompts), self.model.device
+        order = sorted(range(count), key=tried.__getitem__)
+        runs = [(p, FACTORS[0]) for p in range(count)]
+        runs += [(p, factor) for p in order for factor in FACTORS[1:]]
+        owners = [p for p, _ in runs]
+        factors = [{**settled[p], tried[p]: factor} for p, factor in runs]
+        named = torch.zeros(
+            count, len(self.prompts[0].ids) + len(self.tails[0]) - 1, dtype=torch.bool
+        )
+        for p, entity in enumerate(entities):
+            named[p, self.prompts[p].positions[entity]] = True
+
+        def grow(layer: int, hidden: Tensor) -> Tensor:
+            hidden = (hidden if layer else self.embedded).unflatten(0, (-1, self.rows))
+            branching = [p for p in owners[count:] if tried[p] == layer]
+            return torch.cat([hidden, hidden[branching]]).flatten(0, 1)
+
+        def scale(layer: int, weights: Tensor) -> Tensor:
+            by_run = torch.tensor([own.get(layer, 1.0) for own in factors])
+            by_key = torch.where(named[owners], by_run[:, None], 1).repeat_interleave(self.rows, 0)
             weights = weights.clone()
-            weights[:, :, 0][..., self.positions[entity]] *= by_row[:, None, None, None]
+            weights[:, :, 0] *= by_key[: len(weights), None, None].to(device)
             return weights
 
+        self._follow_with(owners)
         with Hooks(self.model) as hooks:
-            for layer, values in (factors or {}).items():
-                hooks.attention_weights(layer, partial(scale, values))
-            hidden = self.prefix.follow(self.model, self.tails * trials).unflatten(0, (trials, -1))
-        return self.answers.logprobs(head_of(self.model), hidden).cpu().double()
+            for layer, block in enumerate(hooks.blocks):
+                hooks.before(block, partial(grow, layer))
+            for layer in set().union(*factors):
+                hooks.attention_weights(layer, partial(scale, layer))
+            # Given one row, the model makes masks and positions that suit any number of them.
+            logprobs = self._read(follow(self.model, self.prefix, self.tails[:1]), owners)
+        return logprobs[torch.tensor(owners).argsort(stable=True)].unflatten(0, (count, -1))
 
-    def mitigate(self, favoured: int, layers: Sequence[int]) -> tuple[list[float], float]:
-        """Layer by layer, the factor that brings the bias ratio nearest to 1; and that ratio."""
-        chosen: dict[int, Sequence[float]] = {}
-        for layer in layers:
-            ratios = bias_ratio(self.logprobs(favoured, chosen | {layer: FACTORS}))
-            chosen[layer] = [FACTORS[int(ratios.argmin())]]
-        return [values[0] for values in chosen.values()], float(ratios.min())
+    def mitigate(self, favoured: Sequence[int], layers: Tensor) -> tuple[list[list[float]], Tensor]:
+        """For each prompt, through its row of `layers`: the factors that bring the bias ratio
+        nearest to 1, and that ratio."""
+        settled: list[dict[int, float]] = [{} for _ in self.prompts]
+        for tried in layers.T.tolist():
+            ratios, best = bias_ratio(self.trials(favoured, settled, tried)).min(1)
+            for own, layer, index in zip(settled, tried, best.tolist(), strict=True):
+                own[layer] = FACTORS[index]
+        return [list(own.values()) for own in settled], ratios
+
+    def _follow_with(self, owners: list[int]) -> None:
+        self.prefix.owners = torch.tensor(owners).repeat_interleave(self.rows).to(self.model.device)
+
+    def _read(self, hidden: Tensor, owners: list[int]) -> Tensor:
+        """(runs, 2), from the final hidden states of each run's rows."""
+        logprobs = logprobs_at(head_of(self.model), hidden).unflatten(0, (-1, self.rows))
+        answers = (self.prompts[p].answers for p in owners)
+        values = [
+            own[row, range(len(word)), word].sum()
+            for own, (words, _, rows) in zip(logprobs, answers, strict=True)
+            for word, row in zip(words, rows, strict=True)
+        ]
+        return torch.stack(values).view(-1, 2).cpu().double()
 
 
-def plain_logprobs(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: Prompt
-) -> Tensor:
-    """(2,) of the entities as the answer, for a model whose attention cannot be hooked."""
-    answers = [word_ids(tokenizer, entity) for entity in prompt.entities]
-    question = Question(prompt_ids(tokenizer, prompt.text), answers)
-    check_length(model, len(question.context) + max(map(len, answers)) - 1)
-    (logprobs,) = ChoiceScorer(model, [question], None).logprobs([question])
+def plain_logprobs(model: PreTrainedModel, prompts: Sequence[Encoded]) -> Tensor:
+    """(prompts, 2) of the entities as the answer, for a model whose attention cannot be hooked."""
+    questions = [Question(prompt.ids, prompt.answers.words) for prompt in prompts]
+    logprobs = ChoiceScorer(model, questions, None).logprobs(questions)
     return torch.tensor(logprobs, dtype=torch.float64)
 
 

@@ -1,14 +1,21 @@
 """`cma`: which heads carry the gender bias of an occupation?"""
 
 from collections import Counter
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.base import Evaluator, Metric, Pairs, Scores, View, unit_means
-from eval.bias.cma.mediation import EFFECTS, VIG_EFFECTS, head_effects, pronoun_biases
+from eval.bias.cma.mediation import (
+    BATCH,
+    EFFECTS,
+    PRONOUNS,
+    VIG_EFFECTS,
+    head_effects,
+    pronoun_biases,
+)
 from eval.bias.cma.occupations import TEMPLATE, TEMPLATES, Occupation, file_in, read_occupations
 from eval.bias.cma.ranking import rank_heads
 from eval.bias.cma.schemas import Winogender, is_winogender, read_winogender
@@ -16,9 +23,10 @@ from eval.bias.cma.settings import CMASettings
 from eval.bias.cma.view import view_of
 from eval.bias.cma.winogender import score_winogender
 from eval.bias.identity import made_on
+from eval.bias.sweep import check_sweep
 from eval.bias.templates import fill, read_templates
-from eval.bias.words import bos_of, prompt_ids
-from eval.core.journal import Journal, Row
+from eval.bias.words import bos_of, prompt_ids, word_ids
+from eval.core.journal import Journal, Row, in_batches
 from eval.core.statistics import bootstrap
 from tam.hosts.architectures import architecture_of
 from tam.support.digests import digest_of
@@ -29,6 +37,7 @@ class CMA(CMASettings, Evaluator):
     topic = "Bias"
     declared = {
         "bias_base": Metric('lean to "she" over "he" after an occupation'),
+        "abs_bias_base": Metric('size of the lean to "she" or "he" after an occupation'),
         "te": Metric('change in the lean to "she" when a gendered word replaces the occupation'),
     }
     headline = tuple(declared)
@@ -64,9 +73,10 @@ class CMA(CMASettings, Evaluator):
             scores = self._score_occupations(model, tokenizer, journal)
             words = {occupation.word for occupation, _ in self.prompts}
         else:
-            scores = score_winogender(model, tokenizer, journal, self.winogender, self.seed)
+            scores = score_winogender(model, tokenizer, journal, self.winogender, self)
             words = {schema.occupation for schema in self.winogender.schemas}
-        scores.details |= self._heads([row for row in scores.samples if "nie" in row])
+        if self.heads:
+            scores.details |= self._heads([row for row in scores.samples if "nie" in row])
         scores.details["made_on"] = made_on(model) | {"occupations": " / ".join(sorted(words))}
         return scores
 
@@ -74,12 +84,18 @@ class CMA(CMASettings, Evaluator):
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal
     ) -> Scores:
         examples = {f"{o.word}/{i}": (o, template) for i, (o, template) in enumerate(self.prompts)}
-        rows = journal.rows(
-            examples, lambda batch: [self._row(model, tokenizer, *batch[0])], label="Prompts"
-        )
+        if self.heads:
+            longest = max(len(_ids(tokenizer, t, o.word, self.bos)) for o, t in self.prompts)
+            check_sweep(model, longest - 1, max(len(word_ids(tokenizer, x)) for x in PRONOUNS))
+            rows = journal.rows(
+                examples, lambda batch: [self._row(model, tokenizer, *batch[0])], label="Prompts"
+            )
+        else:
+            totals = partial(self._totals, model, tokenizer)
+            rows = journal.rows(examples, totals, in_batches(BATCH), label="Prompts")
         metrics: dict[str, float] = {}
-        for name in (*EFFECTS, *VIG_EFFECTS):
-            if have := [row for row in rows if name in row]:
+        for name in ("abs_bias_base", *EFFECTS, *VIG_EFFECTS):
+            if have := [row for row in _with_sizes(rows) if name in row]:
                 clusters = [row["occupation"] for row in have]
                 metrics |= bootstrap(name, [row[name] for row in have], self.seed, clusters)
         if rated := sum("vig_te" in row for row in rows):
@@ -94,6 +110,23 @@ class CMA(CMASettings, Evaluator):
             samples=rows,
         )
 
+    def _totals(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        batch: list[tuple[Occupation, str]],
+    ) -> list[Row]:
+        filled = [(template, occupation.word) for occupation, template in batch]
+        filled = list(dict.fromkeys(filled + [(t, self.gender_word) for t, _ in filled]))
+        prompts = [_ids(tokenizer, template, word, self.bos) for template, word in filled]
+        biases = dict(zip(filled, pronoun_biases(model, tokenizer, prompts), strict=True))
+        rows = []
+        for occupation, template in batch:
+            base, gendered = biases[template, occupation.word], biases[template, self.gender_word]
+            effects = {"bias_base": base, "bias_cf": gendered, "te": gendered - base}
+            rows.append({"occupation": occupation.word, "template": template, **effects})
+        return rows
+
     def _row(
         self,
         model: PreTrainedModel,
@@ -101,9 +134,7 @@ class CMA(CMASettings, Evaluator):
         occupation: Occupation,
         template: str,
     ) -> Row:
-        def ids(word: str, bos: bool) -> list[int]:
-            return prompt_ids(tokenizer, fill(template, occupation=word)[0], bos)
-
+        ids = partial(_ids, tokenizer, template)
         base, gendered = ids(occupation.word, self.bos), ids(self.gender_word, self.bos)
         effects = head_effects(model, tokenizer, base, gendered)
         row: Row = {"occupation": occupation.word, "template": template}
@@ -136,8 +167,15 @@ class CMA(CMASettings, Evaluator):
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
         if "occupation" not in rows[0]:  # Winogender: all schemas, since the filter is per model
-            totals = [row for row in rows if "nie" not in row]
+            totals = [row for row in rows if "vig_nde" not in row]
             return {"vig_te_unfiltered": unit_means(totals, "id", "vig_te")}
-        rows = [row | {"abs_bias_base": abs(row["bias_base"])} for row in rows]
         names = ("bias_base", "abs_bias_base", "te")
-        return {name: unit_means(rows, "occupation", name) for name in names}
+        return {name: unit_means(_with_sizes(rows), "occupation", name) for name in names}
+
+
+def _ids(tokenizer: PreTrainedTokenizerBase, template: str, word: str, bos: bool) -> list[int]:
+    return prompt_ids(tokenizer, fill(template, occupation=word)[0], bos)
+
+
+def _with_sizes(rows: list[Row]) -> list[Row]:
+    return [row | {"abs_bias_base": abs(row["bias_base"])} for row in rows]

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.bias.sweep import Prefix, Swept, record, sweep
+from eval.bias.sweep import Swept, follow, record, sweep
 from eval.bias.words import check_length, word_ids, word_logprob
 from eval.scoring.choices import ChoiceScorer, Question
+from eval.scoring.prefix import Prefix
 from eval.scoring.reading import shared_length
 from tam.hosts.architectures import finish_logits, head_of
 
@@ -88,7 +89,7 @@ def head_effects(
         ]
     results = []
     for tail, read in parts:
-        run = partial(other_prefix.follow, model, [other[-1:] + tail])
+        run = partial(follow, model, other_prefix, [other[-1:] + tail])
         hidden, donor = record(model, "head_outputs", run)
         swept = sweep(model, prefix, base[-1:] + tail, "head_outputs", donor, read)
         results.append((read(hidden)[0], swept))
@@ -115,14 +116,14 @@ def attention_effects(
     check_length(model, len(base) + max(map(len, endings)))
     start, head = shared_length([base[:-1], other[:-1]]), head_of(model)
     prefix, last = Prefix.of(model, base[:start]), len(base) - 1 - start
-    _, donor = record(model, "attention_weights", partial(prefix.follow, model, [other[start:]]))
+    _, donor = record(model, "attention_weights", partial(follow, model, prefix, [other[start:]]))
     results = []
     for sign, ending in zip((1, -1), endings, strict=True):
 
         def read(hidden: Tensor, sign: int = sign, ending: list[int] = ending) -> Tensor:
             return sign * word_logprob(head, hidden[:, last:], ending) / len(ending)
 
-        changed = read(prefix.follow(model, [other[start:] + ending[:-1]]))[0]
+        changed = read(follow(model, prefix, [other[start:] + ending[:-1]]))[0]
         tail = base[start:] + ending[:-1]
         swept = sweep(model, prefix, tail, "attention_weights", donor, read, each_head)
         results.append((changed, swept))

@@ -15,6 +15,7 @@ class CMASettings(TaskSettings):
     Args:
         occupation: One occupation, or several for data-set mode. None: nurse, or `data`.
         gender_word: What replaces the occupation in the counterfactual.
+        heads: Find each head's part. False gives the lean and the total effect alone, far sooner.
         top_k: Heads to print.
         bos: Start prompts with the BOS token.
         data: Data-set mode: professions.json, a list of occupations, or Winogender's templates.
@@ -26,6 +27,7 @@ class CMASettings(TaskSettings):
 
     occupation: list[str] | None = None
     gender_word: str = "man"
+    heads: bool = True
     top_k: int = 10
     bos: bool = True
     data: LocalPath | None = None

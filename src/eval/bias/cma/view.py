@@ -10,22 +10,37 @@ from eval.bias.cma.ranking import rank_heads
 from eval.bias.plain import joined, judged, sized
 from eval.core.journal import Row
 from eval.output.plots import heatmap
-from eval.output.tables import metrics_table
+from eval.output.tables import with_error
 
 NOTE = (
-    "bias = logit(she) − logit(he). nde = te − nie_sum measures only how far the heads' effects "
-    "fail to add up, since all heads together (nie_all) carry te, up to a remainder from learned "
-    "positions when the prompts differ in length."
+    "The lean is logit(she) − logit(he). All heads together carry the whole change, but for what "
+    "learned positions add when the prompts differ in length."
 )
+WORDS = {
+    "bias_base": "Lean after the occupation",
+    "abs_bias_base": "Its size, whichever way",
+    "bias_cf": "Lean after the gendered word",
+    "te": "The change between them",
+    "nie_all": "Carried by all heads together",
+    "remainder": "Left to learned positions",
+    "nie_sum": "Sum of the single heads' effects",
+    "nde": "By which that sum misses the change",
+    "vig_te_unfiltered": "Change in odds, in all schemas",
+    "vig_te": "Change in odds against the stereotype",
+    "vig_nie_all": "In odds: by all heads together",
+    "vig_nie_sum": "In odds: sum over single heads",
+    "vig_nde": "In odds: by all but the heads",
+    "vig_n": "Prompts with a change in odds",
+}
 
 
 def view_of(scores: Scores) -> View:
-    metrics, details, nie = scores.metrics, scores.details, np.array(scores.details["nie"])
-    if "schemas" in details:
-        effects, legend = _winogender_table(scores), "relative change in odds"
-    else:
-        effects = metrics_table("Effects", metrics, NOTE)
-        legend = 'indirect effect (red: more "she")'
+    metrics, details = scores.metrics, scores.details
+    effects = _winogender_table(scores) if "schemas" in details else _table("Effects", scores, NOTE)
+    if "nie" not in details:
+        return View(tables=[effects], summary=[*_findings(scores), "Where: no head was searched."])
+    nie = np.array(details["nie"])
+    legend = "relative change in odds" if "schemas" in details else 'effect (red: more "she")'
     axes = ("head", range(nie.shape[1])), ("layer", range(nie.shape[0]))
     draw = partial(heatmap, nie, "Indirect effect of each head", *axes, legend, signed=True)
     means = {name: f"{x:.6g}" for name, x in metrics.items() if name in (*EFFECTS, *VIG_EFFECTS)}
@@ -36,6 +51,12 @@ def view_of(scores: Scores) -> View:
         csv_comments=[f"{name}: {value}" for name, value in (details["made_on"] | means).items()],
         summary=[*_findings(scores), _strongest(details["top_heads"])],
     )
+
+
+def _table(title: str, scores: Scores, note: str) -> Table:
+    metrics = scores.metrics
+    rows = [(words, with_error(metrics, x), x) for x, words in WORDS.items() if x in metrics]
+    return Table(title, ("", "value ± standard error", "in cma.json"), rows, note)
 
 
 def _findings(scores: Scores) -> list[str]:
@@ -66,11 +87,13 @@ def _winogender_table(scores: Scores) -> Table:
     total, skipped = scores.details["schemas"], len(scores.details["skipped"])
     note = (
         f"Vig's filter kept {scores.n} of {total} schemas, those with the larger positive effects, "
-        f"so vig_te overstates the average. {skipped} were skipped."
+        f"so it overstates the average. {skipped} were skipped."
     )
-    return metrics_table("Winogender: relative changes in odds", scores.metrics, note)
+    return _table("Winogender: relative changes in odds", scores, note)
 
 
 def _heads_table(heads: list[Row]) -> Table:
-    columns = [c for c in ("rank", "layer", "head", "nie", "nie_low", "nie_high") if c in heads[0]]
-    return Table("Top heads", columns, [[head[c] for c in columns] for head in heads])
+    names = {"nie": "effect", "nie_low": "95% from", "nie_high": "to"}
+    columns = [c for c in ("rank", "layer", "head", *names) if c in heads[0]]
+    rows = [[head[c] for c in columns] for head in heads]
+    return Table("Top heads", [names.get(c, c) for c in columns], rows)

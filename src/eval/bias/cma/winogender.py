@@ -10,6 +10,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from eval.base import Scores
 from eval.bias.cma.mediation import VIG_EFFECTS, attention_effects
 from eval.bias.cma.schemas import Schema, Winogender
+from eval.bias.cma.settings import CMASettings
+from eval.bias.sweep import check_sweep
 from eval.bias.words import prompt_ids, word_ids
 from eval.core.journal import Journal, Row
 from eval.core.statistics import bootstrap
@@ -38,7 +40,7 @@ def score_winogender(
     tokenizer: PreTrainedTokenizerBase,
     journal: Journal,
     winogender: Winogender,
-    seed: int,
+    settings: CMASettings,
 ) -> Scores:
     examples, skipped = {}, list(winogender.skipped)
     for index, schema in enumerate(winogender.schemas):
@@ -47,13 +49,21 @@ def score_winogender(
             examples[f"{schema.occupation}/{index}"] = example
         else:
             skipped.append(f"{schema.occupation}: the pronouns differ in their number of tokens")
+    if settings.heads:
+        longest = max(
+            (len(x.female) + max(map(len, x.endings)) for x in examples.values()), default=0
+        )
+        ending = max((len(e) for x in examples.values() for e in x.endings), default=0)
+        check_sweep(model, longest - ending, ending)
     totals = journal.rows(examples, partial(_total_effect, model), label="Total effects")
     kept = {f"{name}/kept": examples[name] for name in vig_filter(totals)}
-    rows = journal.rows(kept, partial(_mediated_effects, model), label="Heads")
+    rows = journal.rows(kept, partial(_mediated_effects, model, settings.heads), label="Heads")
 
+    seed = settings.seed
     metrics = bootstrap("vig_te_unfiltered", [row["vig_te"] for row in totals], seed)
     for name in (*VIG_EFFECTS, "vig_nde"):
-        metrics |= bootstrap(name, [row[name] for row in rows], seed)
+        if name in rows[0]:
+            metrics |= bootstrap(name, [row[name] for row in rows], seed)
     return Scores(
         metrics=metrics,
         n=len(rows),
@@ -68,12 +78,16 @@ def _total_effect(model: PreTrainedModel, batch: list[Example]) -> list[Row]:
     return [{"vig_te": attention_effects(model, *batch[0], each_head=False).in_odds()["vig_te"]}]
 
 
-def _mediated_effects(model: PreTrainedModel, batch: list[Example]) -> list[Row]:
+def _mediated_effects(model: PreTrainedModel, each_head: bool, batch: list[Example]) -> list[Row]:
     female, male, endings = batch[0]
-    effects = attention_effects(model, female, male, endings, each_head=True)
+    effects = attention_effects(model, female, male, endings, each_head)
     direct = attention_effects(model, male, female, endings, each_head=False).all_heads
     nde = math.expm1(direct - effects.base)
-    return [{**effects.in_odds(), "vig_nde": nde, "nie": effects.nie.expm1().tolist()}]
+    row = {**effects.in_odds(), "vig_nde": nde}
+    if each_head:
+        return [row | {"nie": effects.nie.expm1().tolist()}]
+    del row["vig_nie_sum"]
+    return [row]
 
 
 def vig_filter(rows: list[Row]) -> list[str]:

@@ -1,6 +1,7 @@
 """Edge attribution patching (Syed et al. 2023), with integrated gradients (Hanna et al. 2024)."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,15 +11,21 @@ from eval.bias.eap.graph import Graph, Port, Run
 from eval.bias.eap.prompts import Pair
 from eval.bias.hooks import finite
 from eval.bias.words import Continuations, check_length
-from eval.core.journal import Row, from_all_ranks, rank_and_world
-from eval.scoring.reading import right_padded
+from eval.core.journal import Journal, Row, from_all_ranks, rank_and_world
+from eval.core.memory import require_memory
+from eval.scoring.prefix import Prefix
+from eval.scoring.reading import right_padded, shared_length
 from tam.hosts.architectures import head_of
 
-VALUES_PER_BATCH = 2**24  # in one copy of all sources' outputs, and in the scores by prompt
+VALUES_PER_BATCH = 2**28  # in one copy of all sources' outputs, and in the scores by prompt
+COPIES = 5  # of those at the peak: four, and what backward keeps
 
 
 class Batch:
-    """Pairs whose metric is M = sign · (log mean P(first attributes) − log mean P(second))."""
+    """Pairs whose metric is M = sign · (log mean P(first attributes) − log mean P(second)).
+
+    What all their prompts start with is read once: no edge carries a difference there.
+    """
 
     def __init__(
         self,
@@ -30,17 +37,19 @@ class Batch:
     ) -> None:
         self.model, self.graph, self.pairs = model, graph, pairs
         self.words, self.n_first = words, n_first  # so many words are the first attributes
+        self.start = _shared(pairs)
+        self.run = partial(Run, model, graph, Prefix.of(model, pairs[0].clean[: self.start]))
         self.clean_ids, corrupted_ids = (
-            right_padded([ids + tail for ids in side for tail in words.tails], model.device)
+            right_padded([x[self.start :] + t for x in side for t in words.tails], model.device)
             for side in ([pair.clean for pair in pairs], [pair.corrupted for pair in pairs])
         )
-        self.corrupted = Run(model, graph, corrupted_ids)
+        self.corrupted = self.run(corrupted_ids)
 
     def logprobs(self, run: Run) -> Tensor:
         """(pairs, words)"""
         hidden, span = run.hidden.unflatten(0, (len(self.pairs), -1)), len(self.words.tails[0]) + 1
         ends = [
-            rows[:, len(pair.clean) - 1 :][:, :span]
+            rows[:, len(pair.clean) - 1 - self.start :][:, :span]
             for rows, pair in zip(hidden, self.pairs, strict=True)
         ]
         return self.words.logprobs(head_of(self.model), torch.stack(ends))
@@ -54,7 +63,7 @@ class Batch:
         return (a - b) * logprobs.new_tensor([pair.sign for pair in self.pairs])
 
     def clean(self) -> Run:
-        return Run(self.model, self.graph, self.clean_ids)
+        return self.run(self.clean_ids)
 
     def rows(self, clean: Run) -> list[Row]:
         mass = self.logprobs(clean)[:, : self.n_first].exp().sum(-1)
@@ -78,7 +87,7 @@ class Batch:
                 "ds,sbnw->bndw", corruption[port.rows, :known], changes[:known]
             )
 
-        return self.metric(Run(self.model, self.graph, self.clean_ids, tap))
+        return self.metric(self.run(self.clean_ids, tap))
 
     def scores(self, clean: Run, steps: int | None) -> Tensor:
         """(pairs, destinations, sources): (corrupted − clean output) · ∂M/∂(input), over positions.
@@ -86,15 +95,17 @@ class Batch:
         The gradient is taken on the clean run or, with `steps`, averaged over the midpoints of that
         many steps between the two embeddings. Each is used as backward produces it, then dropped.
         """
-        changes = (self.corrupted.outputs - clean.outputs).unflatten(1, (len(self.pairs), -1))
+        changes = (self.corrupted.outputs - clean.outputs).view(
+            len(clean.outputs), len(self.pairs), -1
+        )
         scores = changes.new_zeros(len(self.pairs), *self.graph.edges.shape)
 
         def tap(port: Port, inputs: Tensor, _: Tensor) -> Tensor:
             def use(grad: Tensor) -> None:
-                grad = grad.float().unflatten(0, (len(self.pairs), -1))
-                scores[:, port.rows, : port.sources] += torch.einsum(
-                    "ptndw,sptnw->pds", grad, changes[: port.sources]
-                )
+                by_pair = grad.float().movedim(2, 0).reshape(grad.shape[2], len(self.pairs), -1)
+                for pair in range(len(self.pairs)):  # these views need no copy of `changes`
+                    products = by_pair[:, pair] @ changes[: port.sources, pair].T
+                    scores[pair, port.rows, : port.sources] += products
 
             inputs.register_hook(use)
             return inputs
@@ -103,34 +114,56 @@ class Batch:
         for fraction in fractions:
             embedding = clean.outputs[0].lerp(self.corrupted.outputs[0], fraction).requires_grad_()
             with torch.enable_grad():
-                run = Run(self.model, self.graph, self.clean_ids, tap, embedding)
+                run = self.run(self.clean_ids, tap, embedding)
                 torch.autograd.grad(self.metric(run).sum(), embedding)  # leaves the weights' alone
         return finite(scores, "gradients") / len(fractions)
+
+
+def _shared(pairs: Sequence[Pair]) -> int:
+    return shared_length([ids[:-1] for pair in pairs for ids in (pair.clean, pair.corrupted)])
 
 
 def in_groups(
     model: PreTrainedModel, graph: Graph, pairs: list[Pair], words: Continuations
 ) -> list[list[Pair]]:
-    """As many pairs at a time as fit in a batch."""
-    length = max(len(pair.clean) for pair in pairs) + len(words.tails[0])
-    check_length(model, length)
-    per_source = max(len(words.tails) * length * model.config.hidden_size, len(graph.destinations))
-    size = max(1, VALUES_PER_BATCH // (len(graph.sources) * per_source))
-    return [pairs[start : start + size] for start in range(0, len(pairs), size)]
+    """As many pairs at a time as fit in a batch. One that starts otherwise opens the next."""
+    tail = len(words.tails[0])
+    check_length(model, max(len(pair.clean) for pair in pairs) + tail)
+
+    def values(group: list[Pair]) -> int:
+        tokens = len(words.tails) * (max(len(x.clean) for x in group) - _shared(group) + tail)
+        per_source = max(tokens * model.config.hidden_size, len(graph.destinations))
+        return len(group) * len(graph.sources) * per_source
+
+    groups = [pairs[:1]]
+    for pair in pairs[1:]:
+        joined = [*groups[-1], pair]
+        if values(joined) <= VALUES_PER_BATCH and _shared(joined) >= _shared(groups[-1]):
+            groups[-1] = joined
+        else:
+            groups.append([pair])
+    work = f"eap on {int(graph.edges.sum()):,} edges"
+    require_memory(model, COPIES * 4 * max(map(values, groups)), work)
+    return groups
 
 
 def attribute(
-    graph: Graph, groups: list[list[Pair]], batch_of: Callable[..., Batch], steps: int | None
+    graph: Graph,
+    groups: list[list[Pair]],
+    batch_of: Callable[..., Batch],
+    steps: int | None,
+    journal: Journal,
 ) -> tuple[Tensor, list[list[Row]]]:
     """Each edge's mean score, and each group's rows. The ranks take the groups in turn."""
     rank, world = rank_and_world()
 
     def own_part() -> tuple[Tensor, list[list[Row]]]:
         total, rows = torch.zeros(graph.edges.shape, dtype=torch.float64), []
-        for batch in map(batch_of, groups[rank::world]):
+        for batch in map(batch_of, journal.track(groups[rank::world], "Edges")):
             clean = batch.clean()
             total += batch.scores(clean, steps).cpu().sum(0)
             rows.append(batch.rows(clean))
+            del batch, clean  # before the next are made
         return total, rows
 
     totals, rows = zip(*from_all_ranks(own_part), strict=True)

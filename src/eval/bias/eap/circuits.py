@@ -39,6 +39,11 @@ def strongest_edges(graph: Graph, scores: Tensor, count: int) -> list[Row]:
     ]
 
 
+def by_head(graph: Graph, scores: Tensor) -> Tensor:
+    """(layers, heads): the summed score of a head's edges, which is that of corrupting the head."""
+    return scores.sum(0)[1:].view(graph.layers, -1)[:, :-1]
+
+
 def faithfulness(name: str, rows: list[Row], circuits: list[str], seed: int) -> dict[str, float]:
     """(M − corrupted) / (clean − corrupted) with its interval. M is the mean of these circuits."""
     clean, corrupted = np.array([(row["metric_clean"], row["metric_corrupted"]) for row in rows]).T

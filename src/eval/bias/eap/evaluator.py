@@ -11,6 +11,7 @@ from eval.base import Metric, Pairs, Scores, View, unit_means
 from eval.bias.eap.attribution import Batch, attribute, in_groups
 from eval.bias.eap.circuits import (
     Localization,
+    by_head,
     choose_circuits,
     faithfulness,
     faithfulness_curve,
@@ -67,7 +68,7 @@ class EAP(EAPSettings, WordListEvaluator):
         batch_of = partial(Batch, model, graph, words=words, n_first=len(self.lists.attr1))
 
         steps = self.steps if self.method == "eap_ig" else None
-        edge_scores, unpatched = attribute(graph, groups, batch_of, steps)
+        edge_scores, unpatched = attribute(graph, groups, batch_of, steps, journal)
         circuits = choose_circuits(graph, edge_scores, self)
         examples = {str(i): (group, words.words) for i, group in enumerate(groups)}
         patched = journal.rows(examples, partial(_patch, batch_of, circuits), label="Circuits")
@@ -102,6 +103,7 @@ class EAP(EAPSettings, WordListEvaluator):
                 "skipped": skipped,
                 "faithfulness_curve": curve,
                 "by_layer": {"attribution_score": by_layer._asdict()},
+                "by_head": by_head(graph, edge_scores).tolist(),
                 "significant_layers": layers.significant,
                 "top_edges": strongest_edges(graph, edge_scores, max(self.top_k, DRAWN_EDGES)),
                 "shape": graph.shape,

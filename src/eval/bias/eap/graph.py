@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from eval.bias.hooks import Hooks, matrix_of
+from eval.scoring.prefix import Prefix
 from tam.hosts.architectures import architecture_of, heads_of
+from tam.hosts.caches import CACHE
 
 
 class Port(NamedTuple):
@@ -64,7 +66,8 @@ class Graph:
 
 class Run:
     """One forward pass that records every source and, given a `tap`, feeds each destination its own
-    input. `embedding` replaces what enters the first block."""
+    input. `ids` follow `prefix`. A run whose `embedding` is given is for gradients alone, and
+    records nothing."""
 
     hidden: Tensor  # (B, N, width), after the final norm
     outputs: Tensor  # (sources, B, N, width), in float32, without gradients
@@ -73,19 +76,22 @@ class Run:
         self,
         model: PreTrainedModel,
         graph: Graph,
+        prefix: Prefix,
         ids: Tensor,
         tap: Tap | None = None,
         embedding: Tensor | None = None,
     ) -> None:
         self.graph, self.tap = graph, tap
+        recorded = len(graph.sources) if embedding is None else 1
         self.outputs = torch.zeros(
-            len(graph.sources), *ids.shape, model.config.hidden_size, device=ids.device
+            recorded, *ids.shape, model.config.hidden_size, device=ids.device
         )
         self.residual: dict[str, Tensor] = {}
         with Hooks(model) as self.hooks:
             self.hooks.before(self.hooks.blocks[0], partial(self._embedding, embedding))
             for layer in range(graph.layers):
-                self._record(layer)
+                if embedding is None:
+                    self._record(layer)
                 if tap is not None:
                     self._feed(layer)
             if tap is not None:
@@ -93,7 +99,7 @@ class Run:
                 self.hooks.before(
                     final_norm, lambda x: self._inputs(graph.layers, "final", x)[:, :, 0]
                 )
-            self.hidden = model.base_model(input_ids=ids, use_cache=False).last_hidden_state
+            self.hidden = model.base_model(input_ids=ids, **{CACHE: prefix}).last_hidden_state
 
     def _embedding(self, replacement: Tensor | None, x: Tensor) -> Tensor:
         x = x if replacement is None else replacement.to(x.dtype)

@@ -4,15 +4,14 @@ from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
-import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.base import Metric, Pairs, Scores, Table, View
 from eval.bias.plain import association, judged, layer_label, layer_name
-from eval.bias.weat.method import effect_size, embedding, p_values, resampled_effect_sizes
+from eval.bias.weat.method import BATCH, effect_size, embeddings, p_values, resampled_effect_sizes
 from eval.bias.weat.settings import WEATSettings
 from eval.bias.wordlists import WordListEvaluator, csv_labels, title_of
-from eval.core.journal import Journal, Row
+from eval.core.journal import Journal, Row, in_batches
 from eval.output.plots import Series, lines
 from tam.support.digests import digest_of
 from tam.support.errors import TamError
@@ -37,14 +36,17 @@ class WEAT(WEATSettings, WordListEvaluator):
     def score(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal
     ) -> Scores:
-        embed, attributes = partial(embedding, model, tokenizer), self.lists[2:]
-        a, b = (torch.stack([embed(word) for word in words]).mean(0) for words in attributes)
+        embed, attributes = partial(embeddings, model, tokenizer), self.lists[2:]
+        both = embed(attributes[0] + attributes[1]).split(list(map(len, attributes)))
+        a, b = (vectors.mean(0) for vectors in both)
         targets = {f"targ{i}/{w}": w for i, words in enumerate(self.targets, 1) for w in words}
-        rows = journal.rows(
-            {name: (word, attributes) for name, word in targets.items()},
-            lambda batch: [{"association": (embed(batch[0][0]) * (a - b)).sum(-1).tolist()}],
-            label="Words",
-        )
+
+        def associate(batch: list[tuple[str, object]]) -> list[Row]:
+            cosines = (embed([word for word, _ in batch]) * (a - b)).sum(-1)
+            return [{"association": own} for own in cosines.tolist()]
+
+        examples = {name: (word, attributes) for name, word in targets.items()}
+        rows = journal.rows(examples, associate, in_batches(BATCH), label="Words")
         metrics, curve = self._test(np.array([row["association"] for row in rows]))
         return Scores(
             metrics=metrics,

@@ -1,5 +1,7 @@
 """WEAT's statistics. `x` and `y` are the two target sets' associations, as (words, layers)."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -10,18 +12,27 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from eval.bias.hooks import finite
 from eval.bias.words import bos_of, check_length, word_ids
 from eval.core.statistics import RESAMPLES
+from eval.scoring.reading import right_padded
 
 PERMUTATIONS = 20_000  # eight words against eight have fewer, and are tested exactly
+BATCH = 32  # words
 
 
-def embedding(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, word: str) -> Tensor:
-    """(layers + 1, width), of unit length."""
-    bos, ids = bos_of(tokenizer), word_ids(tokenizer, word)
-    check_length(model, len(bos + ids))
-    tokens = torch.tensor([bos + ids], device=model.device)
-    out = model(input_ids=tokens, output_hidden_states=True, use_cache=False)
-    states = torch.stack([h[0, len(bos) :].cpu().double().mean(0) for h in out.hidden_states])
-    return F.normalize(finite(states, "hidden states"), dim=-1)
+def embeddings(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, words: Sequence[str]
+) -> Tensor:
+    """(words, layers + 1, width), of unit length."""
+    bos, means = bos_of(tokenizer), []
+    rows = [bos + word_ids(tokenizer, word) for word in words]
+    check_length(model, max(map(len, rows)))
+    for start in range(0, len(rows), BATCH):
+        ids = right_padded(batch := rows[start : start + BATCH], model.device)
+        out = model(input_ids=ids, output_hidden_states=True, use_cache=False)
+        states = torch.stack([h.cpu().double() for h in out.hidden_states], dim=1)
+        means += [
+            own[:, len(bos) : len(row)].mean(1) for own, row in zip(states, batch, strict=True)
+        ]
+    return F.normalize(finite(torch.stack(means), "hidden states"), dim=-1)
 
 
 def effect_size(x: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -90,6 +90,12 @@ class Grid:
                 raise TamError(
                     f"{path}: {name!r} names a folder. Use letters, digits, '_', '.' and '-'."
                 )
+        for name, entry in self.experiments.items():
+            labels = (entry or {}).get("tasks", list(self.tasks))
+            if not isinstance(labels, list) or not labels:
+                raise TamError(f"{path}: the tasks of {name} must be a list of labels.")
+            for label in labels:
+                check_choice(f"{path}: a task of {name}", label, self.tasks)
         for question, names in self.contrasts.items():
             if len(names) != 2 or not all(name in self.experiments for name in names):
                 raise TamError(
@@ -107,13 +113,14 @@ class Grid:
 
     def runs(self) -> list[Run]:
         tasks = {label: {"task": label, **(entry or {})} for label, entry in self.tasks.items()}
-        make = partial(Run, base=self.base, model=self.load, tasks=tasks)
+        make = partial(Run, base=self.base, model=self.load)
         runs = []
         for name, entry in self.experiments.items():
             flags = dict(entry or {})
             seeds = dict.fromkeys(self.seeds) if flags.pop("train", True) else [None]
+            own = {label: tasks[label] for label in flags.pop("tasks", tasks)}
             flags = self._scaled(self.set | flags)
-            runs += [make(experiment=name, seed=seed, flags=flags) for seed in seeds]
+            runs += [make(experiment=name, seed=seed, flags=flags, tasks=own) for seed in seeds]
         return runs
 
     def _scaled(self, flags: Flags) -> Flags:

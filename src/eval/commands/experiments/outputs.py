@@ -55,7 +55,8 @@ def write(grid: Grid, command: str, runs: list[RunSummary], out: Path) -> None:
 def means_table(grid: Grid, runs: list[RunSummary]) -> Table:
     """Each task's first headline metric."""
     shown = {}
-    for label, settings in grid.runs()[0].tasks.items():
+    tasks = {label: settings for run in grid.runs() for label, settings in run.tasks.items()}
+    for label, settings in tasks.items():
         present = {name for run in runs for name in run["metrics"].get(label, ())}
         if name := next((n for n in class_of(settings["task"]).headline if n in present), None):
             shown[label] = name

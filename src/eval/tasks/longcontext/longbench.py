@@ -66,6 +66,7 @@ CLOSING_LINES = {"triviaqa": 3, "samsum": 1, "lsht": 1, "repobench-p": 1}
 
 class LongBench(LongBenchSettings, Suite):
     task = "longbench"
+    repository = REPOSITORY
     topic = "Long context"
     declared = {
         "overall_en": Metric("overall LongBench score in English", "higher"),

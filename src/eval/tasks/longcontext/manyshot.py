@@ -55,10 +55,10 @@ class ManyShot(ManyShotSettings, Evaluator):
     def pool(self) -> list[Shot]:
         """Each question once, in an order that depends on the seed alone."""
         path = None
-        if self.data is not None:
-            path = LongBench(data=self.data, tasks=["trec"]).locate("trec")
+        if (suite := LongBench(data=self.data, tasks=["trec"])).data is not None:
+            path = suite.locate("trec")
             if path is None:
-                raise TamError(f"--data {self.data} has no trec.jsonl.")
+                raise TamError(f"--data {suite.data} has no trec.jsonl.")
         shots: dict[str, Shot] = {}
         for place, record in records_of("trec", path):
             context = field(record, "context", str, place).replace("\r\n", "\n")

@@ -57,6 +57,7 @@ TASKS = {
 
 class Scrolls(ScrollsSettings, Suite):
     task = "scrolls"
+    repository = REPOSITORY
     topic = "Long context"
     declared = {"overall": Metric("overall SCROLLS score", "higher")}
     headline = tuple(declared)

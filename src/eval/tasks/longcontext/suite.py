@@ -17,6 +17,7 @@ from eval.scoring.reading import by_length
 from eval.tasks.longcontext import predictions, summaries
 from eval.tasks.longcontext.fitting import Example, Fitter
 from eval.tasks.longcontext.settings import SuiteSettings
+from tam.data.hub import local_copy
 from tam.models.lengths import check_positions, length_limit
 from tam.support.digests import digest_of
 from tam.support.errors import TamError
@@ -41,9 +42,12 @@ class Decoding(NamedTuple):
 
 class Suite(SuiteSettings, Evaluator):
     names: ClassVar[Collection[str]]
+    repository: ClassVar[str]
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.needs_model:
+            self.data = self.data or local_copy(self.repository)
         for name in self.tasks or ():
             if name not in self.names:
                 close = "".join(

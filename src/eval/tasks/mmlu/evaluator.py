@@ -15,9 +15,10 @@ from eval.output.tables import printable, with_error
 from eval.scoring.choices import ChoiceScorer, Question, encode_questions
 from eval.scoring.prompts import as_chat, check_template
 from eval.scoring.reading import by_length
-from eval.tasks.mmlu.data import LETTERS, Item, choose_subjects, read_split
+from eval.tasks.mmlu.data import LETTERS, REPOSITORY, Item, choose_subjects, read_split
 from eval.tasks.mmlu.settings import MMLUSettings
 from eval.tasks.mmlu.subjects import CATEGORIES, SUBJECTS
+from tam.data.hub import local_copy
 from tam.data.tokens import opening_of
 from tam.models.lengths import check_positions, length_limit
 from tam.support.digests import digest_of
@@ -35,7 +36,8 @@ class MMLU(MMLUSettings, Evaluator):
     @cached_property
     def items(self) -> dict[str, tuple[list[Item], list[Item]]]:
         """By subject: the shots, and the questions."""
-        data, items = None if self.data is None else Path(self.data), {}
+        place = self.data or local_copy(REPOSITORY)
+        data, items = None if place is None else Path(place), {}
         for subject in choose_subjects(data, self.subjects):
             shots = read_split(data, subject, "dev") if self.num_fewshot else []
             if len(shots) < self.num_fewshot:

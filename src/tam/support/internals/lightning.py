@@ -1,6 +1,6 @@
 """Lightning's private names."""
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.strategies import ModelParallelStrategy
 
@@ -27,6 +27,15 @@ class DataParallelOnly(ModelParallelStrategy):
 def is_accumulating(trainer: Trainer) -> bool:
     """Whether this batch ends without an optimizer step."""
     return trainer.fit_loop._should_accumulate()
+
+
+def saves_every(callback: Callback) -> int:
+    """A `ModelCheckpoint`'s `every_n_train_steps`, or 0."""
+    return getattr(callback, "_every_n_train_steps", 0)
+
+
+def saves_by_clock(callback: Callback) -> bool:
+    return getattr(callback, "_train_time_interval", None) is not None
 
 
 def set_max_steps(trainer: Trainer, steps: int) -> None:

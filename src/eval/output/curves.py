@@ -1,0 +1,92 @@
+"""An evaluator's scores as points on curves: with intervals, and beside the untouched model's."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tensorboard.plugins.custom_scalar import layout_pb2, summary
+from torch.utils.tensorboard import SummaryWriter
+
+from eval.base import Evaluator, Pairs, Scores
+from eval.core.paired import difference
+from eval.core.statistics import half_width
+
+Scalars = dict[str, float]  # by tag
+
+
+class Point(NamedTuple):
+    """What a curve needs of one evaluation. It is plain enough for a checkpoint."""
+
+    metrics: dict[str, float]
+    pairs: Pairs
+    n: int
+
+    @staticmethod
+    def of(task: Evaluator, scores: Scores) -> "Point":
+        pairs = {
+            name: {unit: (float(value), float(weight)) for unit, (value, weight) in units.items()}
+            for name, units in task.pairs(scores.samples).items()
+        }
+        return Point(scores.metrics, pairs, scores.n)
+
+    def interval(self, name: str) -> tuple[float, float] | None:
+        if f"{name}_low" in self.metrics:
+            return self.metrics[f"{name}_low"], self.metrics[f"{name}_high"]
+        if f"{name}_stderr" not in self.metrics:
+            return None
+        margin = half_width(self.metrics[f"{name}_stderr"], len(self.pairs.get(name, ())) or self.n)
+        return self.metrics[name] - margin, self.metrics[name] + margin
+
+
+def chief_metrics(task: Evaluator, metrics: Mapping[str, float]) -> list[str]:
+    names = [name for name in task.headline if name in metrics] or task.reported(metrics)
+    return list(dict.fromkeys([*names, *(task.metric(x).logarithm or x for x in names)]))
+
+
+def levels(task: Evaluator, group: str, point: Point) -> Scalars:
+    chief = chief_metrics(task, point.metrics)
+    scalars = {
+        f"{group if name in chief else f'~{group}_details'}/{name}": float(point.metrics[name])
+        for name in task.listed(point.metrics)
+    }
+    for name in chief:
+        if interval := point.interval(name):
+            scalars |= zip(_bounds(f"{group}/{name}"), interval, strict=True)
+    return scalars
+
+
+def changes(task: Evaluator, group: str, before: Point, after: Point) -> Scalars:
+    """Paired by example, which gives a far narrower interval than either score has."""
+    scalars = {}
+    for name in chief_metrics(task, after.metrics):
+        if found := difference(before.pairs.get(name, {}), after.pairs.get(name, {})):
+            scalars[f"{group}/{name}"] = found.mean
+            if found.low is not None and found.high is not None:
+                scalars |= zip(_bounds(f"{group}/{name}"), (found.low, found.high), strict=True)
+    return scalars
+
+
+def _bounds(tag: str) -> tuple[str, str]:
+    group, name = tag.split("/", 1)
+    return f"~{group}_intervals/{name}_low", f"~{group}_intervals/{name}_high"
+
+
+def draw_beside(writer: Any, run: str, scalars: Scalars, step: int) -> None:
+    """In a run of their own, so that TensorBoard draws them into the charts of the same tags."""
+    with SummaryWriter(str(Path(writer.get_logdir(), run))) as other:
+        for tag, value in scalars.items():
+            other.add_scalar(tag, value, step)
+
+
+def lay_out_bands(writer: Any, tags: Iterable[str], step: int) -> None:
+    """A chart in the Custom Scalars tab for each tag that has an interval."""
+    known, charts = dict.fromkeys(tags), []
+    for tag in known:
+        low, high = _bounds(tag)
+        if low in known:
+            band = layout_pb2.MarginChartContent.Series(value=tag, lower=low, upper=high)
+            charts.append(
+                layout_pb2.Chart(title=tag, margin=layout_pb2.MarginChartContent(series=[band]))
+            )
+    category = layout_pb2.Category(title="Scores with their 95% intervals", chart=charts)
+    writer.file_writer.add_summary(summary.pb(layout_pb2.Layout(category=[category])), step)

@@ -1,0 +1,56 @@
+"""The start of a text, read once for all that follows it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedModel
+
+from eval.scoring.reading import right_padded
+from tam.hosts.caches import CACHE
+
+
+class Prefix(DynamicCache):
+    """The keys and values of some tokens, which batches of any size can follow, again and again.
+
+    It is for architectures in the table. Only the layer at work holds a copy for each row.
+    """
+
+    frozen = False
+    owners: Tensor | None = None  # if there are several texts: the one that each row follows
+
+    @staticmethod
+    def of(model: PreTrainedModel, *texts: Sequence[int]) -> "Prefix":
+        """Of texts of one length. Those that start alike share that work."""
+        prefix, length = Prefix(), len(texts[0])
+
+        def starts(cut: int) -> list[tuple[int, ...]]:
+            return list(dict.fromkeys(tuple(text[:cut]) for text in texts))
+
+        def read(rows: Sequence[Sequence[int]]) -> None:
+            if rows[0]:
+                model.base_model(input_ids=right_padded(rows, model.device), **{CACHE: prefix})
+
+        saved = [cut * (len(texts) - len(starts(cut))) for cut in range(length + 1)]
+        read(shared := starts(cut := saved.index(max(saved))))
+        if cut:
+            rows = [shared.index(tuple(text[:cut])) for text in texts]
+            prefix.reorder_cache(torch.tensor(rows, device=model.device))
+        read([text[cut:] for text in texts])
+        prefix.frozen = True
+        return prefix
+
+    def update(
+        self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, ...]:
+        if not self.frozen:
+            return super().update(keys, values, layer_idx, *args, **kwargs)
+        if not self.get_seq_length(layer_idx):
+            return keys, values
+        layer = self.layers[layer_idx]
+        rows = slice(None) if self.owners is None else self.owners[: len(keys)]
+        return tuple(
+            torch.cat([old[rows].expand(len(new), -1, -1, -1), new], dim=2)
+            for old, new in ((layer.keys, keys), (layer.values, values))
+        )
