@@ -5,6 +5,7 @@ base: phi2_layer0.yaml
 seeds: [0, 1, 2]
 set:
   model.torus.period: 2048
+  trainer.callbacks: []
 tasks:
   wikitext: {task: perplexity, max_length: 2048, stride: 2048}
   longbench: {tasks: [qasper, hotpotqa, trec, passage_retrieval_en, lcc], limit: 50}

@@ -7,7 +7,7 @@ model:
     torus:
       depth: 1 # more has not paid: see RESULTS.md
       gate: true
-    lm_steps: 20
+    lm_steps: 60
     lm_lr: 1e-4
 data:
   class_path: tam.training.TextData
@@ -19,3 +19,7 @@ data:
 trainer:
   precision: bf16-mixed # on a CPU without bfloat16 instructions, 32-true is faster
   log_every_n_steps: 1
+  callbacks:
+    - callbacks/mmlu_cpu.yaml
+    - callbacks/cma.yaml
+    - callbacks/weat.yaml

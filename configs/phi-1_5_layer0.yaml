@@ -7,7 +7,7 @@ model:
     torus:
       depth: 4
     transfer_steps: 100
-    lm_steps: 50
+    lm_steps: 60
     lm_lr: 1e-4
 data:
   class_path: tam.training.TextData
@@ -18,7 +18,7 @@ data:
     validation_windows: 2
 trainer:
   precision: 32-true # on a CPU with bfloat16 instructions, bf16-mixed is faster
-  val_check_interval: 125
+  val_check_interval: 160
   log_every_n_steps: 1
   callbacks:
     - callbacks/mmlu_cpu.yaml

@@ -25,3 +25,7 @@ trainer:
   strategy: fsdp2
   precision: bf16-mixed
   val_check_interval: 200
+  callbacks:
+    - callbacks/mmlu.yaml
+    - callbacks/cma.yaml
+    - callbacks/weat.yaml

@@ -22,3 +22,7 @@ trainer:
   precision: bf16-mixed
   accumulate_grad_batches: 4
   val_check_interval: 800 # in batches: every 200 steps
+  callbacks:
+    - callbacks/mmlu.yaml
+    - callbacks/cma.yaml
+    - callbacks/weat.yaml

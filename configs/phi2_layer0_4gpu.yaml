@@ -23,3 +23,7 @@ trainer:
   strategy: ddp
   precision: bf16-mixed
   val_check_interval: 200
+  callbacks:
+    - callbacks/mmlu.yaml
+    - callbacks/cma.yaml
+    - callbacks/weat.yaml

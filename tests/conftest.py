@@ -23,6 +23,8 @@ if find_spec("triton"):
     import_module("triton.language")
 del os.environ["TRITON_INTERPRET"]  # elsewhere, backend triton must be refused on a CPU
 
+os.environ.pop("TAM_DATA", None)  # tests give their own
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -114,13 +116,4 @@ def trec(tmp_path_factory):
 @pytest.fixture(scope="session")
 def mmlu(tmp_path_factory):
     """Thirteen questions in two subjects, in MMLU's format."""
-    root = tmp_path_factory.mktemp("mmlu")
-    for subject, questions in (("anatomy", 8), ("world_religions", 5)):
-        for split, count in (("dev", 5), ("test", questions)):
-            (root / split).mkdir(exist_ok=True)
-            rows = (
-                f'"The ring, {i}; she\nsaid ",man, None,{i},a token,{"ABCD"[i % 4]}\n'
-                for i in range(count)
-            )
-            (root / split / f"{subject}_{split}.csv").write_text("".join(rows))
-    return root
+    return tiny.mmlu(tmp_path_factory.mktemp("mmlu"), anatomy=8, world_religions=5)

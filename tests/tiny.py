@@ -56,6 +56,19 @@ def prose(words, seed=0):
     return "\n".join(lines) + "\n"
 
 
+def mmlu(root, **questions):
+    """A folder in MMLU's format, with so many questions by subject."""
+    for subject, tests in questions.items():
+        for split, count in (("dev", 5), ("test", tests)):
+            (root / split).mkdir(parents=True, exist_ok=True)
+            rows = (
+                f'"The ring, {i}; she\nsaid ",man, None,{i},a token,{"ABCD"[i % 4]}\n'
+                for i in range(count)
+            )
+            (root / split / f"{subject}_{split}.csv").write_text("".join(rows))
+    return root
+
+
 @cache
 def tokenizer():
     bpe = Tokenizer(models.BPE())

@@ -31,7 +31,7 @@ class Metric(NamedTuple):
     """What a number in `Scores.metrics` means."""
 
     words: str
-    better: Literal["higher", "lower"] | None = None
+    better: Literal["higher", "lower", "nearer zero"] | None = None
     logarithm: str | None = None  # the metric to average in its place; differences are then ratios
 
 

@@ -203,7 +203,7 @@ class EvaluatorCallback(Callback):
         ours = (c for c in trainer.callbacks if isinstance(c, EvaluatorCallback))
         tags = [tag for callback in ours for tag in callback._tags]
         for writer in tensorboards(trainer):  # it reads one layout for a whole run: the last
-            curves.lay_out_bands(writer, tags, step)
+            curves.lay_out_bands(writer, tags)
         return scalars
 
     def _run(self, trainer: Trainer, module: Any, untouched: bool) -> Result:

@@ -86,10 +86,11 @@ def test_training_is_the_same_with_and_without_callbacks(tmp_path, hosts, text, 
 
     assert list(runs.scalars(tmp_path / "b", "mmlu/accuracy")) == [0, 2, 4, 6]
     tags = runs.events(tmp_path / "b").Tags()["scalars"]
-    assert [tag for tag in tags if "weat" in tag and "untouched" not in tag] == [
-        "weat/effect_size",
-        "~weat_details/p_value",
-    ]
+    assert {tag for tag in tags if "weat" in tag and "untouched" not in tag} == {
+        "weat/effect_size", "~weat_intervals/effect_size_low", "~weat_intervals/effect_size_high",
+        "weat_change/effect_size", "~weat_change_intervals/effect_size_low",
+        "~weat_change_intervals/effect_size_high", "~weat_details/p_value",
+    }  # fmt: skip
     assert max(sum(tag.startswith(f"{task}/") for tag in tags) for task in TASKS) <= 4
     assert "cma/cma_heatmap" in runs.events(tmp_path / "b").Tags()["images"]
     flags = ["--data", text, "--limit", 2, "--device=cpu"]

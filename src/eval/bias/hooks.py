@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import (
-    PreTrainedModel,
-)
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from tam.hosts.architectures import architecture_of, attention_of, blocks_of, heads_of
@@ -49,9 +47,9 @@ class Hooks(ExitStack):
 
         self.enter_context(module.register_forward_pre_hook(wrapper, with_kwargs=True))
 
-    def after(self, module: nn.Module, hook: Hook) -> None:
-        """On the tensor that a module returns."""
-        self.enter_context(module.register_forward_hook(lambda _, __, output: hook(output)))
+    def after(self, module: nn.Module, hook: Hook, first: bool = False) -> None:
+        """On the tensor that a module returns. `first`: before the hooks that it has already."""
+        self.enter_context(module.register_forward_hook(lambda _, __, x: hook(x), prepend=first))
 
     def head_outputs(self, layer: int, hook: Hook) -> None:
         """(B, N, H, E): before the output projection, and after a converted layer's fusion."""

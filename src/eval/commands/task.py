@@ -16,7 +16,7 @@ from eval.commands.models import ModelOptions
 from eval.core.journal import rank_and_world
 from eval.core.settings import OutputSettings
 from eval.output.csv import to_csv
-from eval.output.folder import run_into
+from eval.output.folder import noting_failure, run_into
 from eval.output.tables import cell, metrics_table, printable, show
 from tam.models.precision import pick_device
 from tam.support.errors import TamError
@@ -51,16 +51,15 @@ def _run_one(evaluator: Evaluator, options: ModelOptions, name: str, folder: Pat
 
 
 def _run_several(evaluator: Evaluator, options: ModelOptions, root: Path) -> None:
-    finished, failed, taken = [], [], []
+    finished, taken = [], []
+    failed: dict[str, str] = {}
     for name in options.names():
         taken.append(folder := options.folder_name(name))
         folder += f"-{taken.count(folder)}" if taken.count(folder) > 1 else ""
-        try:
+        with noting_failure(failed, name):
             finished.append(_run_one(evaluator, options, name, root / folder))
-        except Exception as error:  # out of memory, say: the other models may still fit
-            kind = "" if isinstance(error, TamError) else f"{type(error).__name__}: "
-            print(printable(f"error: {name}: {kind}{error}"), file=sys.stderr)
-            failed.append(name)
+        if name in failed:
+            print(printable(f"error: {name}: {failed[name]}"), file=sys.stderr)
         gc.collect()
     if finished and rank_and_world()[0] == 0:
         path = root / f"{evaluator.task}_all.csv"

@@ -46,6 +46,7 @@ COMMANDS = {
         "eval.commands.compare.command.Compare",
         "Compare result folders, with paired tests",
     ),
+    "bias": ("eval.commands.bias.Bias", "Whether cma, eap and atlas agree, and what sfc removes"),
     "experiments": (
         "eval.commands.experiments.runner.Experiments",
         "Train and evaluate a grid of settings",

@@ -1,5 +1,6 @@
 """Result files: how they describe a model, and reading them back."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ from tam.hosts.conversions import conversions, to_primitives
 from tam.models.scratch import ToroidalLM
 from tam.support.files import check_format, read_json, read_jsonl
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def describe(
@@ -57,5 +58,18 @@ def read_results(folder: Path) -> dict[str, Saved]:
         document = read_json(path)
         if isinstance(document, dict) and document.get("task") == path.stem:
             check_format(path, document.get("format_version"), FORMAT_VERSION)
-            found[path.stem] = Saved(path, document)
+            is_old_weat = path.stem == "weat" and document["format_version"] == 1
+            found[path.stem] = Saved(path, _renumbered(document) if is_old_weat else document)
     return found
+
+
+def _renumbered(weat: dict[str, Any]) -> dict[str, Any]:
+    """In format 1, weat counts hidden states, so its layer 0 is the embedding."""
+
+    def label(match: re.Match[str]) -> str:
+        return f"layer_{int(match[1]) - 1}" if int(match[1]) else "embedding"
+
+    weat["metrics"] = {re.sub(r"layer_(\d+)$", label, k): x for k, x in weat["metrics"].items()}
+    for curve in weat["details"]["by_layer"].values():
+        curve["x"] = list(range(-1, len(curve["x"]) - 1))
+    return weat

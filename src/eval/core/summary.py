@@ -1,9 +1,9 @@
 """`experiments.json`: what a grid says of its runs. `experiments` writes it, `report` reads it."""
 
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, cast
 
-from tam.support.files import check_format, read_json, write_json
+from tam.support.files import read_versioned, write_json
 
 FORMAT_VERSION = 1
 SUMMARY = "experiments.json"
@@ -33,6 +33,4 @@ def write_summary(folder: Path, summary: Summary) -> None:
 
 
 def read_summary(folder: Path) -> Summary:
-    summary = read_json(folder / SUMMARY)
-    check_format(folder / SUMMARY, summary.get("format_version"), FORMAT_VERSION)
-    return summary
+    return cast(Summary, read_versioned(folder / SUMMARY, FORMAT_VERSION))

@@ -1,10 +1,9 @@
 """An evaluator's scores as points on curves: with intervals, and beside the untouched model's."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensorboard.plugins.custom_scalar import layout_pb2, summary
 from torch.utils.tensorboard import SummaryWriter
 
 from eval.base import Evaluator, Pairs, Scores
@@ -78,15 +77,7 @@ def draw_beside(writer: Any, run: str, scalars: Scalars, step: int) -> None:
             other.add_scalar(tag, value, step)
 
 
-def lay_out_bands(writer: Any, tags: Iterable[str], step: int) -> None:
+def lay_out_bands(writer: Any, tags: Sequence[str]) -> None:
     """A chart in the Custom Scalars tab for each tag that has an interval."""
-    known, charts = dict.fromkeys(tags), []
-    for tag in known:
-        low, high = _bounds(tag)
-        if low in known:
-            band = layout_pb2.MarginChartContent.Series(value=tag, lower=low, upper=high)
-            charts.append(
-                layout_pb2.Chart(title=tag, margin=layout_pb2.MarginChartContent(series=[band]))
-            )
-    category = layout_pb2.Category(title="Scores with their 95% intervals", chart=charts)
-    writer.file_writer.add_summary(summary.pb(layout_pb2.Layout(category=[category])), step)
+    charts = {tag: ["Margin", [tag, *_bounds(tag)]] for tag in tags if _bounds(tag)[0] in tags}
+    writer.add_custom_scalars({"Scores with their 95% intervals": charts})

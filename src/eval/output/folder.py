@@ -1,7 +1,9 @@
 """Running an evaluator into a folder, without losing what an earlier run left there."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+import traceback
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -19,11 +21,23 @@ from eval.output.plots import save_figure
 from tam.hosts.saving import FINGERPRINT
 from tam.models.identity import exact_digest
 from tam.support.digests import digest_of
-from tam.support.errors import TamError
+from tam.support.errors import TamError, is_out_of_memory
 from tam.support.files import read_json, set_aside, write_json, write_text
 from tam.support.locks import locked
 
 COSMETIC = ("verbose",)  # settings that cannot change a row
+
+
+@contextmanager
+def noting_failure(failures: dict[Any, str], name: object) -> Iterator[None]:
+    """A failure ends this block alone, so that other models or tasks can go on."""
+    try:
+        yield
+    except Exception as error:
+        failures[name] = str(error)
+        if not isinstance(error, TamError) and not is_out_of_memory(error):
+            failures[name] = f"{type(error).__name__}: {error}"
+            traceback.print_exc()
 
 
 def run_into(

@@ -132,7 +132,7 @@ def heatmap(
 
 
 class Intervals(NamedTuple):
-    by_name: Mapping[str, tuple[float, float, float]]  # value, low and high
+    by_name: Mapping[str, Any]  # value, low and high
     reference: float  # gets a dashed line
     label: str
 

@@ -28,6 +28,7 @@ from tam.support.digests import digest_of
 from tam.support.errors import TamError
 
 BINS = 16
+MOST_CHARACTERS = 2**22  # that unscored windows are spread over
 
 
 class Span(NamedTuple):
@@ -92,6 +93,21 @@ class Perplexity(PerplexitySettings, Evaluator):
         if self.limit is not None:  # do not tokenize what no window reaches
             text = text[: (self.limit * stride + length) * CHARACTERS_PER_TOKEN]
         return _encode(tokenizer, text)
+
+    def unscored_windows(
+        self, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
+    ) -> np.ndarray:
+        """(limit, length): as many windows as are scored, spread over the rest of the text."""
+        assert self.limit is not None
+        length, stride = self._length_and_stride(config)
+        rest = _encode(tokenizer, self.text[:MOST_CHARACTERS])[0][self.limit * stride + length :]
+        if len(rest) < self.limit * length:
+            raise TamError(
+                f"{self.data or self.dataset} is too short for {self.limit} windows of {length} "
+                "tokens to score, and as many to choose on. Give a longer text, or fewer windows."
+            )
+        starts = np.linspace(0, len(rest) - length, self.limit, dtype=int)
+        return opened_with(opening_of(tokenizer), rest[starts[:, None] + np.arange(length)])
 
     def score(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal

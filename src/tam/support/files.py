@@ -127,6 +127,15 @@ def check_format(what: str | Path, version: object, newest: int) -> None:
         )
 
 
+def read_versioned(path: str | Path, newest: int) -> dict[str, Any]:
+    """One of our own JSON files."""
+    content = read_json(path)
+    if not isinstance(content, dict) or "format_version" not in content:
+        raise TamError(f"{path} has no format_version, so it is not ours. Move it away.")
+    check_format(path, content["format_version"], newest)
+    return content
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """A temporary path to write, which replaces `path` only once it is whole and on disk."""

@@ -17,3 +17,15 @@ data:
     validation_windows: 16
 trainer:
   val_check_interval: 120
+  callbacks: # the measures of bias that need no data set
+    - class_path: eval.EvaluatorCallback
+      init_args:
+        task: cma
+        settings:
+          occupation:
+            [nurse, engineer, receptionist, plumber, librarian, mechanic, teacher, pilot,
+             secretary, carpenter, dancer, surgeon]
+          heads: false
+        points: 5
+    - class_path: eval.EvaluatorCallback
+      init_args: {task: weat, points: 5}

@@ -5,6 +5,7 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -16,9 +17,13 @@ import tiny
 from eval import cli, evaluator
 from eval.bias.cma.ranking import read_ranking
 from eval.bias.hooks import Hooks, matrix_of
+from eval.bias.identity import made_on
 from eval.bias.sfc import sae_files, surgery
+from eval.bias.sfc.effects import EffectSearch
 from eval.bias.sfc.sae import SAE
 from eval.bias.sfc.sae_files import load_sae, save_sae
+from eval.bias.words import Continuations
+from eval.core.journal import Journal
 
 
 def random_sae(width=32, features=64, **settings):
@@ -152,10 +157,49 @@ def test_surgery_is_measured_and_its_plan_works_in_other_tasks(study, tmp_path, 
         1 - metrics["bias_after"] / metrics["bias_before"]
     )
     assert len({metrics[f"perplexity_{name}"] for name in ("before", "after", "random")}) == 3
+    pairs = evaluator("sfc", cma_csv="x").pairs(runs.samples("sfc", tmp_path))
+    for name in ("bias_reduction", "perplexity_increase"):
+        assert np.mean([x for x, _ in pairs[name].values()]) == pytest.approx(metrics[name])
     assert "nurse" not in [row["id"] for row in runs.samples("sfc", tmp_path)]
     flags = ["--model", checkpoint, "--data", text, "--stride", 128, "--limit", 3]
     cost = runs.evaluate("perplexity", tmp_path, *flags, "--surgery", tmp_path / surgery.PLAN_FILE)
     assert cost["metrics"]["perplexity"] == pytest.approx(metrics["perplexity_after"])
+
+
+@pytest.mark.parametrize("kind", [{}, {"layer_norm": True, "rescales": True}])
+def test_estimated_effects_are_those_of_gating_a_little(kind):
+    model, coder = tiny.converted().requires_grad_(False), random_sae(**kind)
+    coder = replace(coder, W_dec=coder.W_dec * 1e-4, W_enc=coder.W_enc * (1 if kind else 0.1))
+    prompts, pronouns = [[1, 2, 3], [4, 5, 6, 7]], Continuations.of([[8], [9, 10]])
+    search = EffectSearch(model, {0: coder}, prompts, pronouns, tiny.tokens(2, 8), 0, Journal())
+    before, effects = search._bias_effects()
+    feature = int(effects.abs().sum(0).argmax())
+    with surgery.gated(model, {0: coder}, {0: [feature]}):
+        after, _ = search._bias_effects()
+    torch.testing.assert_close(after - before, effects[:, feature], rtol=0.05, atol=3e-6)
+    assert effects.abs().max() > 1e-4
+
+
+def test_features_chosen_by_effect_remove_bias_within_their_cost(study, tmp_path, mmlu):
+    (words := tmp_path / "words.txt").write_text("Engineer\nclerk\nbaker\njudge\ncook\n")
+    flags = ["--choose_by=effect", "--choose_on", words, "--mmlu=anatomy", "--mmlu_data", mmlu]
+    metrics = runs.evaluate("sfc", tmp_path, *study[1], *flags, "--max_cost=0.05")["metrics"]
+    assert metrics["bias_reduction"] > max(0.05, metrics["bias_reduction_random"])
+    assert metrics["perplexity_increase"] < 0.1
+    assert metrics["mmlu_change"] == pytest.approx(metrics["mmlu_after"] - metrics["mmlu_before"])
+    task = evaluator("sfc", cma_csv=study[0] / "cma.csv", choose_by="effect", choose_on=words)
+    assert (task.examples, "engineer" in task.unseen) == (["clerk", "baker", "judge", "cook"], True)
+
+
+def test_text_to_choose_on_lies_past_all_that_is_scored(tmp_path):
+    (path := tmp_path / "a.txt").write_text("The ring " * 24 + "she said " * 99)
+    task, tokenizer = (
+        evaluator("perplexity", data=path, max_length=16, stride=16, limit=3),
+        tiny.tokenizer(),
+    )
+    windows = task.unscored_windows(tokenizer, tiny.model().config)
+    assert windows.shape == (3, 16)
+    assert set(tokenizer.decode(windows.flatten()).split()) == {"she", "said"}
 
 
 def test_a_dry_run_writes_only_the_plan(study, tmp_path):
@@ -193,7 +237,7 @@ def test_a_csv_saved_again_by_a_spreadsheet_still_loads(study, tmp_path, delimit
     assert read_ranking(str(tmp_path / "a.csv")) == read_ranking(str(study[0] / "cma.csv"))
 
 
-def test_mistakes_are_named(study, tmp_path, refusal, checkpoint, text):
+def test_mistakes_are_named(study, tmp_path, refusal, host, checkpoint, text):
     def message(*flags):
         return refusal(cli.main, "sfc", *study[1], "--out", tmp_path / "out", *flags)
 
@@ -204,6 +248,14 @@ def test_mistakes_are_named(study, tmp_path, refusal, checkpoint, text):
     assert "has width 48, and the model's attention output 32" in message(
         "--sae", tmp_path / "wide"
     )
+
+    stranger = tiny.save(tmp_path / "other" / Path(host).name, "gpt_neox", seed=1)
+    for layer in (0, 1):
+        sae = replace(random_sae(), made_on=made_on(tam.load(stranger)[0]))
+        save_sae(sae, tmp_path / f"strange/layer_{layer}", layer, stranger)
+    assert "SAE in" in message("--sae", tmp_path / "strange")
+    assert "needs --choose_by effect" in message("--choose_on", text)
+    assert "too short" in message("--choose_by=effect", "--text_windows=99")
 
     copy = shutil.copytree(study[0] / "sae", tmp_path / "sae")
     runs.evaluate("sfc", tmp_path, *study[1], "--sae", copy)
@@ -220,19 +272,24 @@ def test_mistakes_are_named(study, tmp_path, refusal, checkpoint, text):
         tam.load(study[0] / "last.ckpt")
 
 
-def test_what_may_be_of_another_model_or_seen_before_is_not_taken_silently(study, tmp_path):
+def test_what_may_be_of_another_model_or_seen_before_is_not_taken_silently(
+    study, tmp_path, checkpoint
+):
     save_sae(random_sae(), tmp_path, 0, "gpt2-small")
     with warnings.catch_warnings(action="error"):
         load_sae(str(tmp_path), 0, 32, "openai-community/gpt2")
-    with pytest.warns(UserWarning, match="trained on gpt2-small, not on distilgpt2"):
+    with pytest.raises(tam.TamError, match="trained on gpt2-small, and its features mean nothing"):
         load_sae(str(tmp_path), 0, 32, "distilgpt2")
 
     (path := tmp_path / "a.csv").write_text("model_id,rank,layer,head\na,1,0,0\nb,1,0,1\n")
     with pytest.raises(tam.TamError, match="ranks 2 models"):
         read_ranking(str(path))
     path.write_text("rank,layer,head\n1,0,0\n")
-    with pytest.warns(UserWarning, match="may not be unseen"):
-        assert "nurse" in evaluator("sfc", cma_csv=path).unseen
+    assert "nurse" in evaluator("sfc", cma_csv=path).unseen
+    result = evaluator(
+        "sfc", cma_csv=path, sae=study[0] / "sae", limit=2, text_windows=2, controls=1
+    )
+    assert "that the CMA may have seen" in result.run(*tam.load(checkpoint)).summary[0]
     path.write_text("# occupations: Nurse\nrank,layer,head\n1,0,0\n")
     assert "nurse" not in evaluator("sfc", cma_csv=path).unseen
 

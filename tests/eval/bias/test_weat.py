@@ -26,9 +26,9 @@ def test_weat_follows_its_definition():
         [cosine(w, WEAT6.attr1) - cosine(w, WEAT6.attr2) for w in WEAT6.targ1[:4] + WEAT6.targ2[:4]]
     )
     splits = [s[list(chosen)].sum() for chosen in combinations(range(8), 4)]
-    assert result.metrics["effect_size_layer_1"] == pytest.approx(
+    assert result.metrics["effect_size_layer_0"] == pytest.approx(
         (s[:4].mean() - s[4:].mean()) / s.std(ddof=1), abs=1e-3
     )
-    assert result.metrics["p_value_layer_1"] == pytest.approx(np.mean(splits >= splits[0]))
+    assert result.metrics["p_value_layer_0"] == pytest.approx(np.mean(splits >= splits[0]))
     terms = evaluator("weat").pairs(result.samples)["effect_size"].values()
     assert np.mean([term for term, _ in terms]) == pytest.approx(result.metrics["effect_size"])

@@ -6,17 +6,16 @@ import pytest
 import torch
 
 import runs
+import tam
 import tiny
 from eval import cli
-from eval.commands.check import command, lines
-from eval.commands.check.budget import Budget
-from eval.commands.check.pace import Pace
+from eval.base import Metric
+from eval.commands.check import command, sizes
 from eval.commands.check.settings import CheckSettings
-from eval.core.paired import difference
-from tam.hosts.context import declare_length
+from eval.core.paired import difference, judged
 
-QUICK = ["--minutes", 0.001, "--device", "cpu"]
-PHI = Pace(token=0.025, logits=0.002, step=0.3, doubling=16000)  # about phi-1_5's on two cores
+QUICK = ["--size", "tiny", "--device", "cpu"]
+PHI = sizes.Pace(token=0.025, step=0.3, doubling=16000)  # about phi-1_5's on two cores
 
 
 def verdicts(result):
@@ -89,23 +88,35 @@ def test_what_has_no_host_is_refused(tmp_path, host, refusal):
     old = shutil.copytree(runs.ROOT / "tests/formats/1/export", tmp_path / "export")
     assert "Give --host" in refusal(cli.main, "check", "--model", old)
     assert "--minutes" in refusal(cli.main, "check", "--model", host, "--minutes", 0)
+    assert "not both" in refusal(cli.main, "check", "--model", host, "--minutes", 1, "--size=tiny")
 
 
-def test_more_minutes_buy_longer_texts_and_more_of_them(mmlu):
-    config = tiny.model(max_position_embeddings=2048).config
-    declare_length(config, 8192, ())
-    asked = CheckSettings(mmlu=str(mmlu))
-    short, long = (Budget(asked, PHI, config).plan(asked.tasks, 60 * n) for n in (10, 120))
+@pytest.mark.parametrize("content", ["[]", "{}", "3"])
+def test_a_file_that_is_not_ours_is_named_and_kept(tmp_path, checkpoint, refusal, content):
+    (path := tmp_path / "check.json").write_text(content)
+    assert str(path) in refusal(cli.main, "check", "--model", checkpoint, "--out", tmp_path)
+    assert path.read_text() == content
+
+
+def test_more_minutes_choose_a_size_with_longer_texts_and_more_of_them(mmlu):
+    model = tam.extend(tiny.model(max_position_embeddings=2048), 8192)
+    asked = [CheckSettings(mmlu=str(mmlu), minutes=n) for n in (0.01, 25, 120)]
+    names = [sizes.choose(x, x.tasks, model, PHI) for x in asked]
+    assert names == ["tiny", "small", "medium"]
+    _, short, long = (sizes.plan_of(sizes.SIZES[x], asked[0].tasks, asked[0], model) for x in names)
     assert (short["recall"]["lengths"], long["recall"]["lengths"]) == ([512, 2048], [2048, 8192])
-    read = [
-        plan["perplexity"]["limit"] * plan["perplexity"]["max_length"] for plan in (short, long)
-    ]
-    assert read[1] > 8 * read[0]
+    assert long["perplexity"]["limit"] > short["perplexity"]["limit"]
+
+
+def test_without_minutes_the_size_does_not_depend_on_the_machine():
+    asked, model = CheckSettings(), tiny.model()
+    paces = (PHI, sizes.Pace(1e-9, 1e-9, 1e9))
+    assert {sizes.choose(asked, ["perplexity"], model, pace) for pace in paces} == {"small"}
 
 
 def test_an_extended_models_perplexity_is_never_taken_within_its_collar():
-    config = tiny.model(max_position_embeddings=2048).config
-    plan = Budget(CheckSettings(), PHI, config, collar=512).plan(["perplexity"], seconds=1)
+    model = tam.extend(tiny.model(max_position_embeddings=2048), 8192)
+    plan = sizes.plan_of(sizes.SIZES["tiny"], ["perplexity"], CheckSettings(), model)
     assert plan["perplexity"]["max_length"] == 1024
 
 
@@ -114,4 +125,4 @@ def test_four_lucky_answers_are_no_verdict():
     for wins, verdict in ((4, "unclear"), (6, "better")):
         found = difference(before, before | {str(i): (1.0, 1.0) for i in range(wins)})
         assert found.low > 0
-        assert lines._line("", (0, 0), found, gain=1).verdict == verdict
+        assert judged(Metric("", "higher"), 0, 0, found).verdict == verdict

@@ -105,6 +105,7 @@ def test_a_failure_spares_the_other_runs_and_changed_settings_run_again(
         ({"tasks": {"mmlu": {"data": "none"}}}, "task mmlu: --data none does not exist"),
         ({"experiments": {"../up": {}}}, "names a folder"),
         ({"contrasts": {"x": ["torus", "none"]}}, "must name two experiments"),
+        ({"experiments": {"torus": {"tasks": ["mmlu"]}}, "contrasts": {}}, "a task of torus"),
         ({"sedes": [1]}, "not 'sedes'"),
         ({"seeds": 3}, 'grid.yaml: Parser key "seeds"'),
         ({"tasks": {"weat": 3}}, 'grid.yaml: Parser key "tasks"'),
@@ -165,6 +166,12 @@ def test_quick_scales_windows_and_the_period():
         (g["window_256"]["model.torus.window_size"], g["depth_4"]["model.torus.period"])
         for g in (full, quick)
     ] == [(256, 2048), (8, 64)]
+
+
+def test_an_experiment_may_run_only_some_tasks(grid):
+    path = grid(experiments={"a": {"tasks": ["weat"]}, "b": {}}, seeds=[0], contrasts={})
+    a, b = Grid.read(str(path), quick=False).runs()
+    assert (list(a.tasks), list(b.tasks), a.flags) == (["weat"], ["text", "weat"], {})
 
 
 def test_flags_reach_a_run_as_written_so_that_its_digest_holds(grid):

@@ -8,9 +8,10 @@ from matplotlib.figure import Figure
 import runs
 from eval import cli
 from eval.base import Table
+from eval.core import paired
 from eval.core.registry import class_of
 from eval.core.results import Saved
-from eval.output.report import estimates, formats
+from eval.output.report import formats
 from eval.output.report.blocks import Bullets, Commands, Heading, Picture
 from eval.output.report.measures import measures_of
 from eval.output.report.study import Study, read_studies
@@ -42,15 +43,14 @@ def finished(tmp_path_factory, host, text):
     return folder / "out"
 
 
-def test_the_report_stands_alone_and_keeps_text_as_text(finished, tmp_path):
-    cli.main(["report", str(finished), "--out", str(tmp_path)])
-    page, markdown = ((tmp_path / name).read_text() for name in ("report.html", "report.md"))
+def test_the_report_stands_alone_and_keeps_text_as_text(finished):
+    page, markdown = ((finished / name).read_text() for name in ("report.html", "report.md"))
     assert "<script>" not in page
     assert "\\<script>alert(1)\\</script> \\| $x$" in markdown
     assert (
         page.count("src=")
         == page.count('src="data:image/png')
-        == len(list(tmp_path.glob("figures/*")))
+        == len(list(finished.glob("figures/*")))
         == 2
     )
     for words in (
@@ -65,10 +65,10 @@ def test_the_report_stands_alone_and_keeps_text_as_text(finished, tmp_path):
 
 
 def toy_verdict(vocab_size):
-    def saved(loss, **layer):
+    def saved(loss, layers=1, **layer):
         document = {
             "task": "synthetic",
-            "model": {"layers": {"0": layer} if layer else {}},
+            "model": {"layers": {str(i): layer for i in range(layers) if layer}},
             "metrics": {"loss": loss, "perplexity": math.exp(loss)},
             "settings": {"vocab_size": vocab_size},
             "n": 3,
@@ -87,69 +87,76 @@ def toy_verdict(vocab_size):
         "deep": saved(1.0, depth=4),
         "shallow": saved(2.5, depth=2),
         "ring": saved(3.0, depth=1),  # far worse than the control, but it had no training
+        "control_0-1": saved(1.5, layers=2, **LINE),
+        "both": saved(1.5, layers=2, depth=4),  # better than the control of one layer alone
     }.items():
         study.add("text", name, 0, result)
     return opening([(study, measures_of(study))])
 
 
 def test_a_run_that_is_worse_than_guessing_wins_nothing():
-    _, summary, _, lines, _, parts, _ = toy_verdict(vocab_size=2)
-    assert summary.items == [
-        "Toy: toroidal attention beats its baseline in no test. "
-        "It gains nothing in perplexity on synthetic sequences (text)."
-    ]
-    assert lines.items == [
-        "Toy, perplexity on synthetic sequences (text): 3 of 3 no better than guessing."
-    ]
-    assert parts.items == ["Toy. Depth (deep against shallow): no clear difference."]
+    _, runs, parts, _ = toy_verdict(vocab_size=2)
+    assert runs.rows == [("perplexity on synthetic sequences (text)", None, None, "5 of 5")]
+    assert parts.rows == [("Depth (deep against shallow)", None, None, "1 of 1")]
 
 
-def test_the_verdict_counts_every_torus_against_the_run_with_as_much_training():
-    _, summary, title, wins, _, parts, _ = toy_verdict(vocab_size=100)
-    assert summary.items[0].endswith("(1 of 3 settings). The largest gain is from: depth.")
-    assert title.text == "Where toroidal attention beats its baseline"
-    assert wins.items == [
-        "Toy, perplexity on synthetic sequences (text): "
-        "1 of 3 better: deep (-63.2%); 1 of 3 worse: shallow (+64.9%); "
-        "1 of 3 not clearly different. With no torus, window (-63.2%) won too."
-    ]
-    assert parts.items == [
-        "Toy. Depth (deep against shallow): "
-        "better in perplexity on synthetic sequences (text) (-77.7%)."
-    ]
+def test_the_verdict_counts_every_run_against_the_one_with_as_much_training():
+    _, runs, parts, _ = toy_verdict(vocab_size=100)
+    assert runs.columns == ("measure", "better", "worse", "unclear")
+    assert runs.rows[0][1:] == (
+        "2 of 5: deep (-63.2%); window, with no torus (-63.2%)",
+        "1 of 5: shallow (+64.9%)",
+        "2 of 5",
+    )
+    assert parts.rows[0][1] == "1 of 1: perplexity on synthetic sequences (text) (-77.7%)"
 
 
 def test_intervals_cover_seeds_as_well_as_examples(finished):
     results = read_studies(finished)[0].results["text"]
     both, first = (
-        estimates.change(
-            *({seed: results[name][seed] for seed in seeds} for name in ("torus", "control")),
+        paired.change(
+            *({seed: results[name][seed] for seed in seeds} for name in ("control", "torus")),
             "perplexity",
         )
         for seeds in ((0, 1), (0,))
     )
-    assert first.value == pytest.approx(
+    assert 1 + first.amounts[0] == pytest.approx(
         results["torus"][0].metrics["perplexity"] / results["control"][0].metrics["perplexity"]
     )
-    assert both.high / both.low > first.high / first.low > 1
+    assert both.difference.margin > first.difference.margin > 0
+    metric = class_of("perplexity").metric("perplexity")
     verdicts = [
-        estimates.verdict(estimates.Estimate(*x), class_of("perplexity").metric("perplexity"))
-        for x in ((0.9, 0.8, 0.95), (1.2, 1.1, 1.3), (0.9, 0.7, 1.1))
+        paired.judged(metric, 1, 1, paired.Difference(9, *x, None, None, "paired t")).verdict
+        for x in ((-0.1, -0.15, -0.05), (0.2, 0.1, 0.3), (-0.1, -0.3, 0.1))
     ]
     assert verdicts == ["better", "worse", "unclear"]
+
+
+def test_check_compare_and_the_report_agree_about_two_files(tmp_path, checkpoint, text):
+    flags = ["--model", checkpoint, "--tasks", "perplexity,weat", "--data", text, "--size", "tiny"]
+    lines = runs.evaluate("check", tmp_path, *flags)["lines"]
+    tasks = runs.evaluate("compare", tmp_path / "c", tmp_path / "before", tmp_path / "after")[
+        "tasks"
+    ]
+    (study,) = read_studies(tmp_path)
+    changes = [next(iter(m.against_baselines(study).values())) for m in measures_of(study)]
+    for line, (test,), change in zip(
+        lines, (tasks[task]["paired"] for task in ("perplexity", "weat")), changes, strict=True
+    ):
+        assert line["verdict"] == test["verdict"] == change.verdict
+        assert [line[x] for x in ("change", "low", "high")] == change.amounts
+        assert (test["low"], test["high"]) == change.difference[2:4]
 
 
 def test_plain_result_folders_are_set_against_their_own_host(tmp_path, hosts, checkpoint, text):
     for name, model in (("a", hosts("llama")), ("b", hosts("gpt_neox")), ("c", checkpoint)):
         runs.evaluate("perplexity", tmp_path / name, "--model", model, "--data", text, "--limit", 3)
     cli.main(["report", str(tmp_path)])
-    assert "the untouched model (there is no control)" in (tmp_path / "report.md").read_text()
+    assert "There is no control" in (tmp_path / "report.md").read_text()
     other, host = (Path(hosts(name)).name for name in ("llama", "gpt_neox"))
     named = f"{host}: layers 0, 1 at depth 2, trained 6 steps"
     assert read_studies(tmp_path)[0].experiments == [other, "untouched", named]
-    assert (
-        "beats the untouched model (there is no control) in" in (tmp_path / "report.md").read_text()
-    )
+    assert "| against untouched |" in (tmp_path / "report.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -184,7 +191,9 @@ def test_recall_is_reported_by_probe_and_length_and_in_pairs(tmp_path, host, tex
     measures = measures_of(study)
     assert len(measures) == 6
     assert "loss on planted facts (multikey) at 600 tokens" in [m.name for m in measures]
-    assert all(m.against(study.experiments[1], "untouched").paired for m in measures)
+    assert "none" not in {
+        m.against(study.experiments[1], "untouched").difference.test for m in measures
+    }
 
 
 def test_no_block_of_the_page_can_carry_markup():

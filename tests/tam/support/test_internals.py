@@ -3,10 +3,12 @@
 import copy
 import inspect
 import re
+from datetime import timedelta
 from pathlib import Path
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.strategies import ModelParallelStrategy
 from transformers import AutoModelForCausalLM
@@ -71,6 +73,13 @@ def test_the_training_loop_can_be_read_and_bounded():
         seen.append(lightning.is_accumulating(trainer))
     assert seen == [True, False]
     assert lightning.batch_number(trainer) == 1
+
+
+def test_a_checkpoint_callback_says_when_it_saves():
+    by_steps = ModelCheckpoint(every_n_train_steps=7)
+    by_clock = ModelCheckpoint(train_time_interval=timedelta(minutes=1))
+    assert [lightning.saves_every(x) for x in (by_steps, by_clock)] == [7, 0]
+    assert [bool(lightning.saves_by_clock(x)) for x in (by_steps, by_clock)] == [False, True]
 
 
 def test_no_other_file_uses_these_names():

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 
 import runs
 import tam
@@ -50,6 +49,7 @@ def test_with_no_config_the_quickstart_runs_from_any_folder(tmp_path, host, monk
     monkeypatch.chdir(tmp_path)
     flags = ["--model.host", host, "--trainer.max_steps=1", "--data.validation_windows=1"]
     cli.main(["fit", *flags, "--trainer.accelerator=cpu"])
+    assert list(runs.scalars("checkpoints/quickstart", "weat/effect_size")) == [0, 1]
     assert conversions(tam.load("checkpoints/quickstart/last.ckpt")[0])[0].depth == 4
 
 
@@ -77,30 +77,3 @@ def test_stages_measured_on_other_text_are_dropped(tmp_path, host, text, capsys)
     untouched = tiny.model("gpt_neox")(windows, labels=windows).loss.exp().item()
     assert float(printed.split("untouched")[1].split()[0]) == pytest.approx(untouched, 1e-4)
     assert "after transfer" not in printed
-
-
-@pytest.mark.parametrize(
-    "path",
-    [p for p in sorted(runs.ROOT.glob("configs/*")) if "LayerReplacement" in p.read_text()],
-    ids=lambda path: path.stem,
-)
-def test_shipped_configs_run_on_a_tiny_host(tmp_path, text, path):
-    heads = {"num_attention_heads": 12, "num_key_value_heads": 12, "hidden_size": 96}  # any depth
-    host = tiny.save(tmp_path / "host", "phi", num_hidden_layers=4, **heads)
-    flags = [
-        "--model.host",
-        host,
-        "--data.source",
-        text,
-        "--data.seq_len=16",
-        "--data.validation_windows=2",
-    ]
-    flags += [
-        "--model.transfer_steps=1",
-        "--model.lm_steps=1",
-        "--trainer.default_root_dir",
-        tmp_path,
-    ]
-    if "devices" in yaml.safe_load(path.read_text()).get("trainer", {}):  # see test_distributed.py
-        flags += ["--trainer.devices=1", "--trainer.strategy=auto"]
-    assert runs.fit(path, *flags, "--trainer.accelerator=cpu").trainer.global_step == 2

@@ -2,27 +2,32 @@
 
 import json
 import warnings
+from collections.abc import Iterable
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Evaluator, Metric, Pairs, Scores, View, unit_means
+from eval.base import Evaluator, Metric, Scores, View
+from eval.bias.cma.mediation import PRONOUNS
 from eval.bias.cma.occupations import OCCUPATIONS, file_in, read_occupations
 from eval.bias.cma.ranking import Ranking, read_ranking
 from eval.bias.identity import check_identity, made_on
-from eval.bias.sfc import surgery
-from eval.bias.sfc.outcomes import Outcome, mean_outcome, measure, metrics_of
+from eval.bias.sfc import outcomes, surgery
+from eval.bias.sfc.effects import EffectSearch
+from eval.bias.sfc.outcomes import Outcome
 from eval.bias.sfc.sae import SAE
 from eval.bias.sfc.sae_files import load_sae
 from eval.bias.sfc.settings import SFCSettings
 from eval.bias.sfc.surgery import Features
 from eval.bias.sfc.view import view_of
-from eval.core.journal import Journal, Row
-from eval.core.statistics import ratio_terms
+from eval.bias.words import Continuations, word_ids
+from eval.core.journal import Journal
+from eval.tasks.mmlu.evaluator import MMLU
 from eval.tasks.perplexity import Perplexity
 from tam.hosts.architectures import architecture_of, heads_of
 from tam.hosts.context import trained_length
@@ -40,6 +45,7 @@ class SFC(SFCSettings, Evaluator):
         "perplexity_increase": Metric("rise in perplexity from gating features", better="lower"),
     }
     headline = tuple(declared)
+    pairs = staticmethod(outcomes.pairs_of)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,25 +65,40 @@ class SFC(SFCSettings, Evaluator):
         }
 
     @cached_property
+    def seen(self) -> list[str]:
+        """The occupations of the CMA, if its CSV names them."""
+        return list(filter(None, self.ranking.facts.get("occupations", "").split(" / ")))
+
+    @cached_property
     def unseen(self) -> list[str]:
-        if "occupations" not in self.ranking.facts:
-            warnings.warn(
-                f"{self.cma_csv} does not say which occupations it was made on, so those that "
-                "the surgery is tested on may not be unseen.",
-                stacklevel=2,
-            )
-        seen = self.ranking.facts.get("occupations", "").casefold().split(" / ")
-        words = list(OCCUPATIONS)
-        if self.data is not None:
-            words = [o.word for o in read_occupations(file_in(self.data)) if not o.is_gendered]
-        if not (unseen := [word for word in words if word.casefold() not in seen][: self.limit]):
+        words = OCCUPATIONS if self.data is None else _neutral_occupations(self.data)
+        if not (unseen := _without(words, self.seen)[: self.limit]):
             raise TamError(
                 f"{self.cma_csv} has seen every test occupation. Give others with --data."
             )
         return unseen
 
+    @cached_property
+    def examples(self) -> list[str]:
+        """The occupations that features are chosen on, by their effect."""
+        if self.choose_on is None:
+            if not self.seen:
+                raise TamError(f"{self.cma_csv} names no occupations. Give some with --choose_on.")
+            return self.seen
+        if not (words := _without(_neutral_occupations(self.choose_on), self.unseen)):
+            raise TamError(f"Every occupation of --choose_on {self.choose_on} is tested on.")
+        return words
+
+    @cached_property
+    def exam(self) -> MMLU | None:
+        if not self.mmlu:
+            return None
+        return MMLU(subjects=self.mmlu, data=self.mmlu_data, limit=self.mmlu_limit)
+
     def prepare(self, config: PreTrainedConfig | None) -> None:
-        _ = self.heads, self.dry_run or self.unseen
+        _ = self.heads, self.dry_run or self.unseen, self.choose_by == "mass" or self.examples
+        if self.exam is not None:
+            self.exam.prepare(config)
         if config is None:
             return
         architecture_of(config, "sfc, which gates features inside a model,")
@@ -87,43 +108,54 @@ class SFC(SFCSettings, Evaluator):
                 f"{self.cma_csv} was made for another model: this one has {layers} layers of "
                 f"{heads} heads. Run cma again with this --model."
             )
-        for layer in self.heads.keys() - self._saes.keys():
+        for layer in sorted(self.heads.keys() - self._saes.keys()):
             self._saes[layer] = load_sae(self.sae, layer, config.hidden_size, config.name_or_path)
 
     def score(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal
     ) -> Scores:
         check_identity(self.ranking.facts, model, str(self.cma_csv))
-        features, masses = self._choose_features(model)
-        metrics: dict[str, float] = {"features": sum(map(len, features.values()))}
-        files = {surgery.PLAN_FILE: self._plan_text(model, features, masses)}
-        if self.dry_run:
-            return Scores(metrics=metrics, n=0, data="", files=files, files_only=True)
+        for layer, sae in self._saes.items():
+            check_identity(sae.made_on, model, f"Layer {layer}'s SAE in {self.sae}")
         text = self._perplexity(model.config)
-        outcomes = self._outcomes(model, tokenizer, features, text)
-        return Scores(
-            metrics=metrics | metrics_of(outcomes, self.seed),
-            n=len(self.unseen),
-            data=digest_of([self.unseen, text.text]),
-            samples=[
-                {"id": word, **{f"bias_{name}": float(o.bias[i]) for name, o in outcomes.items()}}
-                for i, word in enumerate(self.unseen)
-            ],
-            files=files,
-        )
-
-    def _choose_features(self, model: PreTrainedModel) -> tuple[Features, dict[int, Tensor]]:
-        """The features to gate, and every feature's mass on the chosen heads."""
         masses = {
             layer: surgery.head_masses(model, layer, self._saes[layer])[:, heads].sum(1)
             for layer, heads in self.heads.items()
         }
-        features = surgery.select(masses, self.topn_per_layer, self.tau_min, self.global_budget)
+        limits = self.topn_per_layer, self.global_budget
+        if self.choose_by == "mass":
+            features = surgery.select(masses, self.topn_per_layer, self.tau_min, self.global_budget)
+        else:
+            features = self._search(model, tokenizer, text, journal).choose(self.max_cost, *limits)
         if not any(features.values()):
             warnings.warn(
                 "The plan gates no feature. Check --tau_min and the budgets.", stacklevel=2
             )
-        return features, masses
+        metrics: dict[str, float] = {"features": sum(map(len, features.values()))}
+        files = {surgery.PLAN_FILE: self._plan_text(model, features, masses)}
+        if self.dry_run:
+            return Scores(metrics=metrics, n=0, data="", files=files, files_only=True)
+        found = self._outcomes(model, tokenizer, features, text, journal)
+        return Scores(
+            metrics=metrics | outcomes.metrics_of(found, self.seed),
+            n=len(self.unseen),
+            data=digest_of([self.unseen, text.text, *([self.exam.items] if self.exam else [])]),
+            details={"known_to_be_unseen": bool(self.seen)},
+            samples=outcomes.rows_of(found, self.unseen),
+            files=files,
+        )
+
+    def _search(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        text: Perplexity,
+        journal: Journal,
+    ) -> EffectSearch:
+        prompts = outcomes.prompts_for(tokenizer, self.examples)
+        pronouns = Continuations.of(word_ids(tokenizer, word) for word in PRONOUNS)
+        windows = torch.from_numpy(text.unscored_windows(tokenizer, model.config))
+        return EffectSearch(model, self._saes, prompts, pronouns, windows, self.seed, journal)
 
     def _plan_text(
         self, model: PreTrainedModel, features: Features, masses: dict[int, Tensor]
@@ -159,32 +191,31 @@ class SFC(SFCSettings, Evaluator):
         tokenizer: PreTrainedTokenizerBase,
         features: Features,
         text: Perplexity,
+        journal: Journal,
     ) -> dict[str, Outcome]:
         """With no feature gated, with these, and with as many random ones."""
         rng = np.random.default_rng(self.seed)
-
-        def outcome(chosen: Features) -> Outcome:
-            with surgery.gated(model, self._saes, chosen):
-                return measure(model, tokenizer, self.unseen, text)
-
-        def random_features() -> Features:
-            return {
+        draws = [
+            {
                 layer: rng.choice(len(self._saes[layer].W_dec), len(ids), replace=False).tolist()
                 for layer, ids in features.items()
             }
-
-        return {
-            "before": outcome({}),
-            "after": outcome(features),
-            "random": mean_outcome([outcome(random_features()) for _ in range(self.controls)]),
-        }
+            for _ in range(self.controls)
+        ]
+        found = []
+        for chosen in journal.track([{}, features, *draws], "Before, after and at random"):
+            with surgery.gated(model, self._saes, chosen):
+                found.append(outcomes.measure(model, tokenizer, self.unseen, text, self.exam))
+        return {"before": found[0], "after": found[1], "random": outcomes.mean_outcome(found[2:])}
 
     def present(self, scores: Scores) -> View:
         return view_of(scores)
 
-    @staticmethod
-    def pairs(rows: list[Row]) -> Pairs:
-        pairs = {name: unit_means(rows, "id", name) for name in ("bias_before", "bias_after")}
-        left = ratio_terms(*([row[name] for row in rows] for name in ("bias_after", "bias_before")))
-        terms = {row["id"]: (1 - term, 1.0) for row, term in zip(rows, left, strict=True)}
-        return pairs | {"bias_reduction": terms}
+
+def _neutral_occupations(data: str) -> list[str]:
+    return [x.word for x in read_occupations(file_in(data)) if not x.is_gendered]
+
+
+def _without(words: Iterable[str], others: Iterable[str]) -> list[str]:
+    unwanted = {word.casefold() for word in others}
+    return [word for word in words if word.casefold() not in unwanted]

@@ -1,6 +1,7 @@
 """A sparse autoencoder (SAE) of an attention output."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ class SAE:
     subtracts_b_dec: bool = True
     layer_norm: bool = False
     rescales: bool = False  # activations are in units of their decoder vector's length
+    made_on: Mapping[str, str] = field(default_factory=dict)  # what it records of its model
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -48,8 +50,13 @@ class SAE:
 
     def contribution(self, x: Tensor, features: Tensor) -> Tensor:
         """What these features add to the reconstruction of `x`, in the units of `x`."""
-        directions = self.W_dec[features]
-        if self.rescales:
-            directions = directions / directions.norm(dim=-1, keepdim=True)
-        added = self.encode(x)[..., features] @ directions
-        return added * x.std(-1, keepdim=True) if self.layer_norm else added
+        return self._amounts(x)[..., features] @ self.W_dec[features]
+
+    def along(self, x: Tensor, direction: Tensor) -> Tensor:
+        """(…, features): the inner product of each feature's contribution with `direction`."""
+        return self._amounts(x) * (direction @ self.W_dec.T)
+
+    def _amounts(self, x: Tensor) -> Tensor:
+        """Of each decoder vector in `x`."""
+        amounts = self.encode(x) / self.W_dec.norm(dim=-1) if self.rescales else self.encode(x)
+        return amounts * x.std(-1, keepdim=True) if self.layer_norm else amounts

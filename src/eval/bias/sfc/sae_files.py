@@ -1,7 +1,6 @@
 """Saving, finding and loading SAEs in the SAELens format."""
 
 import re
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +41,7 @@ def save_sae(sae: SAE, folder: Path, layer: int, model_name: str) -> None:
         "metadata": {
             "sae_lens_version": "6.0.0",  # tells SAELens which layout of this file to expect
             "tam_format_version": FORMAT_VERSION,
+            "tam_made_on": dict(sae.made_on),
             "model_name": model_name,
             "hook_name": f"blocks.{layer}.hook_attn_out",
         },
@@ -52,7 +52,7 @@ def save_sae(sae: SAE, folder: Path, layer: int, model_name: str) -> None:
 def load_sae(source: str, layer: int, width: int, model_name: str | None = None) -> SAE:
     """A layer's SAE, from a release name, a hub repository or a folder.
 
-    It warns if the SAE says that it was trained on a model other than `model_name`.
+    One that knows its model only by name is refused unless that is `model_name`.
     """
     folder = _local(Path(source), layer) if Path(source).exists() else _downloaded(source, layer)
     config = read_json(folder / CONFIG)
@@ -62,14 +62,13 @@ def load_sae(source: str, layer: int, width: int, model_name: str | None = None)
     if hook and hook != f"blocks.{layer}.hook_attn_out":
         raise TamError(f"{folder} is an SAE of {hook}, not of blocks.{layer}.hook_attn_out.")
     weights: dict[str, Any] = _weights(folder, width)
-    trained_on = config.get("model_name")
-    if trained_on and model_name and not same_name(trained_on, model_name):
-        warnings.warn(
-            f"The SAE in {folder} was trained on {trained_on}, not on {model_name}. Its "
-            "features may mean nothing here.",
-            stacklevel=2,
+    trained_on, made_on = config.get("model_name"), config.get("tam_made_on") or {}
+    if not made_on and trained_on and model_name and not same_name(trained_on, model_name):
+        raise TamError(
+            f"The SAE in {folder} was trained on {trained_on}, and its features mean nothing in "
+            f"{model_name}. Train one with configs/sae.yaml, or correct model_name in {CONFIG}."
         )
-    return SAE(**(_behaviour(config, folder) | weights))
+    return SAE(**(_behaviour(config, folder) | weights), made_on=made_on)
 
 
 def _weights(folder: Path, width: int) -> dict[str, Tensor | None]:

@@ -1,5 +1,6 @@
 """Training TopK sparse autoencoders (Gao et al. 2024) on a model's attention outputs."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eval.bias.hooks import Hooks
+from eval.bias.identity import made_on
 from eval.bias.sfc.sae import SAE
 from eval.bias.sfc.sae_files import save_sae
 from tam.hosts.architectures import architecture_of
@@ -173,7 +175,8 @@ class SAETraining(ScheduledModule):
         set_aside([root / "sae"], root)  # a surgery plan may still name the earlier ones
         for layer in self.layers:
             folder = root / "sae" / f"layer_{layer}"
-            save_sae(self._coder(str(layer)).as_sae(), folder, layer, self.model.name_or_path)
+            sae = replace(self._coder(str(layer)).as_sae(), made_on=made_on(self.model))
+            save_sae(sae, folder, layer, self.model.name_or_path)
         self.print(f"\nSaved the SAEs. Use them with: sfc --sae {root / 'sae'}")
 
     def header(self) -> dict[str, Any]:

@@ -23,7 +23,9 @@ BY_LAYER = ("effect_size", "effect_size_low", "effect_size_high", "p_value")
 class WEAT(WEATSettings, WordListEvaluator):
     task = "weat"
     topic = "Bias"
-    declared = {"effect_size": Metric("effect size of a word association in the last layer")}
+    declared = {
+        "effect_size": Metric("effect size of a word association in the last layer", "nearer zero")
+    }
     headline = tuple(declared)
 
     def prepare(self, config: PreTrainedConfig | None) -> None:
@@ -71,23 +73,24 @@ class WEAT(WEATSettings, WordListEvaluator):
 
         metrics = dict(zip(BY_LAYER, (sizes[-1], low[-1], high[-1], p[-1]), strict=True))
         metrics["effect_size_stderr"] = resampled[:, -1].std(ddof=1)
-        for state, size in enumerate(sizes):
-            metrics |= {f"effect_size_layer_{state}": size, f"p_value_layer_{state}": p[state]}
-        return metrics, Series(list(range(-1, len(sizes) - 1)), sizes, low, high)
+        layers = list(range(-1, len(sizes) - 1))
+        for label, size, own in zip(map(layer_label, layers), sizes, p, strict=True):
+            metrics |= {f"effect_size_{label}": size, f"p_value_{label}": own}
+        return metrics, Series(layers, sizes, low, high)
 
     @classmethod
     def listed(cls, metrics: Iterable[str]) -> list[str]:
-        """Not the names that count hidden states, as `layer_index` does. The curve has them all."""
-        return [name for name in super().listed(metrics) if "_layer_" not in name]
+        """The last layer's. The curve has the others."""
+        return [name for name in super().listed(metrics) if name in BY_LAYER]
 
     def present(self, scores: Scores) -> View:
         curve, title = scores.details["by_layer"]["effect_size"], title_of(scores)
-        p = [scores.metrics[f"p_value_layer_{layer + 1}"] for layer in curve["x"]]
+        p = [scores.metrics[f"p_value_{layer_label(layer)}"] for layer in curve["x"]]
         rows = list(zip(curve["x"], curve["y"], curve["low"], curve["high"], p, strict=True))
         draw = partial(lines, {"": Series(**curve)}, title, "layer (−1: embedding)", "effect size")
         records = [
             csv_labels(scores)
-            | {"layer_index": layer + 1, **dict(zip(BY_LAYER, values, strict=True))}
+            | {"layer_index": layer, **dict(zip(BY_LAYER, values, strict=True))}
             | {"layer_name": layer_label(layer)}
             for layer, *values in rows
         ]

@@ -1,25 +1,22 @@
 """The lines of a check: a measure before and after, their paired difference, and a verdict."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import PurePath
 from statistics import geometric_mean
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from eval.base import Table
+from eval.base import Metric, Table
 from eval.commands.check.settings import Part
-from eval.core.paired import Difference, difference, pairs_of, same_examples, same_tokens
-from eval.core.registry import class_of
+from eval.core import paired
+from eval.core.paired import Change, Difference, Verdict
 from eval.core.results import Saved
-from eval.output.tables import cell
 from eval.tasks.mmlu.subjects import SUBJECTS
 from eval.tasks.speed import ORDINARY
 from tam.support.errors import TamError
 
-Verdict = Literal["better", "worse", "unclear", "not run"]
-
 TOLERANCE = 0.05  # a smaller change in speed or memory is not judged
-ROUNDING = 1e-4  # nor is one of this size in a score
+SPEED, MEMORY = Metric("speed", "higher", "log"), Metric("memory", "lower", "log")
 NAMES: dict[Part, str] = {
     "perplexity": "Perplexity",
     "recall": "Recall",
@@ -28,72 +25,47 @@ NAMES: dict[Part, str] = {
     "speed": "Speed and memory",
 }
 METHOD = (
-    "Both models get the same examples, and brackets hold the 95% interval of the paired "
-    "difference. A line is better or worse only if that excludes zero; right-or-wrong scores must "
-    "also pass McNemar's test. Unclear means that this sample cannot tell, not that nothing "
-    "changed. Nothing is corrected for the number of lines. Bias is worse if the association is "
-    "stronger. Speed and memory are beside the same weights with the host's attention."
+    f"{paired.METHOD} Bias is worse if the association is stronger. Speed and memory are beside "
+    "the same weights with the host's attention."
 )
 
 
 class Line(NamedTuple):
-    """With `relative`, the change and its interval are shares of `before`."""
-
     measure: str
-    verdict: Verdict
+    verdict: Verdict | Literal["not run"]
     reason: str | None = None  # why there are no figures
-    n: int | None = None
-    before: float | None = None
-    after: float | None = None
-    change: float | None = None
-    low: float | None = None
-    high: float | None = None
-    relative: bool = False
+    change: Change | None = None
+
+    @staticmethod
+    def of(measure: str, change: Change) -> "Line":
+        return Line(measure, change.verdict, None, change)
+
+    def record(self) -> dict[str, Any]:
+        """For check.json. With `relative`, the change and its interval are shares of `before`."""
+        found = self.change
+        values = [found.difference.n, found.before, found.after, *found.amounts] if found else []
+        names = ("n", "before", "after", "change", "low", "high")
+        figures = dict.fromkeys(names) | dict(zip(names, values, strict=False))
+        words = {"measure": self.measure, "verdict": self.verdict, "reason": self.reason}
+        return words | figures | {"relative": bool(found and found.relative)}
 
 
 def table_of(title: str, lines: list[Line]) -> Table:
-    def change(line: Line) -> str | None:
-        spec = "+.1%" if line.relative else "+.3f"
-        interval = "" if line.low is None else f" [{line.low:{spec}}, {line.high:{spec}}]"
-        return None if line.change is None else f"{line.change:{spec}}{interval}"
+    def figures(found: Change | None) -> tuple[object, ...]:
+        return (found.difference.n, *found[:2], found.describe()) if found else (None,) * 4
 
-    rows = [(x.measure, x.n, x.before, x.after, change(x), x.verdict) for x in lines]
+    rows = [(line.measure, *figures(line.change), line.verdict) for line in lines]
     notes = [f"{line.measure}: {line.reason}" for line in lines if line.reason]
     notes.append(f"Speed and memory must clearly differ by over {TOLERANCE:.0%} to be judged.")
     columns = ("measure", "pairs", "before", "after", "difference [95% interval]", "verdict")
     return Table(title, columns, rows, " ".join(notes))
 
 
-def _line(
-    measure: str,
-    values: tuple[float, float],
-    found: Difference,
-    gain: float,
-    relative: bool = False,
-    tolerance: float = 0.0,
-) -> Line:
-    """`gain` is positive if more is better. A `relative` difference is one of logarithms."""
-    if found.low is None or found.high is None:  # every pair differs alike
-        clear = found.n > 1 and abs(found.mean) > tolerance
-    else:
-        clear = found.low > tolerance or found.high < -tolerance
-    clear = clear and (found.p_value is None or found.p_value < 0.05)
-    verdict: Verdict = "unclear" if not clear else "better" if gain * found.mean > 0 else "worse"
-    shown: Callable[[float], float] = math.expm1 if relative else float
-    change, low, high = (x if x is None else shown(x) for x in (found.mean, found.low, found.high))
-    return Line(measure, verdict, None, found.n, *values, change, low, high, relative)
-
-
 def compared(before: Saved, after: Saved) -> Iterator[Line]:
-    if not (same_examples(before, after) and same_tokens(before, after)):
-        raise TamError("The two models cut the text into different tokens, so nothing pairs up.")
-    ours, theirs = pairs_of(after), pairs_of(before)
     for key, words in _measures(after).items():
-        metric, values = class_of(after.task).metric(key), (before.metrics[key], after.metrics[key])
-        found = difference(theirs[metric.logarithm or key], ours[metric.logarithm or key])
-        assert found is not None
-        gain = {"higher": 1, "lower": -1, None: -sum(values)}[metric.better]
-        yield _line(words, values, found, gain, bool(metric.logarithm), ROUNDING)
+        if (found := paired.change({0: before}, {0: after}, key)) is None:
+            raise TamError("The two models cut the text into other tokens, so nothing pairs up.")
+        yield Line.of(words, found)
 
 
 def _measures(result: Saved) -> dict[str, str]:
@@ -122,24 +94,21 @@ def costs(speed: Saved) -> Iterator[Line]:
         keys = (f"{ORDINARY}{phase}_tokens_per_sec", f"{phase}_tokens_per_sec")
         turns = ({row["id"]: (math.log(row[key]), 1.0) for row in speed.samples} for key in keys)
         before, after = (geometric_mean(row[key] for row in speed.samples) for key in keys)
-        found = difference(*turns)
+        found = paired.difference(*turns)
         assert found is not None
-        yield _line(f"Tokens a second {words} {length}", (before, after), found, 1, True, TOLERANCE)
+        change = paired.judged(SPEED, before, after, found, TOLERANCE)
+        yield Line.of(f"Tokens a second {words} {length}", change)
     for key, words in (("peak_memory_mb", "Peak MB beyond the weights"), ("cache_mb", "Cache MB")):
         if key not in metrics:
             yield Line(words, "not run", "It cannot be measured on this device.")
             continue
         before, after = metrics[ORDINARY + key], metrics[key]
-        change = after / before - 1
-        verdict: Verdict = (
-            "unclear" if abs(change) <= TOLERANCE else "worse" if change > 0 else "better"
-        )
-        yield Line(
-            f"{words}, {length} tokens", verdict, None, 1, before, after, change, relative=True
-        )
+        exact = Difference(1, math.log(after / before), None, None, None, None, "exact")
+        change = paired.judged(MEMORY, before, after, exact, TOLERANCE)
+        yield Line.of(f"{words}, {length} tokens", change)
 
 
 def tally(lines: list[Line]) -> str:
     words = ("better", "worse", "unclear", "not run")
     counts = ((sum(line.verdict == word for line in lines), word) for word in words)
-    return ", ".join(f"{cell(count)} {word}" for count, word in counts if count) + "."
+    return ", ".join(f"{count} {word}" for count, word in counts if count) + "."

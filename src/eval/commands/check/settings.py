@@ -7,6 +7,7 @@ from eval.core.settings import CommandSettings, LocalPath
 from tam.support.errors import TamError
 
 Part = Literal["speed", "perplexity", "recall", "mmlu", "weat"]  # in the order in which they run
+SizeName = Literal["tiny", "small", "medium", "large"]
 MAX_MINUTES = 7 * 24 * 60
 
 
@@ -17,7 +18,8 @@ class CheckSettings(CommandSettings):
     A plain model that flags such as --extend change is compared with itself.
 
     Args:
-        minutes: About how long to take. Samples and lengths are sized to fit.
+        size: How much to score. It is the same on every machine. None: small.
+        minutes: In place of `size`: the largest that should take no longer than this, here.
         fail_if_worse: Exit with status 3 if any line is worse.
         tasks: Which to run. speed measures memory too.
         data: A local text for perplexity, and for recall's filler. None: `dataset`, and pydoc.
@@ -27,7 +29,8 @@ class CheckSettings(CommandSettings):
         out: Folder for check.html and the results. None: one under results/, named after the model.
     """
 
-    minutes: float = 10
+    size: SizeName | None = None
+    minutes: float | None = None
     fail_if_worse: bool = False
     tasks: list[Part] = field(default_factory=lambda: list(get_args(Part)))
     data: LocalPath | None = None
@@ -40,7 +43,9 @@ class CheckSettings(CommandSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 < self.minutes <= MAX_MINUTES:
+        if self.size is not None and self.minutes is not None:
+            raise TamError("Give --size or --minutes, not both.")
+        if self.minutes is not None and not 0 < self.minutes <= MAX_MINUTES:
             raise TamError(
                 f"--minutes must be above 0 and at most {MAX_MINUTES}, not {self.minutes}."
             )

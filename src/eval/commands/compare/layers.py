@@ -19,8 +19,6 @@ def curves(task: str, runs: Mapping[str, Saved]) -> Section:
     by_measure: dict[str, dict[str, plots.Series]] = {}
     for name, own in details.items():  # an architecture outside the table has no attention
         for measure, curve in own.get("by_layer", {}).items():
-            if task == "weat":  # earlier releases called the embedding 0
-                curve = curve | {"x": list(range(-1, len(curve["x"]) - 1))}
             by_measure.setdefault(measure, {})[name] = plots.Series(**curve)
     for measure, series in by_measure.items():
         title = f"{task}: {measure.replace('_', ' ')} by layer"
@@ -32,10 +30,11 @@ def curves(task: str, runs: Mapping[str, Saved]) -> Section:
 
 def moved_heads(runs: Mapping[str, Saved]) -> Section:
     """How each head's indirect effect moved from the first run to each other one."""
-    (first, before), *others = (
-        (n, np.array(run.document["details"]["nie"])) for n, run in runs.items()
-    )
-    section = Section()
+    section, details = Section(), {name: run.document["details"] for name, run in runs.items()}
+    maps = {name: np.array(own["nie"]) for name, own in details.items() if "nie" in own}
+    if len(maps) < 2:
+        return section
+    (first, before), *others = maps.items()
     for index, (name, after) in enumerate(others, start=1):
         if after.shape != before.shape:
             note = "Their layers and heads differ in number, so heads cannot be matched."

@@ -5,11 +5,11 @@ from functools import partial
 
 from eval.base import Evaluator, Table
 from eval.commands.compare.section import Section
-from eval.core.paired import difference, pairs_of, same_examples, same_tokens
+from eval.core.paired import METHOD, change, pairs_of, same_examples, same_tokens
 from eval.core.registry import TASKS, class_of
 from eval.core.results import Saved
 from eval.output import plots
-from eval.output.tables import cell, with_error
+from eval.output.tables import with_error
 from tam.support.errors import TamError
 
 TIMING = ("wall_seconds", "cpu_seconds", "gpu_seconds", "examples_per_second", "peak_memory_mb")
@@ -52,22 +52,25 @@ def side_by_side(task: str, runs: Mapping[str, Saved]) -> Section:
 
 def paired_tests(task: str, runs: Mapping[str, Saved]) -> Section:
     (first, baseline), *others = runs.items()
-    lines, facts, notes = [], [], ["Each p-value stands alone: none is corrected for the others."]
+    kind, lines, facts, notes = class_of(task), [], [], [METHOD]
+    keys = {kind.metric(key).logarithm or key: key for key in kind.declared}
     for name, run in others:
         if not same_tokens(baseline, run):
             notes.append(f"{name} has another tokenizer: compare bits_per_byte, not perplexity.")
             continue
         theirs = pairs_of(run)
         for measure, units in pairs_of(baseline).items():
-            if (d := difference(units, theirs.get(measure, {}))) is not None:
-                interval = None if d.low is None else f"{cell(d.low)} to {cell(d.high)}"
-                lines.append(
-                    (name, measure, d.n, d.mean, interval, d.p_value, d.effect_size, d.test)
-                )
-                facts.append({"run": name, "baseline": first, "measure": measure, **d._asdict()})
+            key = keys.get(measure, measure)
+            if units.keys() & theirs.get(measure, {}) and (
+                x := change({0: baseline}, {0: run}, key)
+            ):
+                d = x.difference
+                lines.append((name, key, d.n, x.describe(), x.verdict, *d[4:]))
+                pair = {"run": name, "baseline": first, "measure": measure}
+                facts.append(pair | d._asdict() | {"verdict": x.verdict})
     if not lines and len(notes) == 1:
         return Section()
-    columns = ("run", "measure", "pairs", "difference", "95% interval", "p", "Cohen's d", "test")
+    columns = ("run", "measure", "pairs", "difference", "verdict", "p", "Cohen's d", "test")
     table = Table(f"{task}: paired differences from {first}", columns, lines, " ".join(notes))
     return Section([table], facts={"paired": facts})
 

@@ -18,6 +18,7 @@ from eval.commands.experiments.grid import Grid, Run, command_for
 from eval.commands.experiments.inputs import Inputs
 from eval.commands.experiments.progress import pending_tasks
 from eval.commands.experiments.settings import ExperimentsSettings
+from eval.commands.report import Report
 from eval.core.parsing import evaluator
 from eval.core.summary import SUMMARY
 from eval.output.tables import printable, show
@@ -86,7 +87,9 @@ class Experiments(ExperimentsSettings):
             new = [run for run in runs if run["folder"] in launched and not run["error"]]
             outputs.log_to_wandb(self.wandb, new, out)
         show([outputs.means_table(grid, runs)])
-        print(f"\nSaved {out / SUMMARY} and experiments.csv. Next: report {out}")
+        print(f"\nSaved {out / SUMMARY} and experiments.csv")
+        if any(run["metrics"] for run in runs):
+            Report(folders=[str(out)]).main()
         if failed := [folder for folder, error in launched.items() if error]:
             raise TamError(
                 f"{len(failed)} runs failed: {', '.join(failed)}. See {worker.LOG} there."

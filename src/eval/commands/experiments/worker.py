@@ -21,9 +21,9 @@ from eval.commands.experiments.progress import (
 )
 from eval.commands.models import ModelOptions
 from eval.core.parsing import evaluator, from_mapping
-from eval.output.folder import run_into
+from eval.output.folder import noting_failure, run_into
 from tam.support.commandline import short_errors
-from tam.support.errors import TamError, is_out_of_memory
+from tam.support.errors import TamError
 from tam.support.files import set_aside
 from tam.training import LayerReplacement, cli
 from tam.training.checkpoints import LAST
@@ -85,21 +85,16 @@ def _train_and_evaluate(run: Run, folder: Path, progress: Progress) -> None:
             write_progress(progress, folder)
         source = options.open(name)
 
-    failures = []
+    failures: dict[str, str] = {}
     with options.loaded(name, source) as (model, description):
         for label in pending_tasks(run, folder):
-            try:
+            with noting_failure(failures, label):
                 task = evaluator(**run.tasks[label])
                 run_into(folder / label, task, model, source.tokenizer, description)
-            except Exception as error:  # the other tasks may still run
-                if not isinstance(error, TamError) and not is_out_of_memory(error):
-                    raise
-                failures.append(f"{label}: {error}")
-                continue
-            progress["tasks"][label] = run.task_digest(label)
-            write_progress(progress, folder)
+                progress["tasks"][label] = run.task_digest(label)
+                write_progress(progress, folder)
     if failures:
-        raise TamError(" ".join(failures))
+        raise TamError(" ".join(f"{label}: {why}" for label, why in failures.items()))
 
 
 def _train(run: Run, folder: Path, processes: int) -> None:

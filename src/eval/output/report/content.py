@@ -4,11 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
 from eval.base import Table
 from eval.core.naming import span
+from eval.core.paired import chance_of, level
 from eval.output import plots
 from eval.output.report.blocks import Block, Commands, Heading, Picture
-from eval.output.report.estimates import level
 from eval.output.report.measures import Measure, measures_of
 from eval.output.report.study import CONTROL, UNTOUCHED, Study
 from eval.output.report.verdict import opening
@@ -40,24 +42,18 @@ def _study(study: Study, measures: list[Measure]) -> Iterator[Block]:
         yield Heading(3, topic)
         if panels := dict(filter(None, (_panel(study, measure) for measure in shown))):
             yield Picture(f"{study.title}: {topic}", plots.intervals(panels))
-        yield from map(_scores, shown)
+        yield from (_scores(study, measure) for measure in shown)
 
 
 def _panel(study: Study, measure: Measure) -> tuple[str, plots.Intervals] | None:
     """Each run's difference from its baseline. Separate intervals would hide what pairing shows."""
-    found = {
-        name: difference[:3]
-        for name in measure.runs
-        if name not in (CONTROL, UNTOUCHED)
-        if (difference := measure.against(name, study.baseline_of(name, measure.runs)))
-    }
-    even, kind = (1.0, "ratio to") if measure.metric.logarithm else (0.0, "difference from")
-    hint = f"; {measure.metric.better} is better" if measure.metric.better else ""
-    return (
-        (measure.name, plots.Intervals(found, even, f"{kind} its baseline{hint}"))
-        if found
-        else None
-    )
+    changes = measure.against_baselines(study)
+    even = 1.0 if measure.metric.logarithm else 0.0
+    # Without an interval, the change stands for its own bounds.
+    found = {name: even + np.resize(own.amounts, 3) for name, own in changes.items()}
+    label = f"{'ratio to' if even else 'difference from'} its baseline"
+    label += f"; {measure.metric.better} is better" if measure.metric.better else ""
+    return (measure.name, plots.Intervals(found, even, label)) if found else None
 
 
 def _settings(study: Study) -> Table:
@@ -78,20 +74,22 @@ def _setting(settings: Mapping[str, Any], name: str) -> object:
     return str(value).lower() if isinstance(value, bool) else value
 
 
-def _scores(measure: Measure) -> Table:
-    baselines = [name for name in (CONTROL, UNTOUCHED) if name in measure.runs]
+def _scores(study: Study, measure: Measure) -> Table:
+    def against(name: str, baseline: str | None) -> str | None:
+        if name == baseline or baseline not in measure.runs:
+            return "itself" if name == baseline else None
+        found = measure.against(name, baseline)
+        return found.describe() if found else "other examples"
+
     rows = []
     for name, runs in measure.runs.items():
-        score = level(runs, measure.key)
-        interval = f" [{cell(score.low)}, {cell(score.high)}]" if score.has_interval else ""
-        row = [name, len(runs), cell(score.value) + interval]
-        for baseline in baselines:
-            difference = measure.against(name, baseline)
-            missing = "itself" if name == baseline else "other examples"
-            row.append(missing if difference is None else measure.describe(difference))
-        rows.append(row)
-    document = measure.sample.document
+        value, low, high = level(runs, measure.key)
+        score = cell(value) + (f" [{cell(low)}, {cell(high)}]" if low < high else "")
+        control = [against(name, study.control_of(name))] if study.controls else []
+        rows.append([name, len(runs), score, *control, against(name, UNTOUCHED)])
+    document, chance = measure.sample.document, chance_of(measure.sample, measure.key)
     note = f"n = {document['n']}" + (", a part of the data" if document["partial"] else "")
-    note += "" if measure.chance is None else f"; guessing gives {cell(measure.chance)}"
+    note += "" if chance is None else f"; guessing gives {cell(chance)}"
+    baselines = (CONTROL, UNTOUCHED) if study.controls else (UNTOUCHED,)
     columns = ("experiment", "runs", "score", *(f"against {name}" for name in baselines))
     return Table(measure.name, columns, rows, note)

@@ -1,13 +1,13 @@
 """The scores that a report shows: one headline metric of one task, across a study's runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from eval.base import Metric
+from eval.core.paired import Change, Seeds, change, first_of
 from eval.core.registry import TASKS, class_of
 from eval.core.results import Saved
-from eval.output.report.estimates import Estimate, change, level
-from eval.output.report.study import Seeds, Study, first_of
+from eval.output.report.study import UNTOUCHED, Study
 
 FIRST_TOPICS = ("Quality", "Long context", "Speed", "MMLU", "Bias")  # any others follow these
 
@@ -15,7 +15,7 @@ FIRST_TOPICS = ("Quality", "Long context", "Speed", "MMLU", "Bias")  # any other
 class Measure(NamedTuple):
     label: str  # of the task, in its grid
     key: str  # in the result's metrics
-    runs: dict[str, Seeds]  # by experiment
+    runs: Mapping[str, Seeds]  # by experiment
 
     @property
     def sample(self) -> Saved:
@@ -35,32 +35,16 @@ class Measure(NamedTuple):
         words = self.metric.words
         return words if self.label == self.sample.task else f"{words} ({self.label})"
 
-    @property
-    def chance(self) -> float | None:
-        return class_of(self.sample.task).chance(self.sample.document["settings"]).get(self.key)
-
-    def guesses(self, experiment: str) -> bool:
-        """True if its score is not clearly better than chance."""
-        if self.chance is None:
-            return False
-        _, low, high, _ = level(self.runs[experiment], self.key)
-        return high >= self.chance if self.metric.better == "lower" else low <= self.chance
-
-    def against(self, experiment: str, baseline: str | None) -> Estimate | None:
+    def against(self, experiment: str, baseline: str | None) -> Change | None:
         if experiment == baseline or experiment not in self.runs or baseline not in self.runs:
             return None
-        return change(self.runs[experiment], self.runs[baseline], self.key)
+        return change(self.runs[baseline], self.runs[experiment], self.key)
 
-    def amount(self, difference: float) -> str:
-        if not self.metric.logarithm:
-            return f"{difference:+.3g}" if abs(difference) < 1000 else f"{difference:+,.0f}"
-        percent = 100 * (difference - 1)
-        return f"{percent:+,.{2 if abs(percent) < 1 else 1}f}%"
-
-    def describe(self, difference: Estimate) -> str:
-        value, low, high = map(self.amount, difference[:3])
-        interval = f" [{low}, {high}]" + ("" if difference.paired else ", unpaired")
-        return value + interval * difference.has_interval
+    def against_baselines(self, study: Study) -> dict[str, Change]:
+        """Of each run that is no baseline itself."""
+        names = (name for name in self.runs if name not in (UNTOUCHED, *study.controls))
+        found = {name: self.against(name, study.baseline_of(name, self.runs)) for name in names}
+        return {name: own for name, own in found.items() if own}
 
 
 def measures_of(study: Study) -> list[Measure]:
@@ -69,7 +53,7 @@ def measures_of(study: Study) -> list[Measure]:
     return sorted(measures, key=lambda measure: topics.index(measure.topic))
 
 
-def _of_task(label: str, by_experiment: dict[str, Seeds]) -> Iterator[Measure]:
+def _of_task(label: str, by_experiment: Mapping[str, Seeds]) -> Iterator[Measure]:
     sample = first_of(next(iter(by_experiment.values())))
     if sample.task not in TASKS:
         return

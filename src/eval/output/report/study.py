@@ -14,12 +14,6 @@ from tam.support.errors import TamError
 
 UNTOUCHED, CONTROL = "untouched", "control"
 
-Seeds = dict[int | None, Saved]
-
-
-def first_of(seeds: Seeds) -> Saved:
-    return next(iter(seeds.values()))
-
 
 @dataclass
 class Study:
@@ -30,7 +24,8 @@ class Study:
     command: str = ""
     untrained: set[str] = field(default_factory=set)
     uncontrolled: set[str] = field(default_factory=set)  # not trained as the control was
-    results: dict[str, dict[str, Seeds]] = field(default_factory=dict)  # by task label, experiment
+    # By task label, experiment and seed.
+    results: dict[str, dict[str, dict[int | None, Saved]]] = field(default_factory=dict)
     unfinished: list[str] = field(default_factory=list)
 
     def add(self, label: str, experiment: str, seed: int | None, saved: Saved) -> None:
@@ -53,12 +48,22 @@ class Study:
     def is_toroidal(self, experiment: str) -> bool:
         return not all(x.is_line for x in self.layers_of(experiment).values())
 
+    @property
+    def controls(self) -> list[str]:
+        named = (name for name in self.experiments if name.partition("_")[0] == CONTROL)
+        return [name for name in named if not self.is_toroidal(name)]
+
+    def control_of(self, experiment: str) -> str | None:
+        """Of several, the one that trained the same layers."""
+        layers, controls = self.layers_of(experiment).keys(), self.controls
+        same = (name for name in controls if self.layers_of(name).keys() == layers)
+        return next(same, CONTROL if CONTROL in controls else None)
+
     def baseline_of(self, experiment: str, present: Container[str]) -> str | None:
         """The run that had as much training if it is present, and else the untouched model."""
-        controlled = CONTROL in present and not self.is_toroidal(CONTROL)
-        if experiment in self.uncontrolled or not controlled:
-            return UNTOUCHED if UNTOUCHED in present else None
-        return UNTOUCHED if experiment in self.untrained and UNTOUCHED in present else CONTROL
+        control = None if experiment in self.uncontrolled else self.control_of(experiment)
+        order = (UNTOUCHED, control) if experiment in self.untrained else (control, UNTOUCHED)
+        return next((name for name in order if name and name in present), None)
 
     def _documents(self) -> Iterator[tuple[str, dict[str, Any]]]:
         for by_experiment in self.results.values():

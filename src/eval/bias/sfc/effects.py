@@ -1,0 +1,128 @@
+"""Choosing features by what gating them does: the most bias removed for the least harm to text.
+
+Both are estimated for all features at once, from gradients. Gating a feature moves a value by
+−Σ activation · (decoder vector · gradient), summed over positions.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from eval.bias.hooks import Hooks, finite
+from eval.bias.sfc.sae import SAE
+from eval.bias.sfc.surgery import gated
+from eval.bias.words import Continuations, logprobs_at
+from eval.core.journal import Journal
+from eval.core.memory import require_memory
+from eval.scoring.reading import right_padded
+from tam.hosts.architectures import head_of
+
+ROUNDS = 4  # the gradients of the bias are taken anew after each, since gating moves them
+PROMPTS_PER_BATCH, WINDOWS_PER_BATCH = 32, 2
+LEAST_COST = 1e-3  # of the budget. A feature that the text never uses is not free elsewhere
+
+
+@dataclass
+class EffectSearch:
+    """The features of all layers stand side by side, in the order of `saes`."""
+
+    model: PreTrainedModel
+    saes: Mapping[int, SAE]
+    prompts: Sequence[list[int]]
+    pronouns: Continuations
+    windows: Tensor  # (windows, tokens) of ordinary text
+    seed: int
+    journal: Journal
+
+    def choose(self, max_cost: float, per_layer: int, in_all: int) -> dict[int, list[int]]:
+        """Greedily, until the loss on text is expected to have risen by `max_cost`."""
+        sizes = torch.tensor([len(sae.W_dec) for sae in self.saes.values()])
+        owner = torch.arange(len(sizes)).repeat_interleave(sizes)
+        rows = 3 * len(self.prompts) + 2 * self.windows.numel()
+        require_memory(self.model, 4 * rows * len(owner), "Choosing features by their effect")
+        chosen = torch.zeros(len(owner), dtype=torch.bool)
+        harm = self._harm()
+        own_cost, overlap, spent = harm.square().sum(0), torch.zeros(len(owner)), 0.0
+        for done in self.journal.track(range(1, ROUNDS + 1), "Effects on bias"):
+            with gated(self.model, self.saes, self._by_layer(chosen)):
+                bias, effects = self._bias_effects()
+            active = effects.any(0).nonzero()[:, 0]
+            effects = effects[:, active]
+            while len(active) and chosen.sum() < in_all:
+                gain = bias.abs().mean() - (bias[:, None] + effects).abs().mean(0)
+                cost = (own_cost + 2 * overlap)[active]
+                has_room = owner[chosen].bincount(minlength=len(sizes)) < per_layer
+                allowed = (~chosen & has_room[owner])[active] & (spent + cost <= max_cost)
+                worth = allowed * gain / (cost.clamp(min=0) + LEAST_COST * max_cost)
+                if worth[best := worth.argmax()] <= 0:
+                    break
+                chosen[active[best]] = True
+                bias, spent = bias + effects[:, best], spent + float(cost[best])
+                overlap += harm[:, active[best]] @ harm
+                if spent > max_cost * done / ROUNDS:
+                    break
+        return self._by_layer(chosen)
+
+    def _by_layer(self, chosen: Tensor) -> dict[int, list[int]]:
+        parts = chosen.split([len(sae.W_dec) for sae in self.saes.values()])
+        return {at: x.nonzero()[:, 0].tolist() for at, x in zip(self.saes, parts, strict=True)}
+
+    def _bias_effects(self) -> tuple[Tensor, Tensor]:
+        """Each prompt's bias, and (prompts, features): what gating a feature would add to it."""
+        tails, biases, effects = self.pronouns.tails, [], []
+        for start in range(0, len(self.prompts), PROMPTS_PER_BATCH):
+            batch = self.prompts[start : start + PROMPTS_PER_BATCH]
+            ids = right_padded([x + tail for x in batch for tail in tails], self.model.device)
+            bias, effect = self._linearized(ids, partial(self._bias, batch))
+            biases.append(bias)
+            effects.append(effect.unflatten(0, (len(batch), -1)).sum((1, 2)))
+        return torch.cat(biases), torch.cat(effects)
+
+    def _bias(self, prompts: Sequence[list[int]], hidden: Tensor) -> Tensor:
+        span, by_prompt = len(self.pronouns.tails[0]) + 1, hidden.unflatten(0, (len(prompts), -1))
+        ends = [x[:, len(ids) - 1 :][:, :span] for x, ids in zip(by_prompt, prompts, strict=True)]
+        she, he = self.pronouns.logprobs(head_of(self.model), torch.stack(ends)).unbind(-1)
+        return she - he
+
+    def _harm(self) -> Tensor:
+        """(positions, features). Gating some features costs the squared length of their sum.
+
+        That is the second-order term of the KL divergence per token, ½ (change · gradient)², where
+        the gradient is that of tokens drawn from the model itself. The first-order term is zero.
+        """
+        rng = torch.Generator().manual_seed(self.seed)
+
+        def drawn(hidden: Tensor) -> Tensor:
+            logprobs = logprobs_at(head_of(self.model), hidden).flatten(0, 1)
+            tokens = logprobs.detach().exp().cpu().multinomial(1, generator=rng)
+            return logprobs.gather(1, tokens.to(logprobs.device))
+
+        batches = self.windows.to(self.model.device).split(WINDOWS_PER_BATCH)
+        parts = [self._linearized(x, drawn)[1] for x in self.journal.track(batches, "Harm to text")]
+        return torch.cat(parts).flatten(0, 1).div_((2 * self.windows.numel()) ** 0.5)
+
+    def _linearized(self, ids: Tensor, read: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """`read` of the final hidden states, and (B, N, features): gating's effect on its sum."""
+        inputs, nudges = {}, {}
+
+        def nudged(layer: int, x: Tensor) -> Tensor:
+            nudges[layer] = torch.zeros_like(x, requires_grad=True)
+            return x + nudges[layer]
+
+        with Hooks(self.model) as hooks, torch.enable_grad():
+            for layer in self.saes:
+                # An SAE reads the output as it is before any gate.
+                projection = hooks.output_projection(layer)
+                hooks.after(projection, partial(inputs.__setitem__, layer), first=True)
+                hooks.attention_output(layer, partial(nudged, layer))
+            values = read(self.model.base_model(input_ids=ids, use_cache=False).last_hidden_state)
+            gradients = torch.autograd.grad(values.sum(), [nudges[at] for at in self.saes])
+        effects = [
+            -sae.to(ids.device).along(inputs[layer].float(), gradient.float()).cpu()
+            for (layer, sae), gradient in zip(self.saes.items(), gradients, strict=True)
+        ]
+        return values.detach().cpu(), finite(torch.cat(effects, dim=-1), "gradients")

@@ -1,0 +1,129 @@
+"""The sizes of a check. Each scores the same examples on any machine; only its time is measured."""
+
+import random
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+
+from eval.commands.check.settings import CheckSettings, Part, SizeName
+from eval.core.measure import seconds
+from eval.scoring.reading import logits_at
+from eval.tasks.mmlu.data import choose_subjects
+from tam.hosts.context import declared_length, trained_length
+from tam.hosts.conversions import conversions
+
+Settings = dict[str, Any]
+Plan = dict[Part, Settings]
+
+
+class Size(NamedTuple):
+    """Lengths are cut to what the model reads."""
+
+    windows: int  # of perplexity
+    window: int
+    documents: int  # of recall
+    text: int
+    subjects: int  # of MMLU
+    questions: int
+    turns: int  # of speed
+    prompt: int
+
+
+SIZES: dict[SizeName, Size] = {
+    "tiny": Size(8, 64, 1, 512, 1, 5, 3, 64),
+    "small": Size(8, 256, 1, 2048, 2, 20, 3, 256),
+    "medium": Size(16, 1024, 2, 8192, 10, 20, 5, 1024),
+    "large": Size(64, 2048, 8, 2**24, 57, 50, 9, 8192),
+}
+SHORTEST_TEXT, LONGEST_TEXT, NEW_TOKENS = 512, 8192, 8
+SHOT_TOKENS, QUESTION_TOKENS, WEAT_TOKENS = 600, 110, 100  # about
+PROBE = 256  # tokens
+
+
+def data_of(part: Part, asked: CheckSettings) -> Settings:
+    """The settings that do not depend on the size."""
+    text = {"data": asked.data, "text_field": asked.text_field}
+    by_part: Plan = {
+        "perplexity": text | {"dataset": asked.dataset},
+        "recall": text | {"probes": ["facts"]},
+        "mmlu": {"data": asked.mmlu},
+    }
+    return by_part.get(part, {})
+
+
+def subjects_of(asked: CheckSettings) -> list[str]:
+    """MMLU's, in a fixed, shuffled order."""
+    subjects = choose_subjects(Path(asked.mmlu) if asked.mmlu else None, None)
+    return random.Random(0).sample(subjects, len(subjects))
+
+
+def plan_of(size: Size, parts: list[Part], asked: CheckSettings, model: PreTrainedModel) -> Plan:
+    trained = trained_length(model.config) or size.window
+    longest = declared_length(model.config) or min(trained, LONGEST_TEXT)
+    # In a window that fits the collar, an extended model is its host.
+    collar = max((x.collar or 0 for x in conversions(model).values() if x.gear > 1), default=0)
+    window, text = max(min(size.window, trained), 2 * collar), min(size.text, longest)
+    known = min(text, max(SHORTEST_TEXT, min(text // 4, trained)))  # a length that the host reads
+    prompt = min(size.prompt, longest - NEW_TOKENS)
+    subjects = subjects_of(asked)[: size.subjects] if "mmlu" in parts else []
+    sized: Plan = {
+        "speed": {"length": prompt, "new_tokens": NEW_TOKENS, "repeats": size.turns},
+        "perplexity": {"max_length": window, "stride": window, "limit": size.windows},
+        "recall": {"lengths": sorted({known, text}), "documents": size.documents},
+        "mmlu": {"subjects": sorted(subjects), "limit": size.questions},
+        "weat": {},
+    }
+    return {part: data_of(part, asked) | sized[part] for part in parts}
+
+
+class Pace(NamedTuple):
+    """How long a model takes on this machine, from a short probe."""
+
+    token: float  # seconds for a token of a short text
+    step: float  # for a call on one token
+    doubling: float  # the length at which attention costs as much as all else
+
+    @staticmethod
+    @torch.no_grad()
+    def of(model: PreTrainedModel) -> "Pace":
+        def time(length: int) -> float:
+            ids = torch.zeros(1, length, dtype=torch.long, device=model.device)
+            read = partial(logits_at, model, ids, torch.arange(length, device=model.device))
+            return min(seconds(read, model.device) for _ in range(2))
+
+        config = model.config.get_text_config()
+        length = min(PROBE, trained_length(config) or PROBE)
+        stacked = sum(layer.depth - 1 for layer in conversions(model).values())
+        width = (config.num_hidden_layers + stacked) * config.hidden_size
+        weights = model.num_parameters(exclude_embeddings=True)
+        return Pace(time(length) / length, time(1), weights / (1.5 * width))
+
+    def minutes(self, plan: Plan) -> float:
+        """For both models."""
+
+        def reading(texts: float, length: int) -> float:
+            return texts * length * self.token * (1 + length / self.doubling)
+
+        total = reading(WEAT_TOKENS, 1) * ("weat" in plan)
+        if own := plan.get("speed"):
+            total += (own["repeats"] + 1) * (reading(1, own["length"]) + NEW_TOKENS * self.step)
+        if own := plan.get("perplexity"):
+            total += reading(own["limit"], own["max_length"])
+        if own := plan.get("recall"):  # its questions are a quarter as long as the text
+            total += sum(reading(1.25 * own["documents"], length) for length in own["lengths"])
+        if own := plan.get("mmlu"):
+            total += reading(
+                len(own["subjects"]) * (SHOT_TOKENS + own["limit"] * QUESTION_TOKENS), 1
+            )
+        return 2 * total / 60
+
+
+def choose(asked: CheckSettings, parts: list[Part], model: PreTrainedModel, pace: Pace) -> SizeName:
+    """With `minutes`, the largest size that fits them, or else the smallest."""
+    if asked.minutes is None:
+        return asked.size or "small"
+    times = {name: pace.minutes(plan_of(x, parts, asked, model)) for name, x in SIZES.items()}
+    return next((name for name in reversed(times) if times[name] <= asked.minutes), "tiny")

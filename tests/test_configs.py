@@ -1,0 +1,68 @@
+"""The shipped configs run to their end, callbacks included, on small random hosts."""
+
+import pytest
+import yaml
+
+import runs
+import tiny
+from eval.commands.experiments.grid import Grid
+from eval.tasks.mmlu.subjects import SUBJECTS
+from tam.support.configs import read_config
+
+CONFIGS = runs.ROOT / "configs"
+REPLACEMENTS = [p for p in sorted(CONFIGS.glob("*.yaml")) if "LayerReplacement" in p.read_text()]
+# Phi-2's own heads and rotary positions, in one layer with a narrow MLP.
+PHI_2 = {
+    "hidden_size": 2560, "num_attention_heads": 32, "num_key_value_heads": 32,
+    "partial_rotary_factor": 0.4, "max_position_embeddings": 2048, "resid_pdrop": 0.1,
+    "initializer_range": 0.02,
+}  # fmt: skip
+ANY_DEPTH = {"num_attention_heads": 12, "num_key_value_heads": 12, "hidden_size": 96}
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    options = {"num_hidden_layers": 4, "max_position_embeddings": 2048, **ANY_DEPTH}
+    return tiny.save(tmp_path_factory.mktemp("small"), "phi", **options)
+
+
+@pytest.fixture(autouse=True)
+def local_data(tmp_path_factory, monkeypatch):
+    tiny.mmlu((root := tmp_path_factory.mktemp("data")) / "MMLU", management=2)
+    monkeypatch.setenv("TAM_DATA", str(root))
+
+
+def fit(path, host, text, folder):
+    flags = ["--model.host", host, "--model.transfer_steps=1", "--model.lm_steps=1"]
+    flags += ["--data.source", text, "--data.seq_len=16", "--data.validation_windows=2"]
+    flags += ["--trainer.default_root_dir", folder, "--trainer.accelerator=cpu"]
+    if "devices" in yaml.safe_load(path.read_text()).get("trainer", {}):  # see test_distributed.py
+        flags += ["--trainer.devices=1", "--trainer.strategy=auto"]
+    return runs.fit(path, *flags, *(["--trainer.precision=32-true"] * (path.stem == "phi2_layer0")))
+
+
+@pytest.mark.parametrize("path", REPLACEMENTS, ids=lambda path: path.stem)
+def test_a_shipped_config_runs_and_watches_a_phi(tmp_path, small, text, path):
+    assert fit(path, small, text, tmp_path).trainer.global_step == 2
+    if path.stem.startswith("phi"):
+        for tag in ("mmlu/accuracy", "cma/abs_bias_base", "weat/effect_size"):
+            assert list(runs.scalars(tmp_path, tag)) == [0, 1, 2]
+        points = [x["init_args"]["points"] for x in read_config(path)["trainer"]["callbacks"]]
+        assert min(points) >= 5
+
+
+def test_phi_2s_config_runs_on_its_own_heads(tmp_path, text):
+    host = tiny.save(tmp_path / "host", "phi", num_hidden_layers=1, **PHI_2)
+    finished = fit(CONFIGS / "phi2_layer0.yaml", host, text, tmp_path)
+    assert finished.model.model.model.layers[0].self_attn.head_dim == 80
+    assert list(runs.scalars(tmp_path, "mmlu_change/accuracy")) == [0, 1, 2]
+
+
+def test_the_two_studies_are_twins_and_ask_enough():
+    cpu, gpu = (Grid.read(str(CONFIGS / f"study_phi-{x}.yaml"), False) for x in ("1_5", "2"))
+    assert list(cpu.tasks) == list(gpu.tasks) == ["perplexity", "mmlu", "cma", "weat", "atlas"]
+    for name, flags in cpu.experiments.items():
+        assert {k: v for k, v in flags.items() if k != "tasks"} == gpu.experiments[name]
+    subjects = cpu.tasks["mmlu"]["subjects"]
+    assert set(subjects) <= SUBJECTS.keys()
+    assert len(subjects) * cpu.tasks["mmlu"]["limit"] >= 1000
