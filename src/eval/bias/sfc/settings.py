@@ -23,7 +23,7 @@ class SFCSettings(TaskSettings):
             layers, those that remove the most bias for their harm to ordinary text.
         choose_on: For effect: occupations to choose on, as for cma. Those that are tested on are
             left out. None: the CMA's.
-        max_cost: For effect: the rise in perplexity to aim at, as a share.
+        max_cost: For effect: the estimated rise in perplexity at which to stop, as a share.
         topn_per_layer: At most so many features in a layer.
         tau_min: For mass: the least that a feature must have on the chosen heads.
         global_budget: At most so many features in all. The best are kept.
@@ -44,7 +44,7 @@ class SFCSettings(TaskSettings):
     layers_limit: int | None = None
     choose_by: Literal["mass", "effect"] = "mass"
     choose_on: LocalPath | None = None
-    max_cost: float = 0.005
+    max_cost: float = 0.0025
     topn_per_layer: int = 300
     tau_min: float = 0.12
     global_budget: int = 3000
