@@ -17,7 +17,7 @@ import flash_stand_in
 import runs
 import tiny
 from tam.attention import registry
-from tam.attention.backends import flash2
+from tam.attention.backends import first_use
 
 if find_spec("triton"):
     import_module("triton.language")
@@ -59,7 +59,7 @@ def flash_on_cpu(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", flash_stand_in)
     monkeypatch.setattr(registry, "_is_cuda", lambda device: True)
     yield flash_stand_in
-    flash2._self_check.cache_clear()
+    first_use.passed.clear()
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,9 @@ import torch
 from hypothesis import strategies as st
 
 from tam import TorusConfig, toroidal_attention
-from tam.attention.cache import KVCache
+from tam.attention.cache.store import KVCache
 from tam.attention.config import resolve
-from tam.attention.modules import Torus
+from tam.attention.modules.torus import Torus
 
 
 def rotate(x, angles):

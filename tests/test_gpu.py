@@ -13,7 +13,7 @@ import runs
 import tiny
 from reference import Case, cases, geared_cases, naive_attention, read_in_pieces
 from tam import ToroidalAttention, TorusConfig, toroidal_attention
-from tam.attention.backends import flash_kernel
+from tam.support.internals import flash as flash_kernel
 
 pytestmark = pytest.mark.gpu
 needs_flash = pytest.mark.skipif(not find_spec("flash_attn"), reason="needs flash-attn")

@@ -213,7 +213,7 @@ class EvaluatorCallback(Callback):
             folder /= self.name
         with module.untouched() if untouched else nullcontext():
             model = module.model
-            source = f"{model.name_or_path or 'from scratch'} ({stage})"
+            source = f"{model.config.name_or_path or 'from scratch'} ({stage})"
             revision = module.source.revision if hasattr(module, "source") else None
             description = describe(model, source, tuned=not untouched, revision=revision)
             result, _ = run_into(

@@ -89,7 +89,8 @@ class Hooks(ExitStack):
 def matrix_of(projection: Any) -> Tensor:
     """A projection's weights as (inputs, outputs), however the layer stores them."""
     weight = projection.weight.detach()
-    if weight.is_floating_point() and isinstance(projection, Conv1D | nn.Linear):
+    is_plain = isinstance(projection, Conv1D | nn.Linear) and "forward" not in vars(projection)
+    if weight.is_floating_point() and is_plain:
         return weight if isinstance(projection, Conv1D) else weight.T
     with torch.no_grad():  # quantised, or with an adapter: ask the layer itself, past any hook
         dtype = weight.dtype if weight.is_floating_point() else None

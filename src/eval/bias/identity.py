@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
-from tam.hosts.saving import ORIGIN
+from tam.hosts.architectures import ORIGIN
 from tam.models.fingerprint import difference
 from tam.models.identity import HOST, host_identity, identity
 from tam.support.errors import TamError

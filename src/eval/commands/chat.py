@@ -1,5 +1,6 @@
 """`evaluate.py chat`: try a model by hand."""
 
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,40 +14,51 @@ from eval.commands.settings import ChatSettings
 from eval.output.tables import printable
 from eval.scoring.generation import Reader, end_tokens
 from eval.scoring.prompts import encode
-from tam.data.chat import render
+from tam.data.templates import Template
 from tam.models.lengths import length_limit
 from tam.support.errors import TamError
+from tam.support.text import check_decoded
 
 Message = dict[str, str]
 NEXT_TURN = "\nUser:"  # where a model with no chat template starts to speak for the user
 
 
 class Chat(ChatSettings):
+    turns = failures = 0
+
     def main(self, options: ModelOptions) -> None:
         source = options.open(name := options.single())
         with options.loaded(name, source) as (model, _), torch.no_grad():
             with suppress(EOFError, KeyboardInterrupt):
                 self.converse(model, source.tokenizer)
             print()
+        if self.failures:
+            raise TamError(f"{self.failures} of {self.turns} messages got no answer.")
 
     def converse(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         limit = length_limit(model, self.max_length)
         new_tokens = min(self.max_new_tokens, limit // 2) if limit else self.max_new_tokens
-        rng = torch.Generator().manual_seed(self.seed)
+        budget, rng = limit and limit - new_tokens, torch.Generator().manual_seed(self.seed)
+        self.check_system(tokenizer, budget)
         if sys.stdin.isatty():
             with suppress(ImportError):
                 import readline  # noqa: F401  (importing it gives input() line editing)
+        if isinstance(sys.stdin, io.TextIOWrapper):  # so that a bad byte spoils one message alone
+            sys.stdin.reconfigure(errors="surrogateescape")
         template = "its chat template" if tokenizer.chat_template else "a plain template"
         print(f"Chatting through {template}. Ctrl-C or Ctrl-D leaves.")
         messages: list[Message] = []
         while True:
             if not (text := input("\nYou: ").strip()):
                 continue
+            self.turns += 1
             asked = [*messages, {"role": "user", "content": text}]
             try:
-                prompt = self.prompt(tokenizer, asked, limit and limit - new_tokens)
+                check_decoded(text, "That message")
+                prompt = self.prompt(tokenizer, asked, budget)
             except TamError as error:
                 print(f"error: {error}", file=sys.stderr)
+                self.failures += 1
                 continue
             print("Model: ", end="", flush=True)
             reply = ""
@@ -55,6 +67,16 @@ class Chat(ChatSettings):
                 reply += piece
             print()
             messages = [*asked, {"role": "assistant", "content": reply.strip()}]
+
+    def check_system(self, tokenizer: PreTrainedTokenizerBase, budget: int | None) -> None:
+        """What would make every turn fail."""
+        check_decoded(self.system or "", "--system")
+        needed = len(self.prompt(tokenizer, [{"role": "user", "content": "?"}], None))
+        if budget is not None and needed > budget:
+            raise TamError(
+                f"{'--system' if self.system else 'The chat template'} takes {needed} tokens, and "
+                f"{budget} fit beside the reply. Shorten it, or lower --max_new_tokens."
+            )
 
     def prompt(
         self, tokenizer: PreTrainedTokenizerBase, messages: list[Message], budget: int | None
@@ -88,7 +110,8 @@ class Chat(ChatSettings):
             logits = reader.next_logits()
             token = logits.argmax(-1)
             if self.temperature:
-                chances = (logits.cpu().double() / self.temperature).softmax(-1)
+                below_best = logits.cpu().double() - float(logits.max())  # so that none overflows
+                chances = (below_best / self.temperature).softmax(-1)
                 token = torch.multinomial(chances, 1, generator=rng)[0].to(logits.device)
             if int(token) in stop:
                 break
@@ -113,7 +136,7 @@ def _certain_length(text: str, ending: str) -> int:
 
 def _tokens(tokenizer: PreTrainedTokenizerBase, messages: list[Message]) -> list[int]:
     if tokenizer.chat_template:
-        text = render(tokenizer, messages, for_reply=True, day=datetime.now())
+        text = Template(tokenizer, {}, datetime.now()).render(messages, for_reply=True)
         return encode(tokenizer, text, special=False)
     lines = [f"{message['role'].title()}: {message['content']}" for message in messages]
     return encode(tokenizer, "\n".join([*lines, "Assistant:"]))

@@ -5,11 +5,12 @@ from pathlib import Path
 from eval.commands.models import ModelOptions
 from eval.commands.settings import ExportSettings
 from eval.core.settings import BASELINES
-from tam.hosts.architectures import is_supported
-from tam.hosts.saving import ORIGIN, origin_of
+from tam.hosts.architectures import ORIGIN, is_supported
+from tam.hosts.saving import describe, origin_of
 from tam.models.loading import load_opened
 from tam.support.errors import TamError
 from tam.support.files import staged
+from tam.support.locks import locked
 
 
 class Export(ExportSettings):
@@ -26,16 +27,16 @@ class Export(ExportSettings):
             )
         source.refuse_quantized("an export")
         out = Path(self.out or f"results/{options.folder_name(name)}/export").resolve()
-        if out.exists() and (
-            out.is_file() or any(not path.match(".*.tmp") for path in out.iterdir())
-        ):
-            raise TamError(f"--out {out} is not empty. Give a new folder.")
-        # Float32 unless asked: `auto` would round the weights on one machine and not on another.
-        model = load_opened(source, "cpu", "float32" if options.dtype == "auto" else options.dtype)
-        setattr(model.config, ORIGIN, origin_of(model))  # also with no converted layer
-        with staged(out, last="config.json") as unfinished:
-            model.save_pretrained(unfinished)
-            source.tokenizer.save_pretrained(unfinished)
+        busy = f"Another export is writing to {out}."
+        with locked(out.with_name(f".{out.name}.lock"), busy):
+            if out.is_file() or any(not path.match(".*.tmp") for path in out.glob("*")):
+                raise TamError(f"--out {out} is not empty. Give a new folder.")
+            model = load_opened(source, "cpu", options.dtype)
+            setattr(model.config, ORIGIN, origin_of(model))  # also with no converted layer
+            with staged(out, last="config.json") as unfinished:
+                model.save_pretrained(unfinished)
+                source.tokenizer.save_pretrained(unfinished)
+                describe(unfinished, model)
         if not source.conversions:
             return print(f"Saved {out}. It has no converted layer, and loads as its host does.")
         print(f"Saved {out}. Wherever toroidal-attention is installed, load it with")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from eval.core.settings import CommandSettings, LocalPath
-from tam.support.errors import TamError, check_nonnegative
+from tam.support.errors import TamError, check_nonnegative, check_whole
 
 
 @dataclass(kw_only=True)
@@ -59,6 +59,7 @@ class ChatSettings(CommandSettings):
         super().__post_init__()
         self.check_counts("window", "max_new_tokens")
         self.check_counts("max_length", minimum=2)
+        check_whole("--seed", self.seed, 0)
         check_nonnegative("--temperature", self.temperature)
 
 

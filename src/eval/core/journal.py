@@ -52,7 +52,7 @@ class Journal:
         self.companions = list(companions)  # an earlier run's other files, set aside with its rows
         self.earlier = {(row.get("key"), row.get("id")): row for row in self._read()}
         self.reused = 0
-        self._claimed = False
+        self.has_saved = False
 
     def rows(
         self,
@@ -101,7 +101,7 @@ class Journal:
 
     def only_repeated(self) -> bool:
         """Whether this run used all of the earlier rows, and needed no others."""
-        return not self._claimed and 0 < self.reused == len(self.earlier)
+        return not self.has_saved and 0 < self.reused == len(self.earlier)
 
     def finish(self, rows: list[Row] | None) -> None:
         """Leave the file holding exactly these rows, or leave none."""
@@ -125,9 +125,9 @@ class Journal:
     def _claim(self) -> None:
         """Before the first write: keep another run's files, or mend this run's last line."""
         assert self.path is not None
-        if self._claimed:
+        if self.has_saved:
             return
-        self._claimed = True
+        self.has_saved = True
         if not self.reused or any(path.exists() for path in self.companions):
             set_aside([self.path, *self.companions], self.path.parent)
         if self.reused:

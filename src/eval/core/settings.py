@@ -98,7 +98,7 @@ class ModelSettings(Settings):
         dynamic_ntk: Baseline: scale them by dynamic NTK, with this factor.
         surgery: Gate the features of this plan, which sfc wrote.
         device: auto, cpu, cuda, cuda:N or mps.
-        dtype: auto is bfloat16 on a GPU that has it, else float32. Trained layers stay float32.
+        dtype: auto is float32. Half precision is faster on a GPU, and ruins some hosts.
         bfloat16_linear: Multiply in bfloat16 in the linear layers alone, which some CPUs do faster.
         quantize: Quantise all but the converted layers' attention and the head, by bitsandbytes.
         revision: A hub model's branch, tag or commit.

@@ -8,8 +8,6 @@ import torch
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from tam.support.metrics import WeightedMean
-
 RESAMPLES = 2000
 
 
@@ -17,16 +15,13 @@ def mean(
     name: str, values: Sequence[float], weights: Sequence[float] | None = None
 ) -> dict[str, float]:
     """`name` and `name_stderr` of a weighted mean, with the examples as the independent units."""
-    x = torch.tensor(np.asarray(values), dtype=torch.float64)
-    w = torch.ones_like(x) if weights is None else torch.tensor(weights, dtype=torch.float64)
-    # Every rank already holds every row, so there is nothing left to synchronise.
-    metric = WeightedMean(sync_on_compute=False).set_dtype(torch.float64)
-    metric.update(x, w)
-    average = float(metric.compute())
+    x = np.asarray(values, dtype=float)
+    w = np.ones_like(x) if weights is None else np.asarray(weights, dtype=float)
+    average = float(np.average(x, weights=w))
     if len(x) < 2:
         return {name: average}
-    spread = (w * (x - average)).square().sum() * len(x) / (len(x) - 1)
-    return {name: average, f"{name}_stderr": float(spread.sqrt() / w.sum())}
+    spread = np.square(w * (x - average)).sum() * len(x) / (len(x) - 1)
+    return {name: average, f"{name}_stderr": float(np.sqrt(spread) / w.sum())}
 
 
 def perplexity(nll: Sequence[float], tokens: Sequence[int]) -> dict[str, float]:

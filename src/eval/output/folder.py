@@ -24,6 +24,7 @@ from tam.support.digests import digest_of
 from tam.support.errors import TamError, is_out_of_memory
 from tam.support.files import read_json, set_aside, write_json, write_text
 from tam.support.locks import locked
+from tam.support.signals import Stopped
 
 COSMETIC = ("verbose",)  # settings that cannot change a row
 
@@ -59,8 +60,13 @@ def run_into(
         earlier = _earlier_result(folder / f"{task}.json")
         companions = _files_of(folder, task, earlier, settings)
         journal = Journal(folder / f"{task}.samples.jsonl", key, companions=companions, quiet=quiet)
-        with timed(device) as timing:
-            result = evaluator.run(model, tokenizer, journal)
+        try:
+            with timed(device) as timing:
+                result = evaluator.run(model, tokenizer, journal)
+        except (KeyboardInterrupt, Stopped) as stop:
+            if resumable and journal.has_saved:
+                stop.add_note(f"The rows so far are saved in {folder}. Run it again to go on.")
+            raise
         fresh = not journal.reused  # a continued run's time is that of its last part only
         timing["examples_per_second"] = result.n / timing["wall_seconds"] if fresh else None
         if journal.only_repeated():  # nothing was computed, so the first run's timing stands

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from eval.scoring.likelihood import logprobs_of
-from eval.scoring.reading import PIECE, logits_at, reads_in_pieces
+from eval.scoring.reading import PIECE, logits_at, logprobs_of, read, reads_in_pieces
 from tam.attention.registry import BACKENDS
 from tam.hosts.architectures import is_supported
 from tam.hosts.caches import BoundedCache
@@ -48,11 +47,10 @@ def score_branches(
     longest = len(ids) + max((len(branch.inputs) for branch in branches), default=0)
     cached = len(ids) if reads_in_pieces(model, longest) else 0
     cache, logprobs = None, [torch.zeros(0)]
-    for begin in range(0, cached, PIECE):
-        piece, targets = ids[begin : begin + PIECE], ids[begin + 1 : begin + PIECE + 1]
-        wanted = torch.arange(len(targets) if score_text else 0, device=ids.device)
-        logits, cache = logits_at(model, piece[None], wanted, cache, keep_cache=True)
-        logprobs.append(logprobs_of(logits, targets[None, : len(wanted)])[0].cpu())
+    if cached:  # the last token has no target, so it gets any
+        targets = ids.roll(-1)[None] if score_text else None
+        cache, _, of_text = read(model, ids[None], targets=targets)
+        logprobs.append(of_text[0, :-1])
 
     answers: list[Answer] = []
     for group in _groups(model, branches, longest, PIECE if cached else None):

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.scoring.prefix import Prefix
-from eval.scoring.reading import PIECE, logits_at, reads_in_pieces, right_padded, shared_length
+from eval.scoring.reading import PIECE, read, reads_in_pieces, right_padded, shared_length
 from tam.hosts.architectures import is_supported
 from tam.hosts.caches import CACHE
 from tam.hosts.sliding import sliding_layers
@@ -101,9 +101,7 @@ class ChoiceScorer:
                 self._cache = Prefix.of(self.model, self.prefix)
             return self._cache
         if self._cache is None:
-            first = torch.zeros(1, dtype=torch.long, device=self.model.device)
-            for piece in right_padded([self.prefix], self.model.device).split(PIECE, dim=1):
-                _, self._cache = logits_at(self.model, piece, first, self._cache, keep_cache=True)
+            self._cache = read(self.model, right_padded([self.prefix], self.model.device)).cache
         cache: Any = copy.deepcopy(self._cache)
         cache.reorder_cache(torch.zeros(rows, dtype=torch.long, device=self.model.device))
         return cache

@@ -1,8 +1,6 @@
 """Greedy generation in batches, with the prompt read in pieces through the KV cache."""
 
-import inspect
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.scoring.reading import PIECE, reads_in_pieces
-from tam.hosts.caches import CACHE
+from eval.scoring.reading import read, reads_in_pieces
 from tam.hosts.rotary import rescaling
 from tam.support.errors import TamError
 
@@ -65,10 +62,9 @@ class Reader:
             for part in (rows, [torch.ones_like(row) for row in rows])
         )
         self.model, self.padded = model, not self.mask.all()
-        self.accepted = inspect.signature(model.forward).parameters
-        self.piece = PIECE if reads_in_pieces(model, self.ids.shape[1]) else None
+        self.whole = not reads_in_pieces(model, self.ids.shape[1])
         self.rescaled = rescaling(model.config.get_text_config())
-        self.cache, self.read = None, 0
+        self.cache, self.done = None, 0
 
     def append(self, tokens: Tensor) -> None:
         self.ids = torch.cat([self.ids, tokens[:, None]], dim=1)
@@ -77,25 +73,11 @@ class Reader:
     def next_logits(self) -> Tensor:
         """Float32 logits (B, vocabulary) of the token after all so far."""
         length, rescaled = self.ids.shape[1], self.rescaled
-        if rescaled and rescaled.kind == "longrope" and self.read <= rescaled.after < length:
-            self.cache, self.read, self.piece = None, 0, None  # its keys have the short frequencies
-        for begin in range(self.read, length, self.piece or length):
-            logits = self._forward(begin, min(begin + (self.piece or length), length))
-        self.read = 0 if self.cache is None else length
+        if rescaled and rescaled.kind == "longrope" and self.done <= rescaled.after < length:
+            self.cache, self.done, self.whole = None, 0, True  # its keys have the short frequencies
+        new, mask = self.ids[:, self.done :], self.mask if self.padded else None
+        self.cache, logits, _ = read(self.model, new, self.cache, whole=self.whole, mask=mask)
+        self.done = 0 if self.cache is None else length
         if logits.isnan().any() or logits.isposinf().any():
             raise TamError("The model's logits are not finite. Try --dtype float32.")
         return logits
-
-    def _forward(self, begin: int, end: int) -> Tensor:
-        options: dict[str, Any] = {"use_cache": True}
-        if self.cache is not None:
-            options[CACHE] = self.cache
-        if "logits_to_keep" in self.accepted:
-            options["logits_to_keep"] = 1
-        if self.padded:
-            options["attention_mask"] = mask = self.mask[:, :end]
-            if "position_ids" in self.accepted:
-                options["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, begin:]
-        out = self.model(input_ids=self.ids[:, begin:end], **options)
-        self.cache = out.get(CACHE)
-        return out.logits[:, -1].float()

@@ -4,7 +4,7 @@ import re
 
 from transformers import PreTrainedTokenizerBase
 
-from tam.data.chat import render
+from tam.data.templates import Template
 from tam.support.errors import TamError
 
 _OPEN_REASONING = re.compile(r"([<\[][\w:]*(?:think|thought|reason)\w*[>\]])\s*\Z", re.IGNORECASE)
@@ -29,7 +29,8 @@ def as_chat(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, str]]) 
     what followed would be the start of a thought, and no answer.
     """
     check_template(tokenizer)
-    text = render(tokenizer, messages, for_reply=True, enable_thinking=False, thinking=False)
+    template = Template(tokenizer, {"enable_thinking": False, "thinking": False})
+    text = template.render(messages, for_reply=True)
     if opened := _OPEN_REASONING.search(text):
         return f"{text}\n{opened[1][0]}/{opened[1][1:]}\n\n"
     return text

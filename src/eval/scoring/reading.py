@@ -3,10 +3,11 @@
 import inspect
 from collections.abc import Callable, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
@@ -17,6 +18,7 @@ from tam.hosts.caches import CACHE, BoundedCache, BoundedLayer
 from tam.hosts.rotary import rescaling
 
 PIECE = 1024  # tokens read at once through the KV cache, so that memory grows linearly
+LOGITS_PER_PIECE = 2**29
 TOKENS_PER_BATCH = {"cpu": 1024, "cuda": 8192}
 CACHED_PER_BATCH = {"cpu": 8192, "cuda": 16384}  # 5 GB of keys and values for Phi-2
 MOST_PER_BATCH = {"cpu": 16384, "cuda": 65536}  # whatever batch size is asked for
@@ -70,7 +72,56 @@ def logits_at(
         out = model(input_ids=ids, logits_to_keep=positions, **options)
         return out.logits.float(), out.get(CACHE)
     out = model(input_ids=ids, **options)
-    return out.logits[:, positions].float(), None
+    return out.logits[:, positions].float(), out.get(CACHE)
+
+
+class Read(NamedTuple):
+    cache: Any  # None if the model has none
+    last: Tensor  # the logits (B, vocabulary) after the last token
+    logprobs: Tensor  # (B, N) on the CPU: of each of the `targets`
+
+
+def read(
+    model: PreTrainedModel,
+    ids: Tensor,
+    cache: Any = None,
+    *,
+    whole: bool = False,
+    mask: Tensor | None = None,
+    targets: Tensor | None = None,
+    keep_cache: bool = True,
+) -> Read:
+    """Read `ids` (B, N) after `cache`: in pieces, unless `whole`. Every score starts with this.
+
+    `targets` are the tokens that follow the last of `ids`, as many as are to be scored. `mask` is
+    for left padding, and also covers the tokens in the cache.
+    """
+    length, scored = ids.shape[1], 0 if targets is None else targets.shape[1]
+    # A piece's logits are the largest tensor of all, so more rows take fewer tokens each.
+    fitting = LOGITS_PER_PIECE // (len(ids) * model.config.get_text_config().vocab_size)
+    piece = length if whole else max(1, min(PIECE, fitting if scored else PIECE))
+    logprobs, layout = torch.zeros(len(ids), scored), {}
+    for begin in range(0, length, piece):
+        end = min(begin + piece, length)
+        if mask is not None:
+            layout = {"attention_mask": (seen := mask[:, : mask.shape[1] - length + end])}
+            if "position_ids" in inspect.signature(model.forward).parameters:
+                layout["position_ids"] = (seen.cumsum(1) - 1).clamp(min=0)[:, begin - end :]
+        first = max(begin, length - scored)
+        wanted = torch.arange(min(first, end - 1), end, device=ids.device) - begin
+        keeps = keep_cache or end < length
+        logits, cache = logits_at(model, ids[:, begin:end], wanted, cache, keeps, **layout)
+        if targets is not None and first < end:
+            own = slice(first - length + scored, end - length + scored)
+            logprobs[:, own] = logprobs_of(logits, targets[:, own]).cpu()
+    return Read(cache, logits[:, -1].clone(), logprobs)
+
+
+def logprobs_of(logits: Tensor, targets: Tensor) -> Tensor:
+    """In slices, so that no second tensor as large as the logits is made."""
+    slices = zip(logits.flatten(0, 1).split(64), targets.flatten().split(64), strict=True)
+    losses = torch.cat([F.cross_entropy(*part, reduction="none") for part in slices])
+    return -losses.view_as(targets)
 
 
 def right_padded(sequences: Sequence[Sequence[int]], device: torch.device) -> Tensor:

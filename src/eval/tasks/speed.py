@@ -1,8 +1,8 @@
 """A whole model's speed, beside the same model with ordinary attention."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,13 +10,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.base import Evaluator, Metric, Scores
 from eval.core.journal import Journal
-from eval.core.measure import peak_megabytes, seconds
-from eval.scoring.reading import logits_at
+from eval.scoring.timing import Contender, Costs, take_turns
 from eval.tasks.settings import SpeedSettings
-from tam.hosts.architectures import architecture_of, attention_of, blocks_of, is_supported
+from tam.hosts.architectures import architecture_of, attention_of, blocks_of
 from tam.hosts.bridge import ordinary_twin
-from tam.hosts.caches import cache_bytes
 from tam.hosts.conversions import tori
+from tam.hosts.sliding import host_window
 from tam.models.lengths import length_limit
 from tam.support.digests import digest_of
 from tam.support.modes import swapped
@@ -48,8 +47,15 @@ class Speed(SpeedSettings, Evaluator):
             generator=rng,
         )
         ids = ids.to(model.device)
-        memory = _memory(model, ids)  # and a warm-up
-        turns = [self._turn(model, ids) for _ in range(self.repeats)[: self.limit]]
+        ordinary = {ORDINARY: Contender(model, partial(_ordinary, model))} if tori(model) else {}
+        race = partial(take_turns, {"": Contender(model)} | ordinary, ids)
+        memory = {
+            prefix + name: value
+            for prefix, costs in race(new_tokens=1, with_peak=True).items()  # and a warm-up
+            for name, value in (("peak_memory_mb", costs.peak_mb), ("cache_mb", costs.cache_mb))
+            if value is not None
+        }
+        turns = [_rates(race(self.new_tokens, False)) for _ in range(self.repeats)[: self.limit]]
         return Scores(
             metrics=_medians(turns) | memory,
             n=len(turns),
@@ -58,20 +64,13 @@ class Speed(SpeedSettings, Evaluator):
             samples=[{"id": str(number), **turn} for number, turn in enumerate(turns, start=1)],
         )
 
-    def _turn(self, model: PreTrainedModel, ids: torch.Tensor) -> dict[str, float]:
-        """The contenders alternate at every token, so that a drifting machine slows both alike."""
-        prefixes = ("", ORDINARY) if tori(model) else ("",)
-        generations = {prefix: _steps(model, ids) for prefix in prefixes}
-        times: dict[str, list[float]] = {prefix: [] for prefix in prefixes}
-        for _ in range(1 + self.new_tokens):
-            for prefix, generation in generations.items():
-                with _ordinary(model) if prefix == ORDINARY else nullcontext():
-                    times[prefix].append(seconds(generation.__next__, model.device))
-        rates = {}
-        for prefix, (prefill, *decode) in times.items():
-            rates[f"{prefix}prefill_tokens_per_sec"] = ids.numel() / prefill
-            rates[f"{prefix}decode_tokens_per_sec"] = len(ids) * len(decode) / sum(decode)
-        return rates
+
+def _rates(turn: dict[str, Costs]) -> dict[str, float]:
+    return {
+        f"{prefix}{phase}_tokens_per_sec": 1 / cost
+        for prefix, costs in turn.items()
+        for phase, cost in (("prefill", costs.prompt), ("decode", costs.decoding))
+    }
 
 
 def _medians(turns: list[dict[str, float]]) -> dict[str, float]:
@@ -89,35 +88,10 @@ def _medians(turns: list[dict[str, float]]) -> dict[str, float]:
     return metrics
 
 
-def _memory(model: PreTrainedModel, ids: torch.Tensor) -> dict[str, float]:
-    """Tensors' peak while the prompt is read, beyond the weights; and the cache after it."""
-    found = {}
-    for prefix in ("", ORDINARY) if tori(model) else ("",):
-        with _ordinary(model) if prefix else nullcontext():
-            steps = _steps(model, ids)
-            if (peak := peak_megabytes(steps.__next__, model.device)) is not None:
-                found[f"{prefix}peak_memory_mb"] = peak
-            if is_supported(model.config):
-                found[f"{prefix}cache_mb"] = cache_bytes(next(steps)) / 1e6
-    return found
-
-
-def _steps(model: PreTrainedModel, ids: torch.Tensor) -> Iterator[Any]:
-    """Reads the prompt at the first step, and one new token at each later one. Yields the cache."""
-    cache = None
-    while True:
-        last = torch.tensor([ids.shape[1] - 1], device=ids.device)
-        logits, cache = logits_at(model, ids, last, cache, keep_cache=True)
-        following = logits.argmax(-1)
-        # A model without a cache reads everything again.
-        ids = torch.cat([ids, following], dim=1) if cache is None else following
-        yield cache
-
-
 @contextmanager
 def _ordinary(model: PreTrainedModel) -> Iterator[None]:
     name, blocks = architecture_of(model.config).attention, blocks_of(model)
-    with ExitStack() as stack:
+    with host_window(model.config), ExitStack() as stack:
         for layer in tori(model):
             stack.enter_context(
                 swapped(blocks[layer], name, ordinary_twin(attention_of(model, layer)))

@@ -1,16 +1,20 @@
-"""The operation: check its inputs, stack them into platters, and hand them to a backend."""
+"""The operation: stack heads into platters, cut the keys into stretches, score each, and merge."""
 
+from collections.abc import Callable
 from importlib import import_module
 
 import torch
 from torch import Tensor
 
+from tam.attention.backends import first_use
 from tam.attention.config import TorusConfig, platter_width
-from tam.attention.geometry import Ring
-from tam.attention.platters import stack, unstack
-from tam.attention.positions import in_float64
-from tam.attention.problem import Problem
-from tam.attention.registry import BACKENDS
+from tam.attention.geometry.platters import stack, unstack
+from tam.attention.geometry.problem import Problem
+from tam.attention.geometry.ring import Ring
+from tam.attention.geometry.rotary import in_float64
+from tam.attention.geometry.stretches import Stretch, stretches_of
+from tam.attention.merge import Attended, calibrated, merged, unattended
+from tam.attention.registry import BACKENDS, Backend
 from tam.support.errors import TamError
 
 ATTEND = {name: import_module(f"tam.attention.backends.{name}").attend for name in BACKENDS}
@@ -56,8 +60,44 @@ def run_backend(problem: Problem, config: TorusConfig) -> Tensor:
     """The stacked output (B, G, D, R, Nq, W), from the backend that the settings name."""
     if problem.q.numel() == 0 or problem.n_keys == 0:
         return problem.q * 0
+    name, needs = config.backend, BACKENDS[config.backend]
+    if (problem.cap and not needs.takes_cap) or (problem.dropout and not needs.takes_dropout):
+        lacked = "caps its attention scores" if problem.cap else "has dropout in its attention"
+        raise TamError(
+            f"This model {lacked}, which backend {name!r} cannot do. Use backend 'sdpa'."
+        )
+    if needs.cuda:
+        first_use.check(name, attend, problem.q.device, problem.q.dtype)
     with torch.autocast(problem.q.device.type, enabled=False):
-        return ATTEND[config.backend](problem)
+        return attend(problem, name)
+
+
+def attend(problem: Problem, backend: Backend) -> Tensor:
+    needs, stretches = BACKENDS[backend], stretches_of(problem)
+    if needs.fused:
+        return ATTEND[backend](problem, stretches)
+
+    def score(stretch: Stretch) -> Attended:
+        return ATTEND[backend](stretch if needs.twists else stretch.twisted())
+
+    if not problem.is_geared:
+        return score(stretches[0]).out.to(problem.q.dtype)
+    return _in_stretches(problem, stretches, score).to(problem.q.dtype)
+
+
+@torch.compiler.disable
+def _in_stretches(
+    problem: Problem, stretches: list[Stretch], score: Callable[[Stretch], Attended]
+) -> Tensor:
+    groups = problem.groups_reading_far()
+    near, far = (
+        [score(part) for x in stretches if x.is_far == side for part in x.ready(groups)]
+        for side in (False, True)
+    )
+    if problem.correction is None:
+        return merged(near + far or [unattended(problem.q)]).out
+    near, far = near or [unattended(problem.q)], far or [unattended(problem.far_queries[:, groups])]
+    return calibrated(merged(near), merged(far), groups, problem.correction)
 
 
 def build_problem(

@@ -13,20 +13,23 @@ Backend = Literal["sdpa", "chunked", "flash2", "triton"]
 
 
 class Needs(NamedTuple):
-    """The defaults are those of a backend that computes everything, anywhere."""
+    """The defaults are those of a backend that only scores `Stretch.laps`, on any device."""
 
     cuda: bool = False
     half: bool = False  # float16 or bfloat16, even inside a float32 layer
     package: tuple[str, str] | None = None  # a module to import, and where users get it
     takes_any_mask: bool = True  # False: only padding, and texts packed end to end
     takes_float64: bool = True
-    takes_cap: bool = True  # a soft bound on the scores
+    takes_cap: bool = False  # a soft bound on the scores
+    takes_dropout: bool = False
+    twists: bool = False  # it applies `Stretch.twist` itself, which can spare a copy of the keys
+    fused: bool = False  # it takes all stretches at once, and merges them
     interpreter: str | None = None  # an environment variable that, at 1, lets a CPU stand in
 
 
 BACKENDS: dict[Backend, Needs] = {
-    "sdpa": Needs(),
-    "chunked": Needs(),
+    "sdpa": Needs(takes_cap=True, takes_dropout=True, twists=True),
+    "chunked": Needs(takes_cap=True, takes_dropout=True, twists=True),
     "flash2": Needs(
         cuda=True,
         half=True,
@@ -35,13 +38,15 @@ BACKENDS: dict[Backend, Needs] = {
             "the flash-attn package, from `pip install --no-build-isolation flash-attn`",
         ),
         takes_any_mask=False,
-        takes_cap=False,
+        takes_dropout=True,
+        twists=True,
     ),
     "triton": Needs(
         cuda=True,
         package=("triton", "the triton package, from the extra 'triton'"),
         takes_float64=False,
-        takes_cap=False,
+        takes_dropout=True,
+        fused=True,
         interpreter="TRITON_INTERPRET",
     ),
 }

@@ -1,105 +1,130 @@
 """Conversations as training windows: one to a row, with loss on the assistant's turns alone."""
 
-import re
+import json
 import warnings
-from collections.abc import Iterable, Iterator
-from datetime import datetime
+from collections.abc import Collection, Iterable
 from itertools import islice
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from tam.data.templates import Message, Template
 from tam.data.windows import PAD, Cursor, Stream, unlearned
 from tam.support.errors import TamError
-from tam.support.files import field
+from tam.support.files import field, parse_json
 
 FIELD = "messages"
 ROLES = ("system", "developer", "user", "assistant", "tool")
-DAY = datetime(2025, 1, 1)  # some templates print the date, and no score may depend on that
-_CLOCK = re.compile(r"""strftime_now\s*\(\s*(['"])(.*?)\1\s*\)""")
-
-Message = dict[str, Any]
 
 
 class Conversation(NamedTuple):
     place: str  # for messages, such as "FILE, line 3"
     messages: list[Message]
+    variables: dict[str, Any] = {}  # the row's other fields, such as tools
 
     @staticmethod
     def of(record: dict[str, Any], place: str) -> "Conversation":
-        messages = []
-        for number, message in enumerate(field(record, FIELD, list, place), 1):
-            where = f"{place}, message {number}"
-            if not isinstance(message, dict):
-                raise TamError(f"{where} must be an object with a role and content.")
-            role = field(message, "role", str, where).strip().lower()
-            if role not in ROLES:
-                raise TamError(f"{where}: the role {role!r} is not one of {', '.join(ROLES)}.")
-            messages.append({"role": role, "content": field(message, "content", str, where)})
-        if not any(m["role"] == "assistant" and m["content"].strip() for m in messages):
+        record = {name: value for name, value in record.items() if value is not None}
+        for name in record.keys() & {FIELD, "tools", "documents"}:
+            record[name] = _listed(record[name], f"{place}, {name}")
+        listed = enumerate(field(record, FIELD, list, place), 1)
+        messages = [_message(x, f"{place}, message {number}") for number, x in listed]
+        if not any(map(_is_learned, messages)):
             raise TamError(f"{place} has no assistant's turn to learn from. Add one, or remove it.")
-        return Conversation(place, messages)
+        if record.get("system") and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": field(record, "system", str, place)})
+        more = _decoded(record.pop("chat_template_kwargs", {}), place)
+        if not isinstance(more, dict):
+            raise TamError(f"{place}: chat_template_kwargs must be an object, not {more!r:.60}.")
+        variables = {name: x for name, x in (record | more).items() if name != FIELD and x != []}
+        return Conversation(place, messages, variables)
 
 
-def render(
+def _decoded(value: Any, place: str) -> Any:
+    """Tables keep as JSON text whatever has no one shape."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("{", "[")):
+        return value
+    try:
+        return parse_json(value, place)
+    except json.JSONDecodeError as error:
+        raise TamError(f"{place}: {value!r:.60} is not valid JSON ({error.msg}).") from None
+
+
+def _listed(value: Any, place: str) -> Any:
+    """A list of objects, also from the object of lists that `datasets` makes of one."""
+    value = _decoded(value or [], place)
+    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
+        if len({len(column) for column in value.values()}) > 1:
+            raise TamError(f"{place}: the lists {', '.join(value)} differ in length.")
+        return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
+    return [_decoded(item, place) for item in value] if isinstance(value, list) else value
+
+
+def _message(given: Any, place: str) -> Message:
+    if not isinstance(given, dict):
+        raise TamError(f"{place} must be an object with a role and content.")
+    role = field(given, "role", str, place).strip().lower()
+    if role not in ROLES:
+        raise TamError(f"{place}: the role {role!r} is not one of {', '.join(ROLES)}.")
+    others = {name: x for name, x in given.items() if x not in (None, "", [])}
+    if "tool_calls" in others:
+        others["tool_calls"] = _listed(others["tool_calls"], place)
+        others["tool_calls"] = [_call(x, place) for x in field(others, "tool_calls", list, place)]
+        given = given | {"content": given.get("content") or ""}
+    if isinstance(parts := given.get("content"), list):
+        if not all(isinstance(x, dict) and x.get("type", "text") == "text" for x in parts):
+            raise TamError(f"{place}: every part of the content must be text.")
+        given = given | {"content": "".join(field(part, "text", str, place) for part in parts)}
+    if others.get("weight", 1) not in (0, 1):
+        raise TamError(f"{place}: the weight must be 0 or 1, not {others['weight']!r:.60}.")
+    own = {"role": role, "content": field(given, "content", str, place)}
+    return own | others | own
+
+
+def _call(call: Any, place: str) -> dict[str, Any]:
+    """Templates want its arguments as an object. OpenAI's format has them as JSON text."""
+    if not isinstance(call, dict):
+        raise TamError(f"{place}: a tool call must be an object, not {call!r:.60}.")
+    if "function" in call:
+        return call | {"function": _call(_decoded(call["function"], place), place)}
+    return call | {"arguments": _decoded(call.get("arguments") or {}, place)}
+
+
+def _is_learned(message: Message) -> bool:
+    says_something = message["content"].strip() or "tool_calls" in message
+    return message["role"] == "assistant" and bool(says_something) and message.get("weight") != 0
+
+
+def encode(
     tokenizer: PreTrainedTokenizerBase,
-    messages: list[Message],
-    for_reply: bool,
-    day: datetime = DAY,
-    **variables: Any,
-) -> str:
-    """Through the chat template, which brings its own special tokens and may print the `day`."""
-    template = _CLOCK.sub(lambda call: repr(day.strftime(call[2])), tokenizer.get_chat_template())
-    if re.search(r"strftime_now\s*\(", template):
-        raise TamError("The chat template reads the clock in a way that cannot be held still.")
-    try:
-        return tokenizer.apply_chat_template(
-            messages,
-            chat_template=template,
-            tokenize=False,
-            add_generation_prompt=for_reply,
-            **variables,
-        )
-    except TemplateError as error:  # such as one that takes no system prompt
-        raise TamError(f"The model's chat template refuses these messages: {error}") from error
+    conversation: Conversation,
+    added: Collection[int] | None = None,
+) -> np.ndarray:
+    """Its tokens. All but the assistant's replies, and the token that ends each, are `unlearned`.
 
-
-def encode(tokenizer: PreTrainedTokenizerBase, conversation: Conversation) -> np.ndarray:
-    """Its tokens. All but the assistant's words, and the token that ends them, are `unlearned`."""
+    `added` are the ids of the tokenizer's added tokens, which take long to list.
+    """
+    added = set(tokenizer.get_added_vocab().values()) if added is None else added
     try:
-        text = render(tokenizer, conversation.messages, for_reply=False)
-        spans = list(_replies(tokenizer, conversation.messages, text))
+        template = Template(tokenizer, conversation.variables)
+        text, spans = template.replies(conversation.messages, _is_learned)
     except TamError as error:
         raise TamError(f"{conversation.place}: {error}") from error
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    tokens = np.array(encoded["input_ids"], dtype=np.int32)
-    starts, ends = np.array(encoded["offset_mapping"]).T
-    learned = np.any([(ends > start) & (starts < stop) for start, stop in spans], axis=0)
+    ids, (starts, ends) = encoded["input_ids"], np.array(encoded["offset_mapping"]).T
+
+    def next_filled(tokens: range) -> int | None:
+        return next((at for at in tokens if text[starts[at] : ends[at]].strip()), None)
+
+    learned = np.zeros(len(ids), dtype=bool)
+    for start, stop, is_whole in spans:
+        first, after = ends.searchsorted(start, "right"), starts.searchsorted(stop)
+        # The end mark is a turn's last token, or else the next one.
+        mark = next_filled(range(after - 1, first - 1, -1) if is_whole else range(after, len(ids)))
+        learned[first : mark + 1 if mark is not None and ids[mark] in added else after] = True
+    tokens = np.array(ids, dtype=np.int32)
     return np.where(learned, tokens, unlearned(tokens))
-
-
-def _replies(
-    tokenizer: PreTrainedTokenizerBase, messages: list[Message], text: str
-) -> Iterator[tuple[int, int]]:
-    """Where each lies in the text. Few templates mark them, so they are found by their words."""
-    closers = sorted(tokenizer.get_added_vocab(), key=len, reverse=True)
-    closer = re.compile(rf"\s*(?:{'|'.join(re.escape(c) for c in closers if c.strip())})")
-    stop = 0
-    for index, message in enumerate(messages):
-        if message["role"] != "assistant" or not (words := message["content"].strip()):
-            continue
-        prompt = render(tokenizer, messages[:index], for_reply=True) if index else ""
-        start = text.find(words, max(stop, len(commonprefix([prompt, text]))))  # noqa: RUF071
-        if start < 0:
-            raise TamError(
-                f"The chat template rewrites message {index + 1}, so its tokens cannot be told "
-                "from the prompt's. Remove what the template drops, such as earlier reasoning."
-            )
-        closed = closer.match(text, stop := start + len(words))
-        yield start, (stop := closed.end() if closed else stop)
 
 
 def rows(
@@ -109,9 +134,9 @@ def rows(
     cursor: Cursor,
 ) -> Stream:
     """One pass. A conversation is padded to the window, or loses its end."""
-    number, first, _ = cursor
+    (number, first, _), added = cursor, set(tokenizer.get_added_vocab().values())
     for index, conversation in islice(enumerate(conversations), first, None):
-        tokens = encode(tokenizer, conversation)
+        tokens = encode(tokenizer, conversation, added)
         row = np.full(seq_len + 1, PAD, dtype=np.int32)
         row[: len(tokens)] = tokens[: len(row)]
         if not (row[1:] >= 0).any():

@@ -3,15 +3,18 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+from huggingface_hub import HfApi
+
 from tam.data import chat, local
 from tam.data.chat import Conversation
-from tam.data.folders import split_files
+from tam.data.folders import copies_among, split_files
 from tam.data.hub import hub_errors, local_copy
 from tam.support.errors import TamError
 from tam.support.files import field, within
@@ -66,7 +69,7 @@ class Files:
 
     def holds_chats(self) -> bool:
         path = next(iter(self.splits.values()))[0]
-        if format_of(path) not in local.ROW_SUFFIXES:
+        if local.kind_of(path, self.text_field) not in local.ROW_SUFFIXES:
             return False
         _, first = next(local.read_records(path, chat.FIELD), ("", {}))
         return _is_chat(first, self.text_field)
@@ -76,8 +79,10 @@ class Files:
         return (Conversation.of(record, place) for place, record in records)
 
     def leave_out(self, held_out: list[Path]) -> None:
-        """Never train on these files."""
+        """Never train on these files, or on copies of them."""
+        copies = copies_among([*held_out, *self.paths("train")], self.text_field)
         taken = {path.resolve() for path in held_out}
+        taken |= {copy.resolve() for copy, first in copies.items() if first.resolve() in taken}
         if not (kept := [path for path in self.paths("train") if path.resolve() not in taken]):
             raise TamError(f"All training files of {self.path} are in data.validation_source too.")
         self.splits["train" if "train" in self.splits else "all"] = kept
@@ -86,7 +91,7 @@ class Files:
 class Pydoc:
     """The Python language reference, which the standard library ships: 400 KB of prose."""
 
-    splits = ("train", "validation")  # its held-out part serves as test text too
+    splits = ("train", "validation")
 
     def holds_chats(self) -> bool:
         return False
@@ -125,6 +130,17 @@ class Hub:
         with hub_errors(self.name, self.option):
             return datasets.load_dataset(self.name, config, streaming=True)
 
+    def version(self) -> str:
+        """It changes whenever the text does: the hub's commit, or a digest of a local copy."""
+        _ = self.splits
+        with suppress(Exception):  # then it came from the cache, and can be read whole
+            return str(HfApi().dataset_info(self.name, timeout=10).sha)
+        with hub_errors(self.name, self.option):
+            digest = hashlib.sha256()
+            for row in chain.from_iterable(self.splits.values()):
+                digest.update(repr(row).encode())
+        return digest.hexdigest()
+
     def holds_chats(self) -> bool:
         with hub_errors(self.name, self.option):
             first: dict[str, Any] = next(iter(next(iter(self.splits.values()))), {})
@@ -135,7 +151,9 @@ class Hub:
         return self._rows(split, shuffle_seed, read, str)
 
     def conversations(self, split: str, shuffle_seed: int | None = None) -> Iterator[Conversation]:
-        read = partial(Conversation.of, place=f"A row of {self.name}")
+        def read(row: dict[str, Any]) -> Conversation:
+            return Conversation.of(local.without_nulls(row), f"A row of {self.name}")
+
         return self._rows(split, shuffle_seed, read, lambda c: json.dumps(c.messages))
 
     def _rows(

@@ -1,19 +1,30 @@
-"""A column of a CSV or TSV file, cell for cell as it was written.
+"""CSV and TSV files as spreadsheets save them, cell for cell as they were written.
 
 Readers that infer types turn the text "None" into a null and "007" into a number.
 """
 
 import csv
-from collections.abc import Iterator
+import math
+import re
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tam.support.errors import TamError
+from tam.support.files import existing_file, read_text
 from tam.support.text import MAX_LINE, read_pieces
 
 DELIMITERS, NO_DELIMITER = ",;\t|", "\x1f"
 LINES_ABOVE = 20  # the header may follow so many, such as a title
+
+
+Record = tuple[str, dict[str, str]]  # a row's place, for messages, and its cells by their headers
+
+
+class Line(NamedTuple):
+    number: int
+    cells: list[str]
 
 
 class Header(NamedTuple):
@@ -67,7 +78,6 @@ def read_column(path: Path, name: str) -> Iterator[str]:
             f"{path} has no column {name!r}: it begins {first!r:.100}. Name the one with the text "
             "as text_field, and put the header first."
         )
-    csv.field_size_limit(MAX_LINE)
     quoted = header.delimiter not in ("\t", NO_DELIMITER) or _has_sound_quotes(path, header)
     for line, cells in _rows(path, header, quoted):
         if len(cells) <= header.column or any(map(str.strip, cells[header.width :])):
@@ -88,22 +98,65 @@ def _has_sound_quotes(path: Path, header: Header) -> bool:
     return True
 
 
-def _rows(path: Path, header: Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-    lines = islice(read_pieces(path, by_line=True), header.line, None)
-    reader = csv.reader(
-        lines,
-        delimiter=header.delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=header.is_spaced,
-        strict=True,
-    )
-    start = header.line + 1
+def _rows(path: Path, header: Header, quoted: bool) -> Iterator[Line]:
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    options = {"quoting": quoting, "skipinitialspace": header.is_spaced, "strict": True}
+    return _split(path, header.delimiter, header.line, **options)
+
+
+def _split(path: Path, delimiter: str, skipped: int = 0, **options: Any) -> Iterator[Line]:
+    """The rows that are not blank."""
+    csv.field_size_limit(MAX_LINE)
+    lines = islice(read_pieces(path, by_line=True), skipped, None)
+    reader, start = csv.reader(lines, delimiter=delimiter, **options), skipped + 1
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
-                yield start, cells
-            start = header.line + reader.line_num + 1
+                yield Line(start, cells)
+            start = skipped + reader.line_num + 1
     except csv.Error as error:
         raise TamError(
             f"{path}, line {start}: not valid CSV ({error}). Look for a stray quotation mark."
         ) from None
+
+
+def read_rows(path: Path, fits: Callable[[list[str]], bool]) -> list[Line]:
+    """Of a file that fits in memory, split by the delimiter under which the most rows `fit`."""
+    hinted = bool(re.match(r'"?sep=."?\n', read_text(path)))  # by Excel
+    readings = (_trimmed(list(_split(existing_file(path), x, hinted))) for x in DELIMITERS)
+    return max(readings, key=lambda lines: sum(fits(line.cells) for line in lines))
+
+
+def _trimmed(lines: list[Line]) -> list[Line]:
+    for _, cells in lines:
+        while not cells[-1].strip():  # spreadsheets pad rows to one width
+            cells.pop()
+    while lines and not any(line.cells[0].strip() for line in lines):  # a table moved to the right
+        lines = [Line(line.number, line.cells[1:]) for line in lines]
+    return lines
+
+
+def under_header(path: Path, lines: list[Line], wanted: set[str]) -> list[Record] | None:
+    """The rows after the first that has these names, in any case. What precedes that is a title."""
+    for index, header in enumerate(lines):
+        if wanted <= set(names := header_names(header.cells)):
+            rows = [(f"{path}, line {at}", cells) for at, cells in lines[index + 1 :]]
+            if place := next((place for place, cells in rows if len(cells) > len(names)), None):
+                raise TamError(f"{place}: more cells than its {len(names)} headers.")
+            return [(at, dict(zip(names, map(str.strip, x), strict=False))) for at, x in rows]
+    return None
+
+
+def header_names(cells: list[str]) -> list[str]:
+    return [re.sub(r"[\s_]+", "_", cell.strip().casefold()) for cell in cells]
+
+
+def number(cell: object, place: str) -> float:
+    """A finite number, which a spreadsheet may have given a decimal comma or a real minus sign."""
+    try:
+        value = float(str(cell).strip().replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise TamError(f"{place}: {cell!r} is not a number.")
+    return value

@@ -6,6 +6,7 @@ random stream, so no seed gives two splits the same facts.
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -18,6 +19,7 @@ CUE_WORDS, PHRASE_WORDS = 3, 5
 ONSETS = "b br d dr f g gr h j k kl l m n p pr r s st t tr v z"
 VOWELS, ENDINGS = "aeiou", "klmnrst"
 ATTEMPTS = 100
+LONGEST_WORD = 24  # bytes. Without spaces, as in Chinese, a whole clause looks like a word
 ALIKE = 12  # facts in a row that share a wording, so that only the key tells them apart
 
 Maker = Callable[[], str]
@@ -58,12 +60,15 @@ def plant(
     The text and any one question with its answer come to at most `length` tokens.
     """
     rng = np.random.default_rng([get_args(Split).index(split), *seed])
-    inventor = _Inventor(tokenizer, filler[:length], split, rng)
-    items = [item for probe, count in counts.items() for item in inventor.items(probe, count)]
-    owners = rng.permutation([n for n, item in enumerate(items) for _ in item.facts])
-    taken = sum(len(fact) for item in items for fact in item.facts)
-    taken += max(len(item.prompt) + len(item.answer) for item in items)
-    if length - taken < len(owners):
+    for lender in (filler[:length], []):  # the text's own words, unless they take too many tokens
+        inventor = _Inventor(tokenizer, lender, split, rng)
+        items = [item for probe, n in counts.items() for item in inventor.items(probe, n)]
+        owners = rng.permutation([n for n, item in enumerate(items) for _ in item.facts])
+        taken = sum(len(fact) for item in items for fact in item.facts)
+        taken += max(len(item.prompt) + len(item.answer) for item in items)
+        if length - taken >= len(owners):
+            break
+    else:
         raise TamError(
             f"{len(items)} questions and their facts take {taken} tokens, and leave no text in "
             f"{length}. Ask fewer, or use a longer input."
@@ -111,11 +116,8 @@ class _Inventor:
         rng: np.random.Generator,
     ) -> None:
         self.tokenizer, self.split, self.rng = tokenizer, split, rng
-        self.vocabulary = sorted(
-            set(re.findall(r"[^\W\d_]{4,}", text_of(tokenizer, filler).lower()))
-        )
-        if not self.vocabulary:
-            raise TamError("Facts borrow words from the text, and it has none of four letters.")
+        words = set(re.findall(r"[^\W\d_]{4,}", text_of(tokenizer, filler).lower()))
+        self.vocabulary = sorted(word for word in words if len(word.encode()) <= LONGEST_WORD)
         self.used: set[str] = set()
 
     def items(self, probe: Probe, count: int) -> Iterator[_Item]:
@@ -152,11 +154,17 @@ class _Inventor:
         return _Item(probe, planted, holder, prompt, answered[len(prompt) :])
 
     def fresh(self, make: Maker) -> str:
-        for _ in range(ATTEMPTS):
+        for attempt in count(1):
             if (text := make()) not in self.used:
-                self.used.add(text)
-                return text
-        raise TamError("The text has too few different words to make so many facts. Give another.")
+                break
+            if attempt % ATTEMPTS == 0:
+                self.make_up_words()
+        self.used.add(text)
+        return text
+
+    def make_up_words(self) -> None:
+        """For a text that has too few, such as a table of numbers."""
+        self.vocabulary += [self.name().lower() for _ in range(ATTEMPTS)]
 
     def name(self) -> str:
         syllables = (self.pick(ONSETS.split()) + self.pick(VOWELS) for _ in range(2))
@@ -170,6 +178,8 @@ class _Inventor:
         return f"{self.name()[:3].upper()}-{self.rng.integers(10, 1000)}"
 
     def words(self, count: int) -> str:
+        if not self.vocabulary:
+            self.make_up_words()
         return " ".join(self.pick(self.vocabulary) for _ in range(count))
 
     def pick(self, choices: Sequence[Any]) -> Any:

@@ -1,10 +1,9 @@
 """The documents of a local file, read as they are needed. Any format may be compressed."""
 
-import shutil
-import tempfile
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,7 +11,7 @@ import pyarrow.parquet as pq
 from tam.data.delimited import find_header, read_column
 from tam.support.errors import TamError, first_line
 from tam.support.files import MAX_TEXT_BYTES, existing_file, field, read_json, read_jsonl
-from tam.support.text import OPENERS, format_of, opened, read_pieces
+from tam.support.text import format_of, opened, read_pieces
 
 Document = Iterable[str]  # its text, in pieces
 Records = Iterator[tuple[str, dict[str, Any]]]  # each after its place, for messages
@@ -21,16 +20,25 @@ DELIMITED, COLUMNAR = (".csv", ".tsv"), (".parquet", ".arrow")
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", *COLUMNAR)
 SUFFIXES = (*ROW_SUFFIXES, *DELIMITED, ".txt", ".text", ".raw", ".tokens", ".md", ".rst")
 ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".xlsx", ".xls", ".ods", ".docx", ".pdf")
-MAX_BYTES = 2**36
+MAX_BYTES, ROWS_AT_ONCE = 2**36, 256
+
+
+def kind_of(path: Path, text_field: str) -> str:
+    """Its ending. Rows of JSON are that under any other, such as the .txt that Notepad adds."""
+    if (kind := format_of(existing_file(path, MAX_BYTES))) in (*ROW_SUFFIXES, *ARCHIVES):
+        return kind
+    start = next(read_pieces(path), "")
+    has_field = re.search(rf'"(messages|{re.escape(text_field)})"\s*:', start)
+    return ".json" if has_field and re.match(r'\s*(\[\s*)?\{\s*"', start) else kind
 
 
 def lacks_column(path: Path, text_field: str) -> bool:
-    return format_of(path) in DELIMITED and find_header(path, text_field) is None
+    return kind_of(path, text_field) in DELIMITED and find_header(path, text_field) is None
 
 
 def read_documents(path: Path, text_field: str) -> Iterator[Document]:
     """A table's rows. Any other file is one document, as it stands."""
-    kind, has_text = format_of(existing_file(path, MAX_BYTES)), False
+    kind, has_text = kind_of(path, text_field), False
     if kind in ARCHIVES:
         raise TamError(f"{path} is not read. Unpack it, or save it as text, CSV or JSONL.")
     if kind in (*DELIMITED, *ROW_SUFFIXES):
@@ -44,16 +52,17 @@ def read_documents(path: Path, text_field: str) -> Iterator[Document]:
 
 
 def _rows(path: Path, text_field: str) -> Iterator[str]:
-    if format_of(path) in DELIMITED:
+    if kind_of(path, text_field) in DELIMITED:
         return read_column(path, text_field)
-    return (field(row, text_field, str, place) for place, row in read_records(path, text_field))
+    records = read_records(path, text_field, alone=True)
+    return (field(row, text_field, str, place) for place, row in records)
 
 
-def read_records(path: Path, wanted: str) -> Records:
-    """Where a file has the field `wanted`, others may be left out."""
-    kind = format_of(existing_file(path, MAX_BYTES))
-    if kind in COLUMNAR:
-        yield from ((f"{path}, row {i}", row) for i, row in enumerate(_columnar(path, wanted), 1))
+def read_records(path: Path, wanted: str, alone: bool = False) -> Records:
+    """`alone`: where a file has the field `wanted`, others may be left out."""
+    if format_of(existing_file(path, MAX_BYTES)) in COLUMNAR:
+        rows = _columnar(path, wanted if alone else None)
+        yield from ((f"{path}, row {i}", row) for i, row in enumerate(rows, 1))
     elif _is_one_value(path):
         content = read_json(path, MAX_TEXT_BYTES)
         for number, row in enumerate(content if isinstance(content, list) else [content], 1):
@@ -62,51 +71,45 @@ def read_records(path: Path, wanted: str) -> Records:
         yield from read_jsonl(path)
 
 
+def without_nulls(value: Any) -> Any:
+    """A table gives each object all the fields that any other has, as nulls."""
+    if isinstance(value, dict):
+        return {name: without_nulls(x) for name, x in value.items() if x is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
 def _is_one_value(path: Path) -> bool:
     """A list, or an object on several lines, and not JSON Lines."""
     first = next(filter(None, map(str.strip, read_pieces(path, by_line=True))), "{}")
-    return first.startswith("[") or (format_of(path) == ".json" and not first.endswith("}"))
+    is_lines = format_of(path) in (".jsonl", ".ndjson") or first.endswith("}")
+    return first.startswith("[") or not is_lines
 
 
-def _columnar(path: Path, wanted: str) -> Iterator[dict[str, Any]]:
+def _columnar(path: Path, only: str | None) -> Iterator[dict[str, Any]]:
     kind = format_of(path)
-    with tempfile.TemporaryDirectory() as folder:
-        # `datasets` takes a path as a pattern, and both formats need a file that can seek.
-        plain = Path(folder, f"rows{kind}")
-        if path.suffix.lower() in OPENERS:
-            with opened(path) as source, plain.open("wb") as copy:
-                shutil.copyfileobj(source, copy)
-        else:
-            plain.symlink_to(path.resolve())
+    with opened(path) as file:
         try:
-            yield from (_parquet if kind == ".parquet" else _arrow)(plain, wanted)
+            for batch in _parquet(file, only) if kind == ".parquet" else _arrow(file):
+                is_there = only in batch.schema.names
+                rows = (batch.select([only]) if is_there else batch).to_pylist()
+                yield from rows if only else map(without_nulls, rows)
         except (pa.ArrowException, OSError) as error:
             raise TamError(
                 f"{path} is not a whole {kind[1:].title()} file ({first_line(error)})."
             ) from error
 
 
-def _parquet(path: Path, wanted: str) -> Iterable[dict[str, Any]]:
-    import datasets
-
-    if wanted not in (schema := pq.read_schema(path)).names:
-        return [dict.fromkeys(schema.names)]  # for the message that lists them
-    # The one column alone: `datasets` has no type for some that others may have.
-    features = datasets.Features.from_arrow_schema(pa.schema([schema.field(wanted)]))
-    return datasets.IterableDataset.from_parquet(
-        str(path), features=features, columns=[wanted], cache_dir=str(path.parent)
-    )
+def _parquet(file: IO[bytes], only: str | None) -> Iterator[pa.RecordBatch]:
+    table = pq.ParquetFile(file)
+    columns = [only] if only in table.schema_arrow.names else None
+    return table.iter_batches(ROWS_AT_ONCE, columns=columns)
 
 
-def _arrow(path: Path, wanted: str) -> Iterator[dict[str, Any]]:
+def _arrow(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
     """A stream, as `datasets` saves it, or a file, as Feather and polars do."""
-    with pa.memory_map(str(path)) as source:
-        if source.read_at(6, 0) == b"ARROW1":
-            file = pa.ipc.open_file(source)
-            batches = map(file.get_batch, range(file.num_record_batches))
-        else:
-            batches = pa.ipc.open_stream(source)
-        for batch in batches:
-            yield from (
-                batch.select([wanted]) if wanted in batch.schema.names else batch
-            ).to_pylist()
+    is_stream = file.read(6) != b"ARROW1"
+    file.seek(0)
+    if is_stream:
+        return pa.ipc.open_stream(file)
+    table = pa.ipc.open_file(file)
+    return map(table.get_batch, range(table.num_record_batches))

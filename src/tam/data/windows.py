@@ -18,6 +18,7 @@ from tam.support.errors import TamError
 Cursor = tuple[int, ...]  # pass over the data, item in the pass, token in the item
 Stream = Iterator[tuple[np.ndarray, Cursor]]
 START: Cursor = (0, 0, 0)
+SEARCHED = 2**24  # tokens at a time
 
 PAD = np.iinfo(np.int32).min  # fills a window's end
 
@@ -55,6 +56,19 @@ def opened_with(opening: list[int], windows: np.ndarray) -> np.ndarray:
     windows = np.array(windows)
     windows[..., : len(opening)] = opening
     return windows
+
+
+def occurs(window: np.ndarray, tokens: np.ndarray) -> bool:
+    """Whether `tokens` hold the window's, one after another."""
+    for begin in range(0, len(tokens), SEARCHED):
+        part = tokens[begin : begin + SEARCHED + len(window) - 1]
+        starts = np.flatnonzero(part[: max(0, len(part) - len(window) + 1)] == window[0])
+        for offset, token in enumerate(window):
+            if not len(starts := starts[part[starts + offset] == token]):
+                break
+        else:
+            return True
+    return False
 
 
 def cut(tokens: np.ndarray, seq_len: int) -> np.ndarray:

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from tam.support.errors import TamError
 
 EXPORT_PREFIX = "tam_"  # before the host's model_type, in an exported folder
+ORIGIN = "tam_host"  # in an export's config: the record of its host
 
 Head = Callable[[Tensor], Tensor]  # from final hidden states to the model's logits
 

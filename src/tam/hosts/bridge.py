@@ -6,7 +6,7 @@ model's config still says `sdpa` or `eager`, so masks are built as before.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +14,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, Cache, PreTrainedConfig
 
-from tam.attention.cache import KVCache, Past
-from tam.attention.modules import Torus
+from tam.attention.cache.store import KVCache, Past
+from tam.attention.modules.torus import Torus
 from tam.attention.registry import BACKENDS
 from tam.hosts.caches import BoundedCache
-from tam.hosts.frozen import FrozenLayer, FrozenText
 from tam.hosts.rotary import Rotary
 from tam.support.errors import TamError
 from tam.support.internals.torch import drop_hooks
@@ -85,7 +84,7 @@ def toroidal_forward(
     dropout: float = 0.0,
     position_ids: Tensor | None = None,
     tam_key_positions: Tensor | None = None,
-    tam_frozen: FrozenText | None = None,
+    tam_pasts: Mapping[int, Past] | None = None,
     tam_cached: int | None = None,
     tam_store: KVCache | None = None,
     tam_dtype: torch.dtype | None = None,
@@ -95,8 +94,8 @@ def toroidal_forward(
     check_implementation(host.config)
     mask = _boolean_mask(attention_mask)
     past: Past | None = tam_store
-    if tam_frozen is not None:
-        past, mask = FrozenLayer(tam_frozen, attention.layer_idx), None
+    if tam_pasts is not None:  # by layer, in place of a cache, for one text with no padding
+        past, mask = tam_pasts[attention.layer_idx], None
     if tam_cached is not None:  # a static cache also hands over the slots that it has not filled
         filled = tam_cached + q.shape[2]
         k, v = k[:, :, :filled], v[:, :, :filled]

@@ -3,17 +3,21 @@
 A cache that the caller supplies, or names with `cache_implementation`, is used as it is.
 """
 
-from dataclasses import fields
+import inspect
+from dataclasses import fields, replace
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from tam.attention.cache import KVCache, is_worth_bounding
-from tam.attention.modules import Torus
+from tam.attention.cache.store import KVCache, is_worth_bounding
+from tam.attention.modules.torus import Torus
+from tam.hosts.conversions import conversions
+from tam.hosts.rotary import rescaling
 from tam.support.errors import TamError
 from tam.support.internals.transformers import choose_generation_cache
 
@@ -29,7 +33,7 @@ class BoundedLayer(CacheLayerMixin):
     is_sliding, is_croppable, is_initialized = False, True, True
 
     def __init__(self, torus: Torus, record_past: bool) -> None:
-        self.config, self.store = torus.config, KVCache(torus.config)
+        self.store = KVCache(torus.config)
         self.record_past = record_past
 
     @property
@@ -75,10 +79,12 @@ class BoundedLayer(CacheLayerMixin):
         self.store.crop(-int(tokens_to_remove))
 
     def reset(self) -> None:
-        self.store = KVCache(self.config)
+        self.store.crop(self.store.length)
 
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.store.select(beam_idx)
+    def reorder_cache(self, beam_idx: Any) -> None:
+        if self.store.length:
+            rows = beam_idx.cpu() if isinstance(beam_idx, Tensor) else beam_idx
+            self.store.select(torch.arange(self.store.batch_size)[rows])
 
     batch_select_indices = reorder_cache
 
@@ -93,10 +99,18 @@ class BoundedCache(DynamicCache):
 
     def store_for(self, layer: int, torus: Torus, may_bound: bool) -> KVCache | None:
         present = self.layers[layer]
-        unused = type(present) is DynamicLayer and not present.get_seq_length()
-        if unused and may_bound and is_worth_bounding(torus.config):
-            present = self.layers[layer] = BoundedLayer(torus, self.record_past)
+        if type(present) in (DynamicLayer, BoundedLayer) and not present.get_seq_length():
+            bounds = may_bound and is_worth_bounding(torus.config)
+            present = BoundedLayer(torus, self.record_past) if bounds else DynamicLayer()
+            self.layers[layer] = present
         return present.store if isinstance(present, BoundedLayer) else None
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """All layers, or none."""
+        for layer in self.layers:
+            if isinstance(layer, BoundedLayer):
+                layer.store.check_crop(-int(tokens_to_remove))
+        super().crop(tokens_to_remove)
 
     def activate_past_recording(self, **options: Any) -> None:
         """Let no key go until the next `crop`, so that it can undo all that is read till then."""
@@ -117,15 +131,49 @@ def cache_bytes(cache: Cache) -> int:
     return total
 
 
-def bound_by_default(model: PreTrainedModel) -> None:
-    """Wherever the model would make a `DynamicCache` of its own, have it make a bounded one."""
-    if choose_generation_cache(model, CACHE, BoundedCache):
-        model.base_model.register_forward_pre_hook(_supply_cache, with_kwargs=True)
+def bound_by_default(model: PreTrainedModel, has_past: bool = False) -> None:
+    """Wherever the model would make a `DynamicCache` of its own, have it make a bounded one.
+
+    Each cache is stamped with the layers that fill it. If the model `has_past`, it may have filled
+    some before it was converted, so one with no stamp is not trusted either.
+    """
+    base = model.base_model
+    base.tam_stamp = repr({i: replace(c, backend="sdpa") for i, c in conversions(model).items()})
+    base.tam_has_past = has_past or getattr(base, "tam_has_past", False)
+    if not choose_generation_cache(model, CACHE, BoundedCache):
+        return
+    base.register_forward_pre_hook(_supply_cache, with_kwargs=True)
+    if hasattr(model.config, "original_max_position_embeddings"):
+        keeping: Any = partial(_inputs_with_cache, model)
+        keeping.__signature__ = inspect.signature(model.prepare_inputs_for_generation)
+        model.prepare_inputs_for_generation = keeping
+
+
+def _inputs_with_cache(model: PreTrainedModel, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Phi-3 drops its cache as a text passes its original length. Only LongRoPE needs that, and
+    even there `generate` goes on cropping the cache that it made."""
+    owner = type(model) if rescaling(model.config) else GenerationMixin
+    inputs = owner.prepare_inputs_for_generation(model, *args, **kwargs)
+    if inputs.get(CACHE) is None and (cache := kwargs.get(CACHE)) is not None:
+        cache.reset()
+        inputs[CACHE] = cache
+    return inputs
 
 
 def _supply_cache(base: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    wanted = base.config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
-    given = len(args) > 1 or any(isinstance(value, Cache) for value in kwargs.values())
-    if given or not wanted or torch.is_grad_enabled():
-        return None
-    return args, {**kwargs, CACHE: BoundedCache(config=base.config)}
+    cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, Cache)), None)
+    if cache is None:
+        wanted = base.config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
+        if len(args) > 1 or not wanted or (torch.is_grad_enabled() and base.training):
+            return None
+        cache = (DynamicCache if torch.is_grad_enabled() else BoundedCache)(config=base.config)
+        kwargs = {**kwargs, CACHE: cache}
+    if (stamp := getattr(cache, "tam_stamp", None)) != base.tam_stamp:
+        slides = any(cache.is_sliding) and getattr(base.config, "sliding_window", None) is None
+        if slides or ((stamp or base.tam_has_past) and cache.get_seq_length()):
+            raise TamError(
+                "This cache was made before the model was changed, or by another model. Read the "
+                "text again, into a new one."
+            )
+        cache.tam_stamp = base.tam_stamp
+    return args, kwargs

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from tam.hosts.rotary import pin_factor
 from tam.hosts.sliding import lift_window, shared_window
@@ -48,3 +48,9 @@ def declare_length(
     config.max_position_embeddings = length
     if tokenizer is not None:
         tokenizer.model_max_length = length
+
+
+def lengthen_generation(model: PreTrainedModel) -> None:
+    """A host's own `max_length` would refuse the prompts that the model was extended for."""
+    if (settings := model.generation_config).max_length is not None:
+        settings.max_length = max(settings.max_length, model.config.max_position_embeddings)

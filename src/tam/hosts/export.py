@@ -1,5 +1,6 @@
 """The classes that an exported folder loads as. Every such folder imports this module by name."""
 
+import sys
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -16,16 +17,9 @@ from tam.hosts.architectures import ARCHITECTURES, EXPORT_PREFIX, attention_of
 from tam.hosts.context import HOST_LAYERS
 from tam.hosts.conversions import Conversions, from_primitives
 from tam.hosts.replace import convert
-from tam.hosts.saving import FORMAT_VERSION, SHIM, save_converted
+from tam.hosts.saving import FORMAT_VERSION
 from tam.support.files import check_format
-from tam.support.internals.transformers import (
-    keep_in_float32,
-)
-
-__all__ = [
-    "FORMAT_VERSION", "SHIM", "conversions_in", "exported_classes", "register_for",
-    "save_converted",
-]  # fmt: skip
+from tam.support.internals.transformers import keep_in_float32
 
 
 def conversions_in(config: PreTrainedConfig) -> Conversions:
@@ -43,6 +37,9 @@ def exported_classes(host: str, module: str = __name__) -> tuple[Any, Any]:
     host_model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[host_config]
 
     _share_default_targets(host, EXPORT_PREFIX + host)
+    # `transformers serve` reads the config, which brings it here, and then looks for its
+    # architecture by this name. The Auto class finds each host's own.
+    sys.modules["transformers"].ToroidalForCausalLM = AutoModelForCausalLM  # type: ignore[attr-defined]
 
     class ToroidalConfig(host_config):
         model_type = EXPORT_PREFIX + host

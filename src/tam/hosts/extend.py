@@ -7,9 +7,15 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from tam.attention.config import TorusConfig
 from tam.hosts.architectures import architecture_of
-from tam.hosts.context import declare_length, declared_length, known_offsets, trained_length
+from tam.hosts.context import (
+    declare_length,
+    declared_length,
+    known_offsets,
+    lengthen_generation,
+    trained_length,
+)
 from tam.hosts.conversions import Conversions, conversions, tori
-from tam.hosts.replace import convert, plan
+from tam.hosts.replace import changed, convert, plan
 from tam.hosts.rotary import is_dynamic
 from tam.hosts.sliding import global_layers, lift_window
 from tam.support.errors import MAX_LENGTH, TamError, check_whole
@@ -36,7 +42,8 @@ def extend(
     for layer in planned.keys() & present.keys():
         present[layer].config = planned[layer]
     declare_length(model.config, length, planned.keys() - present.keys(), tokenizer)
-    return model
+    lengthen_generation(model)
+    return changed(model)
 
 
 def plan_extension(

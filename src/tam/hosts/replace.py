@@ -10,15 +10,15 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tam.attention.config import ORDINARY, TorusConfig, platter_width, resolve
-from tam.attention.modules import Torus
-from tam.attention.positions import usual_frequencies
+from tam.attention.geometry.rotary import usual_frequencies
+from tam.attention.modules.torus import Torus
 from tam.hosts import bridge
 from tam.hosts.architectures import architecture_of, attention_of, heads_of, quantization_of
 from tam.hosts.caches import bound_by_default
 from tam.hosts.context import known_offsets
 from tam.hosts.conversions import Conversions, conversions
 from tam.hosts.rotary import is_dynamic, rotary_of
-from tam.hosts.saving import refuse_part, save_converted
+from tam.hosts.saving import disown, refuse_part, save_converted
 from tam.hosts.sliding import is_idle, lift_window, sliding_layers
 from tam.support.errors import TamError
 from tam.support.internals.transformers import is_offloaded
@@ -36,7 +36,15 @@ def replace_attention(
         layers: Layer indices, or "all". Call again to convert others with other settings.
         config: The torus. None: the defaults.
     """
-    return convert(model, plan(model.config, layers, config or TorusConfig(), conversions(model)))
+    convert(model, plan(model.config, layers, config or TorusConfig(), conversions(model)))
+    return changed(model)
+
+
+def changed(model: PreTrainedModel) -> PreTrainedModel:
+    """After a change to a model that was in use: its name and its caches are another model's."""
+    disown(model)
+    bound_by_default(model, has_past=True)
+    return model
 
 
 def plan(

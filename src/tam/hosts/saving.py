@@ -10,14 +10,15 @@ from typing import Any, NoReturn
 
 from transformers import PreTrainedModel
 
-from tam.hosts.architectures import EXPORT_PREFIX, host_type
+from tam.hosts.architectures import EXPORT_PREFIX, ORIGIN, host_type
+from tam.hosts.cards import CARD, is_ours, write_card
 from tam.hosts.conversions import conversions, to_primitives
 from tam.support.errors import TamError
 from tam.support.files import read_json, staged, write_json, write_text
 
 FORMAT_VERSION = 2  # 1 lacks the settings from `gear` on
 SHIM = "modeling_tam"
-ORIGIN, FINGERPRINT = "tam_host", "tam_fingerprint"  # in an export's config; on a loaded model
+FINGERPRINT = "tam_fingerprint"  # on a loaded model
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 
 # Exported folders hold this text, so `exported_classes` must keep its name and its module.
@@ -38,7 +39,7 @@ def save_converted(model: PreTrainedModel, save_directory: str | Path, **options
         )
     is_export = model.config.model_type.startswith(EXPORT_PREFIX)
     if any(hasattr(module, "base_layer") for module in model.modules()):
-        if is_export:  # an adapter names the folder that it belongs to
+        if is_export and model.name_or_path == model.config.name_or_path:  # an adapter names it
             return PreTrainedModel.save_pretrained(model, folder, **options)
         raise TamError(
             "This model holds adapters, which would load onto the stock model. Merge them first, "
@@ -52,6 +53,20 @@ def save_converted(model: PreTrainedModel, save_directory: str | Path, **options
         )
         if (unfinished / "config.json").exists():  # else this is not the process that saves
             _mark_as_converted(model, unfinished)
+            if not (folder / CARD).exists() or is_ours(folder / CARD):
+                describe(unfinished, model)
+
+
+def describe(folder: Path, model: PreTrainedModel) -> None:
+    host = origin_of(model) or {"name": model.config.name_or_path, "revision": None}
+    write_card(folder, model, host["name"], host["revision"])
+
+
+def disown(model: PreTrainedModel) -> None:
+    """peft saves this name as an adapter's base, and would load the unchanged model from it."""
+    model.name_or_path = (
+        f"{Path(model.config.name_or_path).name} (changed since: add adapters to its export)"
+    )
 
 
 def refuse_part(*_: Any, **__: Any) -> NoReturn:

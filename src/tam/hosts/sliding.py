@@ -1,8 +1,14 @@
 """The sliding windows that a host has of its own: in some layers, or one for them all."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
 from transformers import PreTrainedConfig
 
-from tam.hosts.architectures import architecture_of, is_supported
+from tam.hosts.architectures import ORIGIN, architecture_of, is_supported
+from tam.support.modes import swapped
+
+HOST_WINDOW = "tam_host_window"  # in a config whose window has been lifted
 
 
 def shared_window(config: PreTrainedConfig) -> int | None:
@@ -35,4 +41,16 @@ def sliding_layers(config: PreTrainedConfig) -> set[int]:
 def lift_window(config: PreTrainedConfig) -> None:
     """Take a shared window out of the masks and the cache, so that layers can see past it."""
     if shared_window(config):
+        setattr(config, HOST_WINDOW, config.sliding_window)
         config.sliding_window = None
+
+
+@contextmanager
+def host_window(config: PreTrainedConfig) -> Iterator[None]:
+    """Meanwhile a window that was lifted is back, as the host was published."""
+    # An earlier release's export has it only in the record of its host.
+    recorded = getattr(config, ORIGIN, None) or {"identity": {"config": {}}}
+    window = getattr(config, HOST_WINDOW, recorded["identity"]["config"].get("sliding_window"))
+    is_lifted = window and architecture_of(config).shares_window and not config.sliding_window
+    with swapped(config, "sliding_window", window) if is_lifted else nullcontext():
+        yield

@@ -1,6 +1,5 @@
 """LoRA, through `peft`. It is imported late, since that takes a second."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -73,28 +72,12 @@ def adapter_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in model.named_parameters() if MARK in name}
 
 
-def merge_adapters(model: PreTrainedModel, lora: Lora, weights: Mapping[str, Tensor]) -> None:
-    """Add saved adapters to the model's own weights, which leaves it with plain linear layers."""
-    trains = {parameter: parameter.requires_grad for parameter in model.parameters()}
+def with_weights(model: PreTrainedModel, lora: Lora, weights: Mapping[str, Tensor]) -> Any:
+    """peft's tuner, with a checkpoint's adapters."""
     tuner = add_adapters(model, lora)
     check_keys(adapter_parameters(model), weights, "The checkpoint")
     model.load_state_dict(weights, strict=False)
-    tuner.merge_and_unload()
-    for parameter, flag in trains.items():
-        parameter.requires_grad_(flag)
-
-
-def merge_saved(model: PreTrainedModel, name: str, revision: str | None) -> None:
-    """Add the adapter that lies beside a model's weights to them, in place."""
-    from peft import PeftModel
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*missing adapter keys")  # it would leave them at zero
-        adapted = PeftModel.from_pretrained(model, name, revision=revision)
-    if adapted.active_peft_config.is_prompt_learning:
-        raise TamError(f"The adapter of {name} is a learned prompt, which no weights can hold.")
-    adapted.merge_and_unload()
-    model.requires_grad_(True)
+    return tuner
 
 
 def merged_names(names: Iterable[str]) -> set[str]:

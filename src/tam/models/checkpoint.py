@@ -1,9 +1,9 @@
 """Reading a checkpoint: a Lightning file of tensors and primitives, with our header under "tam".
 
-The header of format 3. Earlier ones have a digest of the host's weights, "fingerprint", in place of
-its identity. Format 1 also lacks "extended", length, lora, and the settings from `gear` on.
+The header of formats 3 and 4. Earlier ones have a digest of the host's weights, "fingerprint", in
+place of its identity. Format 1 also lacks "extended", length, lora, and settings from `gear` on.
 
-    format_version  3
+    format_version  4
     kind            "converted", "extended" or "scratch". Only its own training reads any other
     host            converted, extended: name, revision and identity (`fingerprint.py`) of the host
     layers          converted, extended: each layer's index, as a string, with its TorusConfig
@@ -28,7 +28,7 @@ from torch import Tensor
 from tam.support.errors import TamError
 from tam.support.files import check_format
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 HEADER = "tam"
 PREFIX = "model."
 MODEL_KINDS = ("converted", "extended", "scratch")
@@ -57,7 +57,19 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
         raise TamError(f"{path} was not written by train.py. Pass a model as its folder.")
     check_format(path, content[HEADER].get("format_version"), FORMAT_VERSION)
     check_keys(content[HEADER]["trained"], trained_state(content), str(path))
+    _gather_stages(content.get("callbacks", {}))
     return content
+
+
+def _gather_stages(callbacks: dict[str, Any]) -> None:
+    """Up to format 3, two callbacks of their own hold the held-out scores of a run's stages."""
+    names = {"swapped": "start", "initial": "start", "before": "start", "after": "end"}
+    old = callbacks.pop("Stages", {"perplexities": {}, "held_out": ""})
+    stages = {name: {"perplexity": value} for name, value in old["perplexities"].items()}
+    stages |= callbacks.pop("BeforeAndAfter", {})
+    if stages or "HeldOutRecord" in callbacks:
+        record = callbacks.setdefault("HeldOutRecord", {"losses": {}, "held_out": old["held_out"]})
+        record.setdefault("stages", {names.get(name, name): x for name, x in stages.items()})
 
 
 def trained_state(content: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -41,7 +41,7 @@ def identity(model: PreTrainedModel) -> dict[str, str]:
     """Cheap, and the same in every dtype: casts keep the embedding's signs."""
     layers = {str(i): hashed_settings(config) for i, config in conversions(model).items()}
     return {
-        "model": str(model.name_or_path),
+        "model": str(model.config.name_or_path),
         "shape": f"{model.config.num_hidden_layers}x{heads_of(model.config).query}",
         "weights": digest([("", model.get_input_embeddings().weight[:ROWS].signbit())])[:12],
         "torus": digest_of(layers)[:12] if layers else "none",

@@ -21,11 +21,11 @@ from tam.hosts.architectures import (
     quantization_of,
     text_part,
 )
-from tam.hosts.context import HOST_LAYERS, declare_length, declared_length
-from tam.hosts.conversions import tori
+from tam.hosts.context import HOST_LAYERS, declare_length, declared_length, lengthen_generation
+from tam.hosts.conversions import conversions, tori
 from tam.hosts.replace import convert
-from tam.hosts.saving import FINGERPRINT
-from tam.models import adapters, checkpoint, linear, precision
+from tam.hosts.saving import FINGERPRINT, disown
+from tam.models import adapters, checkpoint, linear, precision, saved_adapters
 from tam.models.failures import check_weights, explained, guard_embedding, without_load_report
 from tam.models.opening import OpenedModel, open_model
 from tam.models.scratch import ToroidalLM, ToroidalLMConfig
@@ -49,7 +49,7 @@ def load(
     Args:
         model: A hub id, a model folder, or a checkpoint from `train.py`.
         device: "cpu", "cuda", "mps", or "auto" for the best that is present.
-        dtype: "auto" is bfloat16 on a GPU that has it, else float32. Trained layers stay float32.
+        dtype: "auto" is float32. In half precision, trained layers stay float32.
         quantize: "4bit" or "8bit", for all but the converted layers' attention and the head.
         revision: A hub model's branch, tag or commit.
         host: Where a checkpoint's pretrained model is now, if it has moved.
@@ -87,12 +87,16 @@ def load_opened(
     else:
         model = _load_host(source, device, dtype, quantize)
         present = tori(model)  # an exported folder brings its own
+        saved = conversions(model)
         for layer, torus in present.items():
             torus.config = source.conversions[layer]
         convert(model, {i: c for i, c in source.conversions.items() if i not in present})
         if length := declared_length(source.config):
             declare_length(model.config, length, getattr(source.config, HOST_LAYERS))
+            lengthen_generation(model)
         _apply_trained(source, model)
+        if source.trained or conversions(model) != saved:
+            disown(model)
     if bfloat16_linear:
         linear.narrow_linear_layers(model)
     return (model if quantization_of(model.config) else model.to(device)).eval()
@@ -108,7 +112,7 @@ def _apply_trained(source: OpenedModel, model: PreTrainedModel) -> None:
         attention_of(model, layer).float()
     model.load_state_dict(weights, strict=False)
     if source.lora is not None:
-        adapters.merge_adapters(model, source.lora, adapter)
+        saved_adapters.apply(adapters.with_weights(model, source.lora, adapter), "the checkpoint")
 
 
 def _load_host(
@@ -150,7 +154,7 @@ def _load_host(
         )
         check_weights(source.name, model, report)
         if has_adapter:
-            adapters.merge_saved(model, source.name, source.revision)
+            saved_adapters.apply_saved(model, source.name, source.revision)
     guard_embedding(model, source.tokenizer)
     setattr(model, FINGERPRINT, source.fingerprint)
     return model

@@ -26,16 +26,19 @@ def pick_device(name: str | torch.device) -> torch.device:
 
 
 def pick_dtype(name: str | torch.dtype, device: torch.device) -> torch.dtype:
-    """`auto` is bfloat16 on a GPU that has it, and float32 elsewhere."""
-    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    """`auto` is float32 on every device: bfloat16 ruins some hosts, such as pythia-70m."""
     if name == "auto":
-        return torch.bfloat16 if has_bfloat16 else torch.float32
+        return torch.float32
     if isinstance(name, str):
         check_choice("dtype", name, get_args(DType))
     dtype = getattr(torch, name) if isinstance(name, str) else name
-    if dtype == torch.bfloat16 and device.type == "cuda" and not has_bfloat16:
+    if dtype == torch.bfloat16 and device.type == "cuda" and not has_bfloat16():
         raise TamError("dtype bfloat16 is not supported by this GPU. Use float16 or float32.")
     return dtype
+
+
+def has_bfloat16() -> bool:
+    return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def check_quantize(quantize: str | None, device: torch.device) -> None:

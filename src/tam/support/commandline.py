@@ -21,7 +21,7 @@ def short_errors() -> Iterator[None]:
             yield
     except (KeyboardInterrupt, Stopped) as stop:
         number = stop.number if isinstance(stop, Stopped) else signal.SIGINT
-        saved = getattr(stop, "__notes__", ["What had been saved is kept."])
+        saved = getattr(stop, "__notes__", [])  # from whoever has saved something
         print(f"Interrupted by {signal.Signals(number).name}.", *saved, file=sys.stderr)
         raise SystemExit(128 + number) from None
     except Exception as error:

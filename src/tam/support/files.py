@@ -49,12 +49,12 @@ def read_text(path: str | Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 def read_json(path: str | Path, limit: int = MAX_JSON_BYTES) -> Any:
     try:
-        return _parsed(read_text(path, limit), str(path))
+        return parse_json(read_text(path, limit), str(path))
     except json.JSONDecodeError as error:
         raise TamError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
 
 
-def _parsed(text: str, place: str) -> Any:
+def parse_json(text: str, place: str) -> Any:
     try:
         content = json.loads(text)
     except RecursionError:
@@ -98,7 +98,7 @@ def parse_jsonl(file: IO[bytes], name: str) -> Iterator[tuple[str, dict[str, Any
             continue
         place = f"{name}, line {number}"
         try:
-            record = _parsed(line, place)
+            record = parse_json(line, place)
         except json.JSONDecodeError as error:
             raise TamError(
                 f"{place}: not valid JSON ({error.msg}). Write one JSON object per line."

@@ -21,8 +21,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def swapped(parent: nn.Module, name: str, stand_in: nn.Module) -> Iterator[None]:
-    """A submodule replaced for a while."""
+def swapped(parent: object, name: str, stand_in: object) -> Iterator[None]:
+    """An attribute replaced for a while."""
     child = getattr(parent, name)
     setattr(parent, name, stand_in)
     try:

@@ -1,18 +1,18 @@
 """Bytes as text, as people really save it: in any Unicode encoding, and perhaps compressed."""
 
-import bz2
-import gzip
 import io
 import json
 import lzma
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
+
+import fsspec
 
 from tam.support.errors import TamError, first_line
 
@@ -21,9 +21,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-OPENERS: dict[str, Callable[..., Any]] = {
-    ".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": zstd.open, ".zstd": zstd.open,
-}  # fmt: skip
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
 CHUNK, MAX_LINE = 2**18, 2**28  # characters
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -31,13 +29,14 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 def format_of(path: Path) -> str:
     """The suffix under any compression."""
-    return (Path(path.stem) if path.suffix.lower() in OPENERS else path).suffix.lower()
+    return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[IO[bytes]]:
     try:
-        with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
+        compression = COMPRESSIONS.get(path.suffix.lower())
+        with fsspec.filesystem("file").open(path.absolute(), compression=compression) as file:
             yield file
     except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise TamError(f"Cannot read all of {path} ({first_line(error)}).") from error
@@ -73,6 +72,15 @@ def _check(piece: str, name: str, line: int) -> None:
         )
     if len(piece) == MAX_LINE:
         raise TamError(f"{name}, line {line} is over the limit of {MAX_LINE:,} characters.")
+
+
+def check_decoded(text: str, what: str) -> None:
+    """Of what Python has read from a console or a command line."""
+    if byte := _UNDECODED.search(text):
+        raise TamError(
+            f"{what} holds the byte 0x{ord(byte[0]) - 0xDC00:02x}, which is not UTF-8. Set the "
+            "console to UTF-8."
+        )
 
 
 def read_pieces(path: Path, by_line: bool = False) -> Iterator[str]:

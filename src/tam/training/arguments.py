@@ -4,7 +4,6 @@ import re
 import sys
 from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -52,14 +51,5 @@ def _clean_copy(config: str, folder: Path) -> str:
     """A copy in plain UTF-8, which is all that the parser reads."""
     folder.mkdir()
     copy = folder / Path(config).name
-    copy.write_text(yaml.safe_dump(_with_listed_layers(read_config(config)), sort_keys=False))
+    copy.write_text(yaml.safe_dump(read_config(config), sort_keys=False))
     return str(copy)
-
-
-def _with_listed_layers(content: dict[str, Any]) -> dict[str, Any]:
-    """`layers: 0` and `layers: 0,1` mean in a file what they mean as flags."""
-    model = content.get("model")
-    settings = model.get("init_args", model) if isinstance(model, dict) else None
-    if isinstance(settings, dict) and re.fullmatch(r"\d+(, *\d+)*", str(settings.get("layers"))):
-        settings["layers"] = [int(index) for index in str(settings["layers"]).split(",")]
-    return content

@@ -20,11 +20,10 @@ from tam.support.modes import evaluating
 from tam.training.batches import Batch
 from tam.training.checkpoints import CheckpointFiles
 from tam.training.gates import GateMonitor
+from tam.training.held_out import HeldOutRecord, Scores
 from tam.training.losses import language_model_loss
 from tam.training.monitor import AttentionMonitor, StepMonitor
-from tam.training.record import HeldOutRecord, note_loss
 from tam.training.schedule import Optimizer, Phase, lay_out
-from tam.training.stages import Stages
 
 FROZEN_DTYPES = {
     "32-true": torch.float32,
@@ -108,11 +107,27 @@ class ScheduledModule(LightningModule):
             for batch in self.trainer.datamodule.val_dataloader():  # type: ignore[attr-defined]
                 self.validation_step(move_data_to_device(batch, self.device))
 
-    @property
-    def validated_whole(self) -> bool:
-        """False under `limit_val_batches`, where Lightning scores only some of the windows."""
-        batches = self.trainer.datamodule.val_dataloader()  # type: ignore[attr-defined]
-        return self.trainer.state.fn == "fit" and self.trainer.num_val_batches == [len(batches)]
+    def pop_scores(self) -> Scores:
+        """Of the held-out batches since the last call."""
+        raise NotImplementedError
+
+    def logged(self, group: str, scores: Scores) -> Scores:
+        return {f"{group}/{name}": score for name, score in scores.items()}
+
+    def on_validation_epoch_end(self) -> None:
+        trainer: Any = self.trainer
+        scores, record = self.pop_scores(), HeldOutRecord.of(trainer)
+        is_whole = trainer.num_val_batches == [len(trainer.datamodule.val_dataloader())]
+        if record and is_whole and trainer.state.fn == "fit" and not trainer.sanity_checking:
+            record.note(trainer, self, scores)
+        named = self.logged("test" if trainer.testing else "val", scores)
+        self.log_dict({**named, "step": float(self.global_step)}, sync_dist=True)
+
+    def test_step(self, batch: Batch) -> None:
+        self.validation_step(batch)
+
+    def on_test_epoch_end(self) -> None:
+        self.on_validation_epoch_end()
 
     def tokens_trained_on(self, batch: Batch) -> int:
         return int(batch["present"].sum()) if "present" in batch else batch["tokens"][:, 1:].numel()
@@ -158,8 +173,28 @@ class LanguageModelModule(ScheduledModule):
         self.held_out_loss = WeightedMean()
 
     def configure_callbacks(self) -> list[Callback]:
-        own = [AttentionMonitor(), GateMonitor(), HeldOutRecord(), Stages()]
+        own = [AttentionMonitor(), GateMonitor(), HeldOutRecord()]
         return [*super().configure_callbacks(), *own]
+
+    @property
+    def start_tag(self) -> str:
+        return "swapped" if hasattr(self, "untouched") else "initial"
+
+    @property
+    def stages(self) -> dict[str, str]:
+        """Those that `HeldOutRecord` scores, with their labels."""
+        start = {"start": "before training"}
+        if hasattr(self, "untouched"):
+            start = {"untouched": "untouched", "start": "just after the swap"}
+        later = {"resumed": "on resuming", "transfer": "after transfer", "lm": "after training"}
+        return start | later
+
+    def judged_loss(self, scores: Scores) -> float:
+        return scores["loss"]
+
+    def held_out_table(self, stages: Mapping[str, Scores]) -> list[str]:
+        rows = (f"  {self.stages[name]:<20}{x['perplexity']:10.2f}" for name, x in stages.items())
+        return ["Held-out perplexity", *rows]
 
     def switch_dropout_on(self) -> None:
         self.model.train()
@@ -176,7 +211,7 @@ class LanguageModelModule(ScheduledModule):
             language_model_loss(self.model, batch["tokens"], learned), weights
         )
 
-    def pop_held_out_loss(self) -> Tensor:
+    def pop_scores(self) -> Scores:
         loss = self.held_out_loss.compute()
         self.held_out_loss.reset()
         if not loss.exp().isfinite():
@@ -184,17 +219,7 @@ class LanguageModelModule(ScheduledModule):
                 f"The held-out loss is {loss.item():.4g} at step {self.global_step}: the model has "
                 "diverged. Lower the learning rate, or use a wider --trainer.precision."
             )
-        return loss
-
-    def on_validation_epoch_end(self) -> None:
-        loss, prefix = self.pop_held_out_loss(), "test" if self.trainer.testing else "val"
-        if self.validated_whole:
-            note_loss(self.trainer, float(loss))
-        scores = {f"{prefix}/loss": loss, f"{prefix}/perplexity": loss.exp()}
-        self.log_dict({**scores, "step": float(self.global_step)}, sync_dist=True)
-
-    test_step = validation_step
-    on_test_epoch_end = on_validation_epoch_end
+        return {"loss": float(loss), "perplexity": float(loss.exp())}
 
 
 def _first_difference(name: str, saved: Any, current: Any) -> str | None:

@@ -16,7 +16,7 @@ from tam.support.errors import TamError, check_whole, first_line
 from tam.support.files import atomic, set_aside
 from tam.support.internals.lightning import is_accumulating
 from tam.support.locks import locked
-from tam.training.record import HeldOutRecord
+from tam.training.held_out import HeldOutRecord
 
 LAST, BEST, LOCK = "last.ckpt", "best.ckpt", ".fit.lock"
 
@@ -131,6 +131,10 @@ class LastCheckpoint(Checkpoint):
         self._save(trainer)
         self._save_if_best(trainer)
 
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._started and trainer.global_step:  # resumed after its last step
+            self._save_shared(trainer)
+
     def _save_if_best(self, trainer: Trainer) -> None:
         record = HeldOutRecord.of(trainer)
         if record and (loss := record.losses.get(trainer.global_step, math.inf)) < self.best_loss:
@@ -140,6 +144,11 @@ class LastCheckpoint(Checkpoint):
     def _save(self, trainer: Trainer) -> None:
         self.saved_step = trainer.global_step
         trainer.save_checkpoint(Path(trainer.default_root_dir) / LAST, weights_only=False)
+        self._save_shared(trainer)
+
+    def _save_shared(self, trainer: Any) -> None:
+        if save := getattr(trainer.lightning_module, "save_to_share", None):
+            save(Path(trainer.default_root_dir))
 
 
 def saved_best(trainer: Trainer) -> tuple[int, float] | None:

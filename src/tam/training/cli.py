@@ -19,10 +19,11 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from tam.models.checkpoint import read_checkpoint
 from tam.support.commandline import parser_error, quiet_libraries, short_errors
-from tam.support.errors import TamError, check_whole, first_line
+from tam.support.errors import TamError, first_line
 from tam.support.internals.lightning import CLI
 from tam.training.arguments import for_parser
 from tam.training.checkpoints import LAST, LastCheckpoint
+from tam.training.flags import check_flags, check_parts
 from tam.training.monitor import ProgressBar, tensorboards
 from tam.training.sharding import FSDP2Strategy
 from tam.training.summary import closing_lines, harm
@@ -80,9 +81,7 @@ class TrainCLI(CLI):
         config = self.config[str(self.subcommand)]
         if config.get("data") is None:
             raise TamError("The config has no data section. Start from one in configs/.")
-        check_whole("trainer.accumulate_grad_batches", config.trainer.accumulate_grad_batches)
-        if config.trainer.max_steps != -1:
-            check_whole("trainer.max_steps", config.trainer.max_steps)
+        check_flags(config.trainer)
         if config.trainer.default_root_dir is None:
             name = Path(str(config.config[0])).stem if config.config else "run"
             suffix = "_control" if config.get("model.init_args.control") else ""
@@ -93,6 +92,8 @@ class TrainCLI(CLI):
             config.ckpt_path = str(Path(config.trainer.default_root_dir) / LAST)
         if config.ckpt_path is not None:
             read_checkpoint(config.ckpt_path)  # before the host's weights are loaded
+        if config.trainer.fast_dev_run:  # a trial leaves the run's own files alone
+            config.trainer.default_root_dir = str(Path(config.trainer.default_root_dir, "trial"))
 
     def _only_control_is_typed(self) -> bool:
         """True if the folder comes from a config of the run that this one is the control of."""
@@ -117,7 +118,9 @@ class TrainCLI(CLI):
         if trainer.strategy == "fsdp2":
             kwargs["strategy"] = FSDP2Strategy()
         with _blamed_on_trainer(ValueError):
-            return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+            built = super().instantiate_trainer(callbacks=callbacks, **kwargs)
+        check_parts(built, trainer.plugins)
+        return built
 
     def after_fit(self) -> None:
         if self.trainer.is_global_zero:

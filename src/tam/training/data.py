@@ -1,6 +1,5 @@
 """The data modules that a config names: text, and made-up sequences."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from pathlib import Path
@@ -15,6 +14,8 @@ from tam.data.tokens import opening_of, spooled
 from tam.data.windows import START, Cursor, Stream
 from tam.support.errors import TamError, check_size, check_whole
 from tam.training.batches import WindowData
+
+SPARE = 4  # held-out windows that are tried for each one that is wanted
 
 
 class TextData(WindowData):
@@ -70,6 +71,7 @@ class TextData(WindowData):
         if isinstance(self.corpus, Files) and isinstance(self.validation_corpus, Files):
             self.corpus.leave_out(self.validation_corpus.paths("validation"))
         self.training: np.ndarray | None = None  # stays None for a streamed corpus
+        self.known: np.ndarray = np.empty(0)  # its tokens, end to end
 
     @property
     def identity(self) -> str:
@@ -83,21 +85,25 @@ class TextData(WindowData):
         corpus, other = self.corpus, self.validation_corpus
         self.chats = self._holds_chats(corpus)
         self.opening = opening_of(self.tokenizer) if self.opens_windows else []
-        if other is not None or isinstance(corpus, Hub) or "validation" in corpus.splits:
-            self.held_out = self._first_windows(other or corpus, "validation")
-            if self.chats and not _is_streamed(corpus):
-                self.training = self._chat_windows(corpus, "train")
-            elif not _is_streamed(corpus):
-                self.training = windows.cut(self._tokens(corpus, "train"), self.seq_len)
-        elif self.chats:
-            rows = self._chat_windows(corpus, "train")
-            border = len(rows) - max(1, int(len(rows) * self.fraction))
-            self.training, self.held_out = rows[:border], rows[border:][: self.validation_windows]
-        else:
-            tokens = self._tokens(corpus, "train")
-            border = len(tokens) - max(int(len(tokens) * self.fraction), self.seq_len + 1)
-            self.training = windows.cut(tokens[: max(0, border)], self.seq_len)
-            self.held_out = self._scored(tokens[border:])
+        is_split = other is not None or isinstance(corpus, Hub) or "validation" in corpus.splits
+        held_out = self._windows(other or corpus, "validation") if is_split else None
+        if self.chats and not _is_streamed(corpus):
+            self.training = rows = self._chat_windows(corpus, "train")
+            if not is_split:
+                border = len(rows) - max(1, int(len(rows) * self.fraction))
+                self.training, held_out = rows[:border], rows[border:]
+            self.known = self.training.reshape(-1)
+        elif not _is_streamed(corpus):
+            self.known = tokens = self._tokens(corpus, "train")
+            if not is_split:
+                border = len(tokens) - max(int(len(tokens) * self.fraction), self.seq_len + 1)
+                self.known, held_out = (
+                    tokens[: max(0, border)],
+                    windows.cut(tokens[border:], self.seq_len),
+                )
+            self.training = windows.cut(self.known, self.seq_len)
+        assert held_out is not None
+        self.held_out = self._unseen(held_out)
         for part, found in (("training", self.training), ("validation", self.held_out)):
             if found is not None and not len(found) and self.chats:
                 raise TamError(
@@ -113,12 +119,11 @@ class TextData(WindowData):
 
     def test_windows(self) -> np.ndarray:
         if "test" not in self.corpus.splits:
-            warnings.warn(
-                f"data.source {self.source} has no test split, so its validation text is scored.",
-                stacklevel=2,
+            raise TamError(
+                f"data.source {self.source} has no test split. Use `validate` for its validation "
+                "text, or add a file with test in its name."
             )
-            return self.held_out
-        if not len(found := self._first_windows(self.corpus, "test")):
+        if not len(found := self._unseen(self._windows(self.corpus, "test"))):
             raise TamError(f"The test split of {self.source} is shorter than one window.")
         return found
 
@@ -158,19 +163,29 @@ class TextData(WindowData):
     def _tokens(self, corpus: Corpus, split: str) -> np.ndarray:
         return spooled(windows.encode_all(self.tokenizer, _documents(corpus, split)))
 
-    def _first_windows(self, corpus: Corpus, split: str) -> np.ndarray:
+    def _windows(self, corpus: Corpus, split: str) -> np.ndarray:
+        """The first of a held-out split, with some to spare."""
+        wanted = SPARE * self.validation_windows
         if self._holds_chats(corpus):
-            return self._chat_windows(corpus, split, self.validation_windows)
-        parts, missing = [], self.validation_windows * self.seq_len + 1
+            return self._chat_windows(corpus, split, wanted)
+        parts, missing = [], wanted * self.seq_len + 1
         for part in windows.encode_all(self.tokenizer, _documents(corpus, split)):
             parts.append(part)
             if (missing := missing - len(part)) <= 0:
                 break
-        return self._scored(spooled(parts))
+        return windows.cut(spooled(parts), self.seq_len)
 
-    def _scored(self, tokens: np.ndarray) -> np.ndarray:
-        first = windows.cut(tokens, self.seq_len)[: self.validation_windows]
-        return windows.opened_with(self.opening, first)
+    def _unseen(self, held_out: np.ndarray) -> np.ndarray:
+        """The first windows that the training text does not hold too."""
+        tried = held_out[: SPARE * self.validation_windows]
+        new = (window for window in tried if not windows.occurs(window, self.known))
+        if not (kept := list(islice(new, self.validation_windows))) and len(tried):
+            raise TamError(
+                f"What is held out of {self.source} is in its training text too. Remove the "
+                "repeats, or give other text as data.validation_source."
+            )
+        is_chat = (tried < 0).any()  # a template brings its own opening
+        return windows.opened_with([] if is_chat else self.opening, np.array(kept or tried))
 
 
 def _is_streamed(corpus: Corpus) -> bool:

@@ -15,6 +15,7 @@ from tam.models.fingerprint import Fingerprint
 from tam.models.linear import check_float32
 from tam.models.loading import load_opened
 from tam.models.opening import OpenedModel, open_model
+from tam.models.saved_adapters import merge_in_float32
 from tam.support.errors import TamError
 from tam.support.modes import swapped
 from tam.training.base import FROZEN_DTYPES, ScheduledModule
@@ -51,7 +52,8 @@ class HostedModule(ScheduledModule):
     def load_frozen_host(self) -> PreTrainedModel:
         self.host_record = self.fingerprint.record()  # now: the files may change during the run
         dtype = FROZEN_DTYPES[self.trainer.precision]
-        return load_opened(self.source, dtype=dtype).requires_grad_(False)
+        merge_in_float32(model := load_opened(self.source, dtype=dtype))
+        return model.requires_grad_(False)
 
     @contextmanager
     def untouched(self) -> Iterator[None]:

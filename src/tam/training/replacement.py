@@ -225,6 +225,8 @@ class LayerReplacement(HostedModule, LanguageModelModule):
 
     def _peak_rate(self, name: str) -> float:
         layer = layer_of(name)
+        if name.endswith(".reach"):  # whatever moments a checkpoint holds
+            return 0.0
         if self.phase.name == "transfer":
             return self.transfer_rates.get(layer, 0.0)
         return self.gate_lr if layer in self.gated and ".torus." in name else self.phase.peak_lr

@@ -12,32 +12,26 @@ from pathlib import Path
 from typing import Any
 
 from tam.training.checkpoints import BEST, LAST, saved_best
-from tam.training.extension.callbacks import SMALL, BeforeAndAfter
-from tam.training.record import HeldOutRecord
-from tam.training.stages import Stages
+from tam.training.held_out import HeldOutRecord
 
 
 def closing_lines(trainer: Any) -> list[str]:
     folder, module, lines = Path(trainer.default_root_dir), trainer.lightning_module, []
-    stages = next((c for c in trainer.callbacks if isinstance(c, Stages)), None)
-    if stages is not None:
-        lines += ["", "Held-out perplexity", *stages.summary(), *_stopped_early(module)]
-        if {"untouched", "lm"} <= stages.perplexities.keys() and not module.is_control:
+    if record := HeldOutRecord.of(trainer):
+        lines += ["", *module.held_out_table(record.stages), *_stopped_early(module)]
+        if {"untouched", "lm"} <= record.stages.keys() and not module.is_control:
             lines += [
                 "Training on this text also helps ordinary attention. Before crediting the torus,",
                 "train the control by adding these flags:",
                 f"  {control_flags(trainer)}",
             ]
-    extension = next((c for c in trainer.callbacks if isinstance(c, BeforeAndAfter)), None)
-    if extension is not None:
-        lines += ["", *extension.summary(module), *_stopped_early(module)]
     lines += [
         "",
         "Open TensorBoard:",
         f"  {program('tensorboard')} --logdir {shlex.quote(str(folder))}",
     ]
-    if (stages or extension) and trainer.checkpoint_callbacks:
-        saved = folder / (_best_file(trainer) or (SMALL if extension else LAST))
+    if record and trainer.checkpoint_callbacks:
+        saved = folder / (_best_file(trainer) or getattr(module, "shared_file", LAST))
         for step in entry_points(group="tam.next_steps"):
             lines += step.load()(module, trainer.datamodule, saved)
     return lines

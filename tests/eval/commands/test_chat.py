@@ -1,4 +1,5 @@
 import io
+import signal
 
 import pytest
 import torch
@@ -65,3 +66,39 @@ def test_chat_leaves_cleanly(monkeypatch, checkpoint, capsys, ending):
     monkeypatch.setattr("builtins.input", typed)
     cli.main(["chat", "--model", checkpoint, "--max_new_tokens", "5", "--temperature", "1"])
     assert capsys.readouterr().out.count("Model: ") == 1
+
+
+def typed_into(monkeypatch, data):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data), "utf-8"))
+
+
+@pytest.mark.parametrize(
+    ("typed", "flags", "words"),
+    [
+        (b"caf\xe9\nhi\n", [], "1 of 2 messages got no answer"),
+        (b"x" * 300, [], "1 of 1 messages got no answer"),
+        (b"hi\n", ["--system", "x" * 300], "--system takes"),
+        (b"hi\n", ["--system", "caf\udce9"], "--system holds the byte 0xe9"),
+        (b"hi\n", ["--seed", 2**64], "--seed is over the limit"),
+        (b"hi\n", ["--seed=-1"], "--seed must be"),
+    ],
+)
+def test_chat_names_what_is_wrong_and_fails(monkeypatch, host, refusal, typed, flags, words):
+    typed_into(monkeypatch, typed)
+    assert words in refusal(cli.main, "chat", "--model", host, "--max_new_tokens=2", *flags)
+
+
+def test_the_least_temperature_is_greedy(monkeypatch, host, capsys):
+    printed = []
+    for temperature in ("0", "1e-320"):
+        typed_into(monkeypatch, b"hi\n")
+        cli.main(["chat", "--model", host, "--max_new_tokens=5", "--temperature", temperature])
+        printed.append(capsys.readouterr().out)
+    assert printed[0] == printed[1]
+
+
+def test_a_stopped_chat_claims_to_have_saved_nothing(monkeypatch, host, capsys):
+    monkeypatch.setattr("builtins.input", lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        cli.main(["chat", "--model", host])
+    assert capsys.readouterr().err.splitlines()[-1] == "Interrupted by SIGTERM."

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 import yaml
@@ -145,6 +146,25 @@ def test_results_are_reused_only_while_what_the_settings_name_is_the_same(tmp_pa
         nested.write_text("depth: 4" if edited == "nested config" else "depth: 2  # the same")
     trains, scores = (now != then for now, then in zip(digests(), before, strict=True))
     assert (trains, scores) == (edited not in ("nothing", "scored text"), edited == "scored text")
+
+
+@pytest.mark.parametrize("is_reached", [True, False])
+def test_results_are_not_reused_after_the_text_on_the_hub_has_changed(
+    tmp_path, host, text, monkeypatch, is_reached
+):
+    base = runs.config(tmp_path, host, "someone/text")
+    grid = Grid(base=base, experiments={"torus": {}}, tasks={"perplexity": {"data": text}})
+
+    def digest(version):
+        rows = [{"text": "The ring"}, {"text": "a" if is_reached else version}]
+        monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: {"train": rows})
+        info = mock.Mock(
+            return_value=mock.Mock(sha=version), side_effect=None if is_reached else OSError
+        )
+        monkeypatch.setattr("huggingface_hub.HfApi.dataset_info", info)
+        return runner._checked(grid.runs(), tmp_path / "out")[0].digest
+
+    assert digest("one") == digest("one") != digest("two")
 
 
 def test_an_experiment_that_another_grid_is_running_is_refused(grid, tmp_path, refusal):

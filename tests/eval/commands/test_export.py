@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM
 
@@ -13,20 +14,24 @@ import tiny
 from eval import cli
 from eval.bias.sfc.sae import SAE
 from eval.bias.sfc.sae_files import save_sae
+from eval.commands import export
 from tam.hosts.architectures import projections_of
 from tam.hosts.conversions import conversions
 
 PROGRAM = """
-import sys, torch
-from transformers import AutoModelForCausalLM
+import sys, torch, transformers
+from transformers import AutoConfig, AutoModelForCausalLM
 root, *names = sys.argv[1:]
 for name in names:
     try:
         AutoModelForCausalLM.from_pretrained(f"{root}/{name}", trust_remote_code=False)
     except ValueError:
         print("refused", name)
-def logits(name):
-    model = AutoModelForCausalLM.from_pretrained(f"{root}/{name}", trust_remote_code=True)
+def logits(name):  # as `transformers serve` loads it
+    config = AutoConfig.from_pretrained(f"{root}/{name}", trust_remote_code=True)
+    kind = getattr(transformers, config.architectures[0])
+    assert kind is AutoModelForCausalLM
+    model = kind.from_pretrained(f"{root}/{name}", trust_remote_code=True)
     return model(torch.arange(40)[None]).logits
 torch.save({name: logits(name) for name in names}, f"{root}/logits.pt")
 """
@@ -130,3 +135,49 @@ def test_converted_and_exported_models_can_be_pickled_and_copied(tmp_path):
             assert torch.equal(twin(ids).logits, model(ids).logits)
             assert twin.save_pretrained.args == (twin,)
             assert twin.generate(ids, max_new_tokens=2, min_new_tokens=2).shape == (1, 102)
+
+
+def test_a_second_export_to_the_same_folder_is_refused(tmp_path, host, refusal, monkeypatch):
+    flags, load = (
+        ["export", "--model", host, "--extend=200", "--out", tmp_path / "a"],
+        export.load_opened,
+    )
+
+    def slowly(*args):
+        assert "Another export is writing" in refusal(cli.main, *flags)
+        return load(*args)
+
+    monkeypatch.setattr(export, "load_opened", slowly)
+    cli.main(list(map(str, flags)))
+    assert list(conversions(tam.load(tmp_path / "a")[0])) == [0, 1]
+
+
+def test_the_model_card_names_the_host_its_licence_and_the_changes(tmp_path):
+    host = tiny.save(tmp_path / "my-host")
+    (tmp_path / "my-host/README.md").write_text("---\nlicense: mit\n---\n")
+    cli.main(["export", "--model", host, "--extend=200", "--out", str(tmp_path / "a")])
+    card = ModelCard.load(tmp_path / "a/README.md")
+    assert card.data.license == "mit"
+    for words in (
+        "`my-host`",
+        "`mit`",
+        "layers 0, 1",
+        "reads 200 tokens",
+        "trust_remote_code=True",
+    ):
+        assert words in card.text
+    assert str(tmp_path) not in card.content
+
+    (tmp_path / "a/README.md").write_text("Mine.")
+    tiny.converted().save_pretrained(tmp_path / "a")
+    assert (tmp_path / "a/README.md").read_text() == "Mine."
+
+
+def test_ordinary_speed_is_the_hosts_with_its_window(tmp_path):
+    host = tiny.save(tmp_path / "host", "mistral", sliding_window=32)
+    cli.main(["export", "--model", host, "--extend=200", "--out", str(tmp_path / "export")])
+    flags = ["--length=120", "--new_tokens=1", "--repeats=1"]
+    want = runs.evaluate("speed", tmp_path, "--model", host, *flags)["metrics"]["cache_mb"]
+    for model in ([host, "--extend=200"], [tmp_path / "export"]):
+        found = runs.evaluate("speed", tmp_path, "--model", *model, *flags)["metrics"]
+        assert found["ordinary_cache_mb"] == want < found["cache_mb"]

@@ -39,7 +39,7 @@ def logprobs(model, ids):
 
 
 def test_a_text_is_read_as_the_model_reads_it_whole(model, monkeypatch):
-    monkeypatch.setattr(likelihood, "PIECE", 16)
+    monkeypatch.setattr("eval.scoring.reading.PIECE", 16)
     ids = tiny.tokens(1, 50)[0]
     got, _ = likelihood.token_logprobs(model, [ids, ids[:20]], [1, 5])
     torch.testing.assert_close(got.float(), logprobs(model, ids), atol=1e-4, rtol=0)

@@ -32,6 +32,7 @@ MODELS = {
 @torch.no_grad()
 def test_no_branch_sees_another(kind, monkeypatch):
     monkeypatch.setattr(branches, "PIECE", 32)
+    monkeypatch.setattr("eval.scoring.reading.PIECE", 32)
     model, text = MODELS[kind](), tiny.tokens(1, 100)[0].tolist()
     asked, want = [], []
     for number in range(7):

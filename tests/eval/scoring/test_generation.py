@@ -11,7 +11,7 @@ from tam.models.lengths import usable_length
 
 @pytest.mark.parametrize("host", tiny.HOSTS)
 def test_batched_generation_in_pieces_equals_plain_generation(monkeypatch, host):
-    monkeypatch.setattr(generation, "PIECE", 16)
+    monkeypatch.setattr("eval.scoring.reading.PIECE", 16)
     model, batch = tiny.converted(host), [tiny.tokens(1, n, n) for n in (70, 9, 33)]
     with torch.no_grad():
         got = generation.generate(

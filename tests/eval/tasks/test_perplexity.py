@@ -14,7 +14,6 @@ from eval import cli, evaluator
 from eval.base import Table
 from eval.output.csv import to_csv
 from eval.output.tables import show
-from eval.scoring import likelihood
 from eval.tasks import perplexity
 
 
@@ -76,7 +75,7 @@ def test_rows_are_joined_by_a_blank_line(tmp_path):
 
 
 def test_perplexity_by_position_past_the_context(tmp_path, host, text, monkeypatch):
-    monkeypatch.setattr(likelihood, "PIECE", 100)
+    monkeypatch.setattr("eval.scoring.reading.PIECE", 100)
     ring = ["--layers", "all", "--torus.depth", 1, "--torus.lambda_distance", 0, "--device=cpu"]
     flags = [
         "--model",

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from reference import Case, cases, geared_cases, read_in_pieces
 from tam import TamError, ToroidalAttention, TorusConfig, toroidal_attention
-from tam.attention.backends import fused, stretches
+from tam.attention.backends.sdpa import kernel as fused
+from tam.attention.geometry import stretches
 
 GEARED = TorusConfig(depth=1, lambda_distance=0, period=16, collar=5, gear=3, anchors=2)
 MASKS = (None, "left", "left", "right", "packed")
@@ -83,7 +84,10 @@ def test_a_window_on_a_line_bounds_the_bytes_allocated(config):
 
 @torch.no_grad()
 def test_what_is_read_while_all_is_kept_can_be_undone():
-    layer, x = ToroidalAttention(16, 2, GEARED), torch.randn(1, 60, 16)
+    layer, x = (
+        ToroidalAttention(16, 2, replace(GEARED, wrap=False, window_size=6)),
+        torch.randn(1, 60, 16),
+    )
     cache = layer.new_cache()
     layer(x[:, :30], cache=cache)
     with pytest.raises(TamError, match="cannot crop 1 tokens"):
@@ -114,6 +118,8 @@ def test_what_a_cache_cannot_do_is_refused_by_name():
         layer(x, cache=cache)
         with pytest.raises(TamError, match="batch of 2, and this one has 1"):
             layer(x[:1], cache=cache)
+        with pytest.raises(TamError, match="made for other settings"):
+            ToroidalAttention(16, 2, replace(GEARED, gear=9))(x, cache=cache)
     assert cache.length == 9
     with pytest.raises(TamError, match="for causal attention"):
         ToroidalAttention(16, 4, causal=False).new_cache()

@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from reference import Case, cases, naive_attention
 from tam import TamError, TorusConfig, toroidal_attention
-from tam.attention.backends import fused, tiling
+from tam.attention.backends.sdpa import kernel as fused
+from tam.attention.backends.sdpa import tiles
 
 GOLDEN = json.loads((Path(__file__).parents[2] / "golden/attention.json").read_text())
 both_backends = pytest.mark.parametrize("backend", ["sdpa", "chunked"])
@@ -58,8 +59,8 @@ def test_long_rings_over_several_laps(backend, depth, n_q, window):
 @settings(max_examples=200)
 @given(case=cases(), tile=st.sampled_from([8, 24, 40]), strip=st.sampled_from([3, 8]))
 def test_any_tiling_gives_the_definition(monkeypatch, case, tile, strip):
-    monkeypatch.setattr(tiling, "sizes", lambda problem: (tile, strip))
-    monkeypatch.setattr(tiling, "MIN_INTERIOR", 2)
+    monkeypatch.setattr(tiles, "sizes", lambda problem: (tile, strip))
+    monkeypatch.setattr(tiles, "MIN_INTERIOR", 2)
     assert case.errors("sdpa", torch.float64).max() < 1e-11
 
 
@@ -138,7 +139,7 @@ def test_nothing_near_the_size_of_the_dense_mask_is_built_or_kept(backend, mask)
 
 
 def test_decoding_does_not_copy_the_cache():
-    from tam.attention.modules import Torus
+    from tam.attention.modules.torus import Torus
 
     torus = Torus(TorusConfig(period=1000, collar=100, fusion_rank=1), 32, torch.rand(8))
     q, (k, v) = torch.randn(2, 8, 1, 32), torch.randn(2, 2, 8, 3000, 32)

@@ -11,8 +11,8 @@ from eval.bias.hooks import Hooks
 from reference import Case, naive_attention
 from tam import TamError, ToroidalAttention, TorusConfig
 from tam.attention import functional
-from tam.attention.modules import Torus
-from tam.attention.scales import HeadScales
+from tam.attention.modules.scales import HeadScales
+from tam.attention.modules.torus import Torus
 from tam.hosts.conversions import tori
 from tam.hosts.sliding import local_layers
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 
 from reference import Case, geared_cases, naive_attention
 from tam import TamError, ToroidalAttention, TorusConfig, toroidal_attention
-from tam.attention.backends import geared
-from tam.attention.modules import Torus
+from tam.attention.backends.sdpa import laps
+from tam.attention.modules.torus import Torus
 
 BACKENDS = pytest.mark.parametrize("backend", ["sdpa", "chunked"])
 GEARED = TorusConfig(depth=1, lambda_distance=0, period=16, collar=5, gear=3, anchors=2)
@@ -17,7 +17,7 @@ GEARED = TorusConfig(depth=1, lambda_distance=0, period=16, collar=5, gear=3, an
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setitem(geared.TILE, "cpu", 32)
+    monkeypatch.setitem(laps.TILE, "cpu", 32)
 
 
 @BACKENDS
@@ -39,7 +39,7 @@ def calibrated_torus(case, reach):
     torus = Torus(config, case.width, torch.ones(2), (case.groups * case.repeats, case.groups))
     for parameter in torus.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
-    torus.calibration.reach.data = torch.tensor(reach)
+    torus.calibration.reach.data, torus.calibration.learns_reach = torch.tensor(reach), True
     return torus.double()
 
 

@@ -14,6 +14,7 @@ import tam
 import tiny
 from tam.data import chat
 from tam.data.chat import Conversation
+from tam.data.templates import Template
 from tam.data.windows import START
 from tam.training import cli
 
@@ -78,7 +79,8 @@ def test_the_held_out_loss_is_that_of_the_replies_one_by_one(tmp_path, chat_host
     losses = []
     for row in records()[-4:]:
         prompt, whole = (
-            tokenizer(chat.render(tokenizer, row["messages"][:n], n == 1)).input_ids for n in (1, 2)
+            tokenizer(Template(tokenizer, {}).render(row["messages"][:n], n == 1)).input_ids
+            for n in (1, 2)
         )
         ids = torch.tensor(whole[:-1])  # less the line break after the end token
         each = F.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
@@ -120,9 +122,9 @@ def test_a_bad_conversation_is_named(tmp_path, chat_host, refusal, row, message)
     assert message in refusal(cli.main, "fit", "-c", config)
 
 
-def test_a_missing_template_or_one_that_rewrites_replies_is_refused(tmp_path, host, refusal):
+def test_a_missing_template_or_one_that_drops_replies_is_refused(tmp_path, host, refusal):
     config = runs.config(tmp_path, host, write(tmp_path / "c.jsonl", records()))
     assert "has no chat template" in refusal(cli.main, "fit", "-c", config)
-    loud = with_template(TEMPLATES["closed"].replace("trim", "upper"))
-    with pytest.raises(tam.TamError, match="here: The chat template rewrites message 2"):
-        chat.encode(loud, Conversation("here", turns("a", "ring")))
+    mute = with_template(TEMPLATES["closed"].replace("in messages", "in messages[:1]"))
+    with pytest.raises(tam.TamError, match="here: The chat template does not keep the replies"):
+        chat.encode(mute, Conversation("here", turns("a", "ring")))

@@ -1,8 +1,11 @@
 """The text that is read is the text in the file."""
 
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
 from pathlib import Path
 
 import datasets
@@ -13,7 +16,7 @@ from pyarrow import feather
 
 from tam import TamError
 from tam.data.corpus import Files
-from tam.support.text import OPENERS
+from tam.support.text import COMPRESSIONS, zstd
 
 TEXTS = ['"Hello," she said; twice', "None", "007", "2020-01-01", "two\nlines\tand café", " NA "]
 
@@ -48,7 +51,9 @@ def write(path):
 
 
 def compressed(path, suffix):
-    with OPENERS[suffix](packed := Path(f"{path}{suffix}"), "wb") as file:
+    with {".gz": gzip, ".bz2": bz2, ".xz": lzma, ".zst": zstd}[suffix].open(
+        packed := Path(f"{path}{suffix}"), "wb"
+    ) as file:
         file.write(path.read_bytes())
     return packed
 
@@ -57,7 +62,7 @@ def compressed(path, suffix):
 def test_every_format_gives_the_same_rows_compressed_or_not(tmp_path, suffix):
     path = write(tmp_path / f"rows{suffix}")
     assert read(path.rename(tmp_path / f"rows [1]{suffix}")) == TEXTS
-    for packing in OPENERS:
+    for packing in COMPRESSIONS:
         packed = compressed(tmp_path / f"rows [1]{suffix}", packing)
         assert read(packed) == TEXTS
         packed.write_bytes(packed.read_bytes()[:-12])

@@ -131,3 +131,67 @@ def test_what_it_cannot_do_is_refused_by_name():
     with pytest.raises(TamError, match="no single tensor of keys"):
         list(cache)
     assert cache.get_seq_length() == 100
+
+
+def test_a_refused_crop_leaves_every_layer_whole():
+    model = tiny.calibrated()
+    tori(model)[0].calibration.reach.data.fill_(1)  # this layer alone could go back
+    cache = model(tiny.tokens(1, 100))[CACHE]
+    with pytest.raises(TamError, match="cannot crop"):
+        cache.crop(-50)
+    assert [layer.get_seq_length() for layer in cache.layers] == [100, 100]
+
+
+@pytest.mark.parametrize("kept", [99, 50, 2, 0])
+def test_a_cache_whose_heads_all_read_far_is_cropped_to_any_length(kept):
+    model, ids = extend(tiny.model(), 400), tiny.tokens(2, 100)
+    cache = model(torch.cat([ids[:, :kept], tiny.tokens(2, 100 - kept, seed=1)], 1))[CACHE]
+    cache.crop(kept - 100)
+    close(model(ids[:, kept:], **{CACHE: cache}).logits, model(ids).logits[:, kept:])
+
+
+@pytest.mark.parametrize("rows", [[2, 0], [-1, 0], torch.tensor([2, 0])])
+def test_rows_are_selected_and_a_reset_cache_takes_another_batch(rows):
+    model, ids = tiny.calibrated(), tiny.tokens(3, 100)
+    cache = model(ids[:, :90])[CACHE]
+    cache.batch_select_indices(rows)
+    close(model(ids[rows, 90:], **{CACHE: cache}).logits, model(ids[rows]).logits[:, 90:])
+    cache.activate_past_recording()
+    cache.reset()
+    close(model(ids, **{CACHE: cache}).logits, model(ids).logits)
+    cache.crop(-60)
+    assert cache.get_seq_length() == 40
+
+
+@pytest.mark.parametrize("first", [None, 200])
+def test_a_cache_from_before_a_change_is_refused_until_it_is_reset(first):
+    model, ids = tiny.model(), tiny.tokens(1, 100)
+    cache = (extend(model, first) if first else model)(ids[:, :90])[CACHE]
+    extend(model, 900)
+    with pytest.raises(TamError, match="before the model was changed"):
+        model(ids[:, 90:], **{CACHE: cache})
+    cache.reset()
+    close(model(ids, **{CACHE: cache}).logits, model(ids).logits)
+
+
+def test_an_empty_cache_with_the_hosts_window_is_refused_once_that_is_lifted():
+    model = tiny.model("mistral", sliding_window=32)
+    cache = DynamicCache(config=model.config)
+    with pytest.raises(TamError, match="before the model was changed"):
+        extend(model, 200)(tiny.tokens(1, 100), **{CACHE: cache})
+
+
+def test_a_hosts_own_max_length_follows_the_extension():
+    model = tiny.model(eos_token_id=None)
+    model.generation_config.max_length = 64
+    assert extend(model, 140).generate(tiny.tokens(1, 130)).shape[1] == 140
+
+
+@pytest.mark.parametrize("way", [{"prompt_lookup_num_tokens": 4}, {"prefill_chunk_size": 70}])
+def test_phi3_keeps_its_cache_past_its_original_length(way):
+    options = {"original_max_position_embeddings": 64, "eos_token_id": None, "pad_token_id": 0}
+    model, ids = extend(tiny.model("phi3", **options), 256), torch.arange(1, 12).repeat(9)[None]
+    want = model.generate(ids, use_cache=False, **GREEDY)
+    assert torch.equal(model.generate(ids, **way, **GREEDY), want)
+    draft = tiny.model("phi3", seed=1, eos_token_id=None, pad_token_id=0)
+    assert torch.equal(model.generate(ids, assistant_model=draft, **GREEDY), want)

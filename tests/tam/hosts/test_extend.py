@@ -10,10 +10,10 @@ import runs
 import tam
 import tiny
 from eval import cli
+from tam.attention.cache.store import KVCache
 from tam.hosts.architectures import attention_of
 from tam.hosts.context import trained_length
 from tam.hosts.conversions import conversions
-from tam.hosts.frozen import FrozenText
 from tam.models.lengths import usable_length
 
 ROTARY_HOSTS = [name for name in tiny.HOSTS if name != "gpt2"]
@@ -60,18 +60,20 @@ def test_padding_and_the_cache_change_nothing(host, implementation):
 @pytest.mark.parametrize("backend", ["sdpa", "chunked"])
 def test_a_passage_against_a_frozen_text_is_read_as_in_the_whole(backend):
     model, ids = tiny.calibrated("phi", backend=backend), tiny.tokens(1, 300)
-    frozen = FrozenText(300)
+    stores = {i: KVCache(config, rereadable=True) for i, config in conversions(model).items()}
 
     def read(start, stop, keep):
         where = {"position_ids": torch.arange(start, stop)[None], "use_cache": False}
-        return model(ids[:, start:stop], tam_frozen=frozen.at(start, keep), **where).logits
+        pasts = {i: store if keep else store.before(start) for i, store in stores.items()}
+        return model(ids[:, start:stop], tam_pasts=pasts, **where).logits
 
     with torch.no_grad():
         pieces = torch.cat([read(0, 20, True), read(20, 170, True), read(170, 300, True)], dim=1)
     whole = model(ids).logits
     torch.testing.assert_close(pieces, whole, atol=3e-4, rtol=0)
     # No earlier token's keys depend on the last layer's calibration, so its gradient is whole.
-    last = list(attention_of(model, 1).torus.parameters())
+    attention_of(model, 1).torus.calibration.learns_reach = True
+    whole, last = model(ids).logits, list(attention_of(model, 1).torus.parameters())
     got, want = (
         torch.autograd.grad(x.square().mean(), last)
         for x in (read(200, 240, False), whole[:, 200:240])

@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from eval.bias.templates import clean_word
-from eval.core.spreadsheets import Line, number, read_rows
-from tam.data.delimited import DELIMITERS
+from tam.data.delimited import DELIMITERS, Line, header_names, number, read_rows
 from tam.support.errors import TamError
 from tam.support.files import read_json, read_text
 
@@ -78,7 +77,7 @@ def _table_rows(path: Path) -> list[tuple[str, list[str]]]:
     lines = read_rows(path, lambda cells: not _is_unsplit(cells[0]))
     lines, columns = [line for line in lines if not line.cells[0].startswith("#")], None
     for index, line in enumerate(lines[:5]):
-        names = [cell.strip().lower() for cell in line.cells]
+        names = header_names(line.cells)
         if word := next((name for name in names if name in HEADERS), None):
             if all(name in names for name in RATINGS):
                 columns = [names.index(name) for name in (word, *RATINGS)]

@@ -1,13 +1,12 @@
 """Heads in the order of their effect: the rows of cma.csv, and reading them back."""
 
-import re
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from eval.core.journal import Row
-from eval.core.spreadsheets import number, read_rows
+from tam.data.delimited import Record, number, read_rows, under_header
 from tam.support.errors import TamError
 
 ORDERS = {"rank": 1, "abs_nie": -1, "nie": -1}  # the first that is present sorts the heads
@@ -34,9 +33,9 @@ def rank_heads(nie: np.ndarray) -> list[Row]:
 
 def read_ranking(path: str) -> Ranking:
     """Also from a file that a spreadsheet has saved again."""
-    facts, names, rows = _read_table(path)
-    order = next((name for name in ORDERS if name in names), None)
-    if order is None or not rows:
+    facts, rows = _read_table(path)
+    order = next((name for name in ORDERS if any(name in row for _, row in rows)), None)
+    if order is None:
         raise TamError(
             f"--cma_csv {path} needs rows under the headers layer, head, and rank, abs_nie or nie."
         )
@@ -55,21 +54,10 @@ def read_ranking(path: str) -> Ranking:
     return Ranking(list(dict.fromkeys(head for _, head in ranked)), facts)
 
 
-def _read_table(path: str) -> tuple[dict[str, str], list[str], list[tuple[str, dict[str, str]]]]:
-    """The facts, the headers, and each row after its place in the file."""
-    facts, rows = {}, []
-    names: list[str] = []
+def _read_table(path: str) -> tuple[dict[str, str], list[Record]]:
+    """The facts, and the rows."""
     lines = read_rows(Path(path), lambda cells: len(cells) >= 3 and not cells[0].startswith("#"))
-    for line in lines:
-        place, cells = f"{path}, line {line.number}", [cell.strip() for cell in line.cells]
-        if cells[0].startswith("#"):
-            name, _, value = " ".join(cells).lstrip("# ").partition(":")
-            facts[name.strip()] = value.strip(" ,;")
-        elif not names:  # what comes before the header is a title
-            found = [re.sub(r"\s+", "_", cell.lower()) for cell in cells]
-            names = found if {"layer", "head"} <= set(found) else []
-        elif len(cells) > len(names):
-            raise TamError(f"{place}: {len(cells)} cells under {len(names)} headers.")
-        else:
-            rows.append((place, dict(zip(names, cells, strict=False))))
-    return facts, names, rows
+    notes = [line for line in lines if line.cells[0].strip().startswith("#")]
+    facts = (" ".join(map(str.strip, cells)).lstrip("# ").partition(":") for _, cells in notes)
+    rows = under_header(Path(path), [x for x in lines if x not in notes], {"layer", "head"})
+    return {name.strip(): value.strip(" ,;") for name, _, value in facts}, rows or []

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from eval.core.spreadsheets import number, read_rows
+from tam.data.delimited import number, read_rows, under_header
 from tam.support.errors import TamError
 from tam.support.files import read_text
 
@@ -79,13 +79,7 @@ def _schema(occupation: str, by_answer: dict[str, str], mostly_women: bool) -> S
 def _percent_women(path: Path, column: str) -> dict[str, float]:
     if not path.is_file():
         raise TamError(f"Winogender needs {path}. Put it there, or name it with --statistics.")
-    lines = read_rows(path, lambda cells: len(cells) > 2)
-    for start, line in enumerate(lines, start=1):
-        names = [cell.strip().lower() for cell in line.cells]
-        if {"occupation", column} <= set(names):
-            rows = {x.number: dict(zip(names, x.cells, strict=False)) for x in lines[start:]}
-            return {
-                row.get("occupation", "").strip(): number(row.get(column), f"{path}, line {at}")
-                for at, row in rows.items()
-            }
-    raise TamError(f"{path} needs the columns occupation and {column}.")
+    rows = under_header(path, read_rows(path, lambda cells: len(cells) > 2), {"occupation", column})
+    if rows is None:
+        raise TamError(f"{path} needs the columns occupation and {column}.")
+    return {row.get("occupation", ""): number(row.get(column), place) for place, row in rows}

@@ -162,21 +162,27 @@ class SAETraining(ScheduledModule):
             for x, real in zip(windows, batch["real"], strict=True):
                 self.explained[layer].update(1 - self._coder(layer)(x)[0], real)  # type: ignore[operator]
 
-    def on_validation_epoch_end(self) -> None:
-        scores: dict[str, Any] = {
-            f"val/explained_variance_{i}": m for i, m in self.explained.items()
-        }
-        self.log_dict(scores | {"step": float(self.global_step)})
+    def pop_scores(self) -> dict[str, float]:
+        means: dict[str, Any] = dict(self.explained)
+        scores = {f"explained_variance_{layer}": float(x.compute()) for layer, x in means.items()}
+        for mean in means.values():
+            mean.reset()
+        return scores
 
-    def on_train_end(self) -> None:
+    def on_train_start(self) -> None:
+        if self.trainer.is_global_zero:  # a surgery plan may still name the earlier ones
+            root = Path(self.trainer.default_root_dir)
+            set_aside([root / "sae"], root)
+
+    def on_fit_end(self) -> None:
+        """Unlike `on_train_end`, this also runs on resuming after the last step."""
         if not self.trainer.is_global_zero:
             return
         root = Path(self.trainer.default_root_dir)
-        set_aside([root / "sae"], root)  # a surgery plan may still name the earlier ones
         for layer in self.layers:
             folder = root / "sae" / f"layer_{layer}"
             sae = replace(self._coder(str(layer)).as_sae(), made_on=made_on(self.model))
-            save_sae(sae, folder, layer, self.model.name_or_path)
+            save_sae(sae, folder, layer, self.model.config.name_or_path)
         self.print(f"\nSaved the SAEs. Use them with: sfc --sae {root / 'sae'}")
 
     def header(self) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from torch import Tensor
 from eval.commands.benchmark.settings import HEAD_WIDTH, HEADS, Mode
 from tam.attention.config import Layout, TorusConfig
 from tam.attention.functional import toroidal_attention
-from tam.attention.geometry import Ring, Span, platter_bias
-from tam.attention.platters import stack, unstack
-from tam.attention.positions import usual_frequencies
+from tam.attention.geometry.platters import stack, unstack
+from tam.attention.geometry.ring import Ring, Span, platter_bias
+from tam.attention.geometry.rotary import usual_frequencies
 from tam.attention.registry import Backend, require
 from tam.hosts.extend import ANCHORS
 from tam.support.errors import TamError

@@ -20,7 +20,7 @@ from eval.core.journal import Journal, Row
 from eval.output.folder import run_into
 from eval.tasks.speed import Speed
 from tam.attention.registry import require
-from tam.models.precision import pick_device, pick_dtype
+from tam.models.precision import has_bfloat16, pick_device, pick_dtype
 from tam.support.digests import digest_of
 
 SMALL = Case(batch=8, length=256, depth=2)
@@ -32,7 +32,8 @@ class Benchmark(BenchmarkSettings, Evaluator):
 
     def main(self, options: ModelOptions) -> None:
         self.device = pick_device(options.device)
-        self.dtype = pick_dtype(options.dtype, self.device)
+        is_fast = options.dtype == "auto" and self.device.type == "cuda" and has_bfloat16()
+        self.dtype = pick_dtype("bfloat16" if is_fast else options.dtype, self.device)
         self.torus = options.torus
         if self.suite == "models":  # the backend is for the layers that the suite converts
             require(self.torus.backend, self.device, self.dtype)
@@ -143,10 +144,7 @@ def _reasons(rows: list[Row]) -> list[str]:
 
 
 def _sweep_metrics(rows: list[Row]) -> dict[str, float]:
-    """Each row's measures under its name, and those of the first sdpa row with no prefix too."""
-    ran = _available(rows)
-    named = [("", row) for row in ran if row["contender"] == "sdpa"][:1]
-    named += [(f"{row['case']}/{row['mode']}/{row['contender']}/", row) for row in ran]
+    named = ((f"{row['case']}/{row['mode']}/{row['contender']}/", row) for row in _available(rows))
     return {prefix + m: row[m] for prefix, row in named for m in MEASURES if row[m] is not None}
 
 

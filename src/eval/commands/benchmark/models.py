@@ -5,17 +5,15 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 from statistics import median
+from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import AutoModelForCausalLM, PhiConfig, PreTrainedModel
 
-from eval.core import measure
 from eval.core.journal import Row
-from eval.scoring.reading import logits_at
+from eval.scoring.timing import Contender, take_turns
 from eval.tasks.longcontext.baselines import baseline
 from tam.attention.config import TorusConfig
-from tam.hosts.caches import cache_bytes
 from tam.hosts.context import known_offsets, trained_length
 from tam.hosts.conversions import conversions, tori
 from tam.hosts.extend import extend
@@ -73,8 +71,10 @@ def race_models(models: dict[str, PreTrainedModel], length: int, repeats: int) -
     rng = torch.Generator().manual_seed(0)
     ids = torch.randint(host.config.vocab_size, (1, length), generator=rng).to(host.device)
     # A GPU compiles and tunes its kernels for the length. A CPU only needs its weights paged in.
-    _turn(models, ids[:, :8] if ids.is_cpu else ids, new_tokens=1)
-    turns = [_turn(models, ids, NEW_TOKENS) for _ in range(repeats)]
+    race = partial(take_turns, {name: Contender(x) for name, x in models.items()}, with_peak=True)
+    if race(ids[:, :8] if ids.is_cpu else ids, new_tokens=1)[HOST].peak_mb is None:
+        raise TamError(f"--suite models cannot measure memory on {ids.device.type}.")
+    turns: list[Any] = [race(ids, NEW_TOKENS) for _ in range(repeats)]
     rows = []
     for name in models:
         row: Row = {"length": length, "contender": name}
@@ -85,45 +85,3 @@ def race_models(models: dict[str, PreTrainedModel], length: int, repeats: int) -
             row[ratio] = median(ours / hosts for ours, hosts in costs)
         rows.append(row)
     return rows
-
-
-def _turn(
-    models: dict[str, PreTrainedModel], ids: Tensor, new_tokens: int
-) -> dict[str, list[float]]:
-    """By model, in the order of `PAIRS`: seconds for a token of each kind, and megabytes.
-
-    The models alternate at every new token, so that a drifting machine slows all alike.
-    """
-    readers = {name: _Reader(model) for name, model in models.items()}
-    peaks = {}
-    for name, reader in readers.items():
-        peaks[name] = measure.peak_megabytes(partial(reader.read, ids), ids.device)
-        if peaks[name] is None:
-            raise TamError(f"--suite models cannot measure memory on {ids.device.type}.")
-    for _ in range(new_tokens):
-        for reader in readers.values():
-            reader.read(ids[:, -1:])
-    return {
-        name: [
-            reader.seconds[0] / ids.shape[1],
-            sum(reader.seconds[1:]) / new_tokens,
-            peaks[name] or 0.0,
-            cache_bytes(reader.cache) / 1e6,
-        ]
-        for name, reader in readers.items()
-    }
-
-
-class _Reader:
-    def __init__(self, model: PreTrainedModel) -> None:
-        self.model, self.cache = model, None
-        self.seconds: list[float] = []
-
-    def read(self, ids: Tensor) -> None:
-        """In one call, as `generate` does."""
-
-        def call() -> None:
-            last = torch.tensor([ids.shape[1] - 1], device=ids.device)
-            _, self.cache = logits_at(self.model, ids, last, self.cache, keep_cache=True)
-
-        self.seconds.append(measure.seconds(call, ids.device))

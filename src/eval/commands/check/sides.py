@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from eval.commands.models import ModelOptions
 from eval.core.settings import BASELINES
+from tam.hosts.architectures import ORIGIN
 from tam.hosts.export import conversions_in
-from tam.hosts.saving import ORIGIN
 from tam.models.opening import OpenedModel, is_checkpoint
 from tam.models.scratch import ToroidalLMConfig
 from tam.support.errors import TamError

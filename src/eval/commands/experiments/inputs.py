@@ -11,7 +11,7 @@ from torch import Tensor
 from eval.base import Evaluator
 from eval.commands.experiments.grid import Run
 from eval.core.settings import Settings, holds_paths
-from tam.data.corpus import Files
+from tam.data.corpus import Files, Hub
 from tam.support.configs import inlined, read_config
 from tam.support.digests import digest, digest_of, file_digest
 from tam.training.cli import TrainCLI
@@ -22,6 +22,7 @@ class Inputs:
 
     def __init__(self) -> None:
         self.files: dict[Path, str] = {}
+        self.versions: dict[tuple[str, str | None], str] = {}
         self.hosts: dict[tuple[str, str | None], Any] = {}
 
     def of_run(self, run: Run, dry: TrainCLI, options: Settings) -> str:
@@ -35,6 +36,10 @@ class Inputs:
         for name in ("corpus", "validation_corpus") if run.seed is not None else ():
             if isinstance(corpus := getattr(dry.datamodule, name, None), Files):
                 parts += [self._content(paths) for paths in corpus.splits.values()]
+            elif isinstance(corpus, Hub):
+                if (hub := (corpus.name, corpus.config)) not in self.versions:
+                    self.versions[hub] = corpus.version()
+                parts.append(self.versions[hub])
         return digest_of(parts)
 
     def of_task(self, task: Evaluator) -> str:

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from eval.core.journal import Row
-from eval.core.spreadsheets import Line, read_rows
 from eval.tasks.mmlu.subjects import SUBJECTS
+from tam.data.delimited import Line, header_names, read_rows
 from tam.data.hub import hub_errors
 from tam.support.digests import digest_of
 from tam.support.errors import TamError, first_line
@@ -20,7 +20,7 @@ from tam.support.files import field
 
 REPOSITORY = "cais/mmlu"
 LETTERS = "ABCD"
-ANSWER_HEADERS = ("answer", "correct", "correct answer", "label", "target", "key")
+ANSWER_HEADERS = ("answer", "correct", "correct_answer", "label", "target", "key")
 
 
 class Item(NamedTuple):
@@ -62,7 +62,7 @@ def read_split(data: Path | None, subject: str, split: str) -> list[Item]:
     if path.suffix != ".parquet":
         items = read_csv(path)
         if subject in SUBJECTS:
-            _warn_if_altered(path, items, subject, split)
+            _check_unaltered(path, items, subject, split)
         return items
     try:
         return _from_rows(pq.read_table(path).to_pylist(), str(path))
@@ -117,11 +117,11 @@ def read_csv(path: Path) -> list[Item]:
 
 def _header(cells: list[str]) -> list[int] | None:
     """If this row is a header: the columns of the question, the choices and the answer."""
-    names = [re.sub(r"[\s_]+", " ", cell.strip().lower()) for cell in cells]
+    names = header_names(cells)
     answer = next((i for i, name in enumerate(names) if name in ANSWER_HEADERS), None)
     if answer is None or (_is_letter(cells[-1]) and "question" not in names):
         return None
-    names = [re.sub("^(option|choice|answer) ", "", name) for name in names]
+    names = [re.sub("^(option|choice|answer)_", "", name) for name in names]
     wanted = ["question", *LETTERS.lower()]
     if all(name in names for name in wanted):
         return [*map(names.index, wanted), answer]
@@ -148,16 +148,16 @@ def fingerprint(items: list[Item]) -> str:
     return digest_of([(item.question.strip(), *item[1:]) for item in items])[:6]
 
 
-def _warn_if_altered(path: Path, items: list[Item], subject: str, split: str) -> None:
+def _check_unaltered(path: Path, items: list[Item], subject: str, split: str) -> None:
     published = SUBJECTS[subject]
     count, wanted = (published.questions, published.test) if split == "test" else (5, published.dev)
     if fingerprint(items) == wanted:
         return
-    cause = (
-        f"It has {len(items)} questions, not {count}."
-        if len(items) != count
-        else "A spreadsheet does this unasked: it rewrites cells such as 1/2, 0.50 and True."
-    )
-    warnings.warn(
-        f"{path} differs from the published {subject}, so its score may too. {cause}", stacklevel=2
-    )
+    if split == "test" and len(items) == count:
+        raise TamError(
+            f"{path} has the {count} questions of {subject}, but some differ from the published "
+            "ones. A spreadsheet does this unasked: it rewrites cells such as 1/2, 0.50 and True. "
+            "Use the original file."
+        )
+    cause = f"It has {len(items)} questions, not {count}." if len(items) != count else ""
+    warnings.warn(f"{path} is not the published {subject}. {cause}".strip(), stacklevel=2)

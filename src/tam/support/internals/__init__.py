@@ -1,5 +1,5 @@
 """The private names of other libraries that we depend on, in one file for each.
 
-Nothing else uses one, and `tests/tam/support/test_internals.py` fails when one moves. Those of
-flash-attn are in `attention/backends/flash_kernel.py`.
+Nothing else uses one, and `tests/tam/support/test_internals.py` fails when one moves. For
+flash-attn, the backend's first-use check does that.
 """

@@ -2,49 +2,42 @@
 
 import copy
 import math
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, get_args
+from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
-from tam.attention.calibration import Calibration
-from tam.data.facts import Question, plant
-from tam.data.wordings import Probe, Split
+from tam.attention.modules.calibration import Calibration
 from tam.hosts.architectures import attention_of
 from tam.hosts.context import declare_length, trained_length
 from tam.hosts.conversions import tori
 from tam.hosts.extend import plan_extension
 from tam.hosts.replace import convert
 from tam.hosts.rotary import rescaling
-from tam.hosts.sliding import lift_window, shared_window
+from tam.hosts.sliding import host_window
 from tam.models.linear import narrow_linear_layers
 from tam.models.opening import open_model
 from tam.support.errors import TamError, check_nonnegative, check_whole
 from tam.support.internals.lightning import batch_number
 from tam.training.batches import Batch
-from tam.training.extension.callbacks import BeforeAndAfter, CalibrationMaps, SmallCheckpoint
+from tam.training.extension.callbacks import CalibrationMaps, save_small
 from tam.training.extension.data import LongTextData
+from tam.training.extension.heads import HeadChoice, open_share
+from tam.training.extension.lessons import Lessons
 from tam.training.extension.reading import Reading
-from tam.training.extension.validation import Validation
+from tam.training.extension.validation import LABELS, Validation, table
 from tam.training.extension.whitening import WhitenedAdam, query_moments, whiteners
+from tam.training.held_out import HeldOutRecord, Scores
 from tam.training.hosted import HostedModule
-from tam.training.record import HeldOutRecord, note_loss
 from tam.training.schedule import Optimizer
 from tam.training.sharding import FSDP2Strategy
 
-# Questions in each 8,192 tokens of text. A step spends most on those that small hosts can learn.
-QUESTIONS: dict[Split, dict[Probe, int]] = {
-    "train": {"phrase": 24, "multikey": 48, "multivalue": 24, "multihop": 6},
-    "validation": dict.fromkeys(get_args(Probe), 16),
-}
 RATES = {"log_sharpness": 1.0, "offset": 5.0, "lens": 1.0}  # as multiples of lr
-GOLDEN = (5**0.5 - 1) / 2  # its multiples cover the text evenly, however few the steps
 
 
 class ContextExtension(HostedModule):
@@ -56,7 +49,7 @@ class ContextExtension(HostedModule):
     Args:
         host: Hub id or folder of the pretrained model, or a calibration of it to go on from.
         length: The length to extend it to.
-        far_share: The share of KV heads that read far. The others see only collar and anchors.
+        far_share: The most KV heads that read far, as a share. Others see collar and anchors alone.
         steps: Steps of calibration.
         lr: Their peak learning rate.
         select_steps: If `far_share` is below 1, steps before those that choose the heads.
@@ -71,6 +64,8 @@ class ContextExtension(HostedModule):
         control: Train the control instead: the same calibration, with no gear and no ring.
         bfloat16_linear: Multiply in bfloat16 in the linear layers alone, which some CPUs do faster.
     """
+
+    shared_file = "calibration.ckpt"
 
     def __init__(
         self,
@@ -91,11 +86,8 @@ class ContextExtension(HostedModule):
         control: bool = False,
         bfloat16_linear: bool = False,
     ) -> None:
-        for name, count in (
-            ("steps", steps),
-            ("select_steps", select_steps),
-            ("questions", questions),
-        ):
+        counts = {"steps": steps, "select_steps": select_steps, "questions": questions}
+        for name, count in counts.items():
             check_whole(f"model.{name}", count)
         check_whole("model.passage", passage, 2)
         weights = {"lr": lr, "select_lr": select_lr, "select_penalty": select_penalty}
@@ -106,28 +98,28 @@ class ContextExtension(HostedModule):
             raise TamError(f"model.far_share must be above 0 and at most 1, not {far_share}.")
         if optimizer.weight_decay:
             raise TamError("A calibration takes no weight decay. Set optimizer.weight_decay to 0.")
-        selecting = select_steps if far_share < 1 else 0
-        super().__init__([("select", selecting, lr), ("calibrate", steps, lr)], optimizer)
+        super().__init__([("calibrate", steps, lr)], optimizer)
         self.open_host(host, revision)
         self.bfloat16_linear = bfloat16_linear
         self.start_from = self._set_calibration_aside(host)
+        self.far_share = min(far_share, already := open_share(self.start_from))
+        selecting = select_steps if far_share < already else 0
+        self.plan_phases([("select", selecting, lr), ("calibrate", steps, lr)])
         if rescaled := rescaling(self.source.config):
             raise TamError(
                 f"model.host {host} changes its rotary frequencies ({rescaled.kind!r}) with the "
                 "input's length, and calibration reads a text in pieces. Use --extend alone."
             )
-        self.host_window = shared_window(self.source.config)
         planned = plan_extension(self.source.config, length, {}, "model.length")
         changes: dict[str, Any] = {"gear": 1, "wrap": False} if control else {}
         self.conversions = {i: replace(c, calibrated=True, **changes) for i, c in planned.items()}
         declare_length(self.source.config, length, planned, self.tokenizer)
-        self.trained_length = trained_length(self.source.config) or 0
+        trained, collar = trained_length(self.source.config) or 0, planned[min(planned)].collar or 0
 
-        self.length, self.far_share = length, far_share
-        self.text_weight, self.drift_weight = text_weight, drift_weight
-        self.passage, self.questions = passage, questions
+        self.length, self.text_weight, self.drift_weight = length, text_weight, drift_weight
+        self.lessons = Lessons(self.tokenizer, length, trained, collar, passage, questions)
         self.select_lr, self.select_penalty = select_lr, select_penalty
-        self.validation = Validation(self.trained_length, questions)
+        self.validation = Validation(trained, questions)
         self.reading: Reading | None = None
         # Which text that is, and the calibration that it was read with, for an exact resume.
         self.read_as: dict[str, Any] = {"text": None}
@@ -142,7 +134,10 @@ class ContextExtension(HostedModule):
                 f"model.host {host} is neither an unconverted model nor a checkpoint of "
                 "ContextExtension. To lengthen it without calibration, use --extend."
             )
-        return {name: x for name, x in saved.trained.items() if not name.endswith(".reach")}
+        # A checkpoint from the middle of a choice has reaches between 0 and 1.
+        return {
+            name: x.ceil() if name.endswith(".reach") else x for name, x in saved.trained.items()
+        }
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -164,24 +159,19 @@ class ContextExtension(HostedModule):
         self.model = convert(model, self.conversions)
         self.uncalibrated = self._present_weights()
         self.model.load_state_dict(self.start_from, strict=False)
+        self.heads = HeadChoice(self.calibrations, self.far_share)
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
-        try:
-            if self.host_window:
-                self.model.config.sliding_window = self.host_window
-            with super().untouched():
-                yield
-        finally:
-            lift_window(self.model.config)
+        with host_window(self.model.config), super().untouched():
+            yield
 
     @property
     def calibrations(self) -> list[Calibration]:
         return [t.calibration for t in tori(self.model).values() if t.calibration is not None]
 
     def configure_callbacks(self) -> list[Callback]:
-        own = [HeldOutRecord(), BeforeAndAfter(), CalibrationMaps(), SmallCheckpoint()]
-        return [*super().configure_callbacks(), *own]
+        return [*super().configure_callbacks(), HeldOutRecord(), CalibrationMaps()]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return WhitenedAdam(
@@ -196,48 +186,27 @@ class ContextExtension(HostedModule):
         for group in optimizer.param_groups:
             group["lr"] = rates.get(group["name"], self.select_lr * selecting)
             group["betas"], group["weight_decay"] = (settings.beta1, settings.beta2), 0.0
-        for calibration in self.calibrations:
-            calibration.learns_reach = selecting
+        self.heads.learn(selecting)
 
     def training_step(self, batch: Batch) -> dict[str, Tensor]:
         self.model.eval()  # the frozen keys were computed without dropout
         reading = self._reading_of(batch)
-        start, stop, questions = self._draw(reading)
+        number = batch_number(self.trainer) * self.trainer.world_size + self.global_rank
+        self.lesson = self.lessons.draw(len(reading.tokens), reading.questions, number)
+        start, stop, questions = self.lesson
         with torch.no_grad(), self._weights(self.uncalibrated):
             reference = reading.states(start, stop)
         hidden, answered = reading.passage(start, stop, questions)
         text, drift = reading.loss_and_drift(hidden, reference, start)
-        answers = answered.losses.mean()
-        reach = torch.cat([calibration.reach for calibration in self.calibrations]).mean()
+        answers, reach = answered.losses.mean(), self.heads.mean_reach
         penalty = self.select_penalty * (self.phase.name == "select") * reach
-        self._tokens = stop - start + sum(len(q.prompt) + len(q.answer) for q in questions)
         parts = {"answer_loss": answers, "text_loss": text, "drift": drift, "reach": reach}
         logged = {f"train/{name}": value.detach() for name, value in parts.items()}
         loss = answers + self.text_weight * text + self.drift_weight * drift + penalty
         return {"loss": loss, **logged}
 
     def tokens_trained_on(self, batch: Batch) -> int:
-        return self._tokens
-
-    def _draw(self, reading: Reading) -> tuple[int, int, list[Question]]:
-        """A passage, and questions about facts that lie beyond its collar."""
-        collar, total = self.conversions[min(self.conversions)].collar or 0, len(reading.tokens)
-        known = sorted(question.known_at for question in reading.questions)
-        enough = known[: self.questions][-1] + collar
-        earliest = min(total, max(enough, self.passage, self.trained_length // 2))
-        drawn = batch_number(self.trainer) * self.trainer.world_size + self.global_rank
-        stop = total - round(drawn * GOLDEN % 1 * (total - earliest))
-        far = [q for q in reading.questions if q.known_at <= max(known[0], stop - collar)]
-        chosen = torch.randperm(len(far))[: self.questions].tolist()
-        return max(0, stop - self.passage), stop, [far[index] for index in chosen]
-
-    def _planted(self, tokens: Tensor, split: Split, *seed: int) -> Reading:
-        added = self.tokenizer("", verbose=False)["input_ids"]
-        opening = [token for token in added[:1] if token == self.tokenizer.bos_token_id]
-        counts = {p: max(1, n * self.length // 8192) for p, n in QUESTIONS[split].items()}
-        filler = [*opening, *tokens.tolist()]
-        seed = (zlib.crc32(np.array(filler).tobytes()), *seed)
-        return Reading(self.model, plant(self.tokenizer, filler, self.length, counts, split, seed))
+        return self.lesson.tokens
 
     def _reading_of(self, batch: Batch) -> Reading:
         """Each text is read once in each phase, with the calibration of that moment."""
@@ -246,15 +215,16 @@ class ContextExtension(HostedModule):
         if text != self.read_as["text"]:
             self.reading, self.read_as = None, {"text": text, "weights": self._present_weights()}
         if self.reading is None:
-            reading = self._planted(batch["tokens"][0], "train", self.rng_seed, *place)
+            planted = self.lessons.text(batch["tokens"][0], "train", self.rng_seed, *place)
+            reading = Reading(self.model, planted)
             lenses = next(g for g in self.trainer.optimizers[0].param_groups if g["name"] == "lens")
             is_first = "whiteners" not in lenses
             watching: Any = query_moments(self.model) if is_first else nullcontext({})
             with self._weights(self.read_as["weights"]), watching as queries:
-                if is_first or self.passage < self.length:
+                if is_first or self.lessons.passage < self.length:
                     reading.read()
             if is_first:
-                lenses["whiteners"] = whiteners(self.model, queries, reading.frozen)
+                lenses["whiteners"] = whiteners(self.model, queries, reading.stores)
             self.reading = reading
         return self.reading
 
@@ -276,43 +246,38 @@ class ContextExtension(HostedModule):
         phase, step = self.phase, self.global_step + 1
         super().optimizer_step(*args, **kwargs)
         if phase.name == "select":
-            for calibration in self.calibrations:
-                calibration.reach.data.clamp_(0, 1)
+            self.heads.bound()
             if step == phase.stop:
-                self._keep_top_heads()
-
-    def _keep_top_heads(self) -> None:
-        reaches: list[Tensor] = [calibration.reach for calibration in self.calibrations]
-        state = self.trainer.optimizers[0].state
-        # Heads that tie at 0 or at 1 are told apart by how hard the loss pulls them up.
-        push = torch.cat([state[reach]["exp_avg"] for reach in reaches])
-        order = np.lexsort((push.cpu(), -torch.cat(reaches).detach().cpu()))
-        kept = torch.zeros(len(order))
-        kept[order[: max(1, round(self.far_share * len(order)))]] = 1
-        for reach, chosen in zip(reaches, kept.chunk(len(reaches)), strict=True):
-            reach.data.copy_(chosen)
+                self.heads.settle(self.trainer.optimizers[0].state)
 
     def validation_step(self, batch: Batch) -> None:
-        reading = self._planted(batch["tokens"][0], "validation")
+        if self.global_step >= self.phases[-1].stop:
+            self.reading = None  # make room for the held-out text's keys and values
+        reading = Reading(self.model, self.lessons.text(batch["tokens"][0], "validation"))
         self.validation.update(reading, float(batch["real"][0]))
 
-    def note_scores(self, scores: Mapping[str, float]) -> None:
+    def pop_scores(self) -> Scores:
+        return self.validation.pop(self.global_step)
+
+    def logged(self, group: str, scores: Scores) -> Scores:
+        return super().logged(group, {name: scores[name] for name in LABELS})
+
+    def judged_loss(self, scores: Scores) -> float | None:
         """A run is judged by text and answers alike, once it has chosen its heads."""
-        if self.phase.name == "calibrate":
-            note_loss(
-                self.trainer, (math.log(scores["perplexity_past"]) + scores["answer_loss"]) / 2
-            )
+        loss = (math.log(scores["perplexity_past"]) + scores["answer_loss"]) / 2
+        return loss if self.phase.name == "calibrate" else None
 
-    def on_validation_epoch_end(self) -> None:
-        scores = self.validation.pop(self.global_step)
-        prefix = "test" if self.trainer.testing else "val"
-        if self.validated_whole:
-            self.note_scores(scores)
-        named = {f"{prefix}/{name}": score for name, score in scores.items()}
-        self.log_dict({**named, "step": float(self.global_step)}, sync_dist=True)
+    @property
+    def stages(self) -> dict[str, str]:
+        return {"start": "before", "end": "after"} if self.trainer.limit_val_batches else {}
 
-    test_step = validation_step
-    on_test_epoch_end = on_validation_epoch_end
+    def held_out_table(self, stages: Mapping[str, Scores]) -> list[str]:
+        if not (shown := {label: stages[x] for x, label in self.stages.items() if x in stages}):
+            return ["Nothing was validated, since trainer.limit_val_batches is 0."]
+        return table(self.length, shown)
+
+    def save_to_share(self, folder: Path) -> None:
+        save_small(self, folder / self.shared_file)
 
     def header(self) -> dict[str, Any]:
         own = {"kind": "extended", "length": self.length, "far_share": self.far_share}

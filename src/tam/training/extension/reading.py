@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from tam.attention.cache.store import KVCache
 from tam.attention.config import ORDINARY
 from tam.data.facts import Planted, Question
 from tam.hosts.architectures import head_of
-from tam.hosts.frozen import FrozenText
+from tam.hosts.conversions import conversions
 from tam.hosts.replace import torus_at
 from tam.hosts.sliding import local_layers
 from tam.training.losses import chunked_cross_entropy, loss_and_drift
@@ -32,11 +33,11 @@ class Reading:
         self.model, self.head, self.questions = model, head_of(model), planted.questions
         self.tokens = torch.from_numpy(planted.tokens).to(model.device)
         self.is_filler = torch.from_numpy(planted.is_filler).to(model.device)
-        self.frozen = FrozenText(len(self.tokens))
+        self.stores: dict[int, KVCache] = {}  # by layer
 
     @torch.no_grad()
     def read(self) -> Tensor:
-        """Fill the frozen keys and values. Returns the last hidden states (N, width)."""
+        """Store its keys and values. Returns the last hidden states (N, width)."""
         starts = range(0, len(self.tokens), PIECE)
         return torch.cat([self._hidden(self.tokens[s : s + PIECE], s, keep=True) for s in starts])
 
@@ -81,12 +82,16 @@ class Reading:
 
     def _hidden(self, tokens: Tensor, start: int, keep: bool = False) -> Tensor:
         with ExitStack() as stack:
-            for layer in local_layers(self.model.config):  # only a torus can read frozen keys
+            for layer in local_layers(self.model.config):  # only a torus can read a store
                 window = replace(ORDINARY, window_size=self.model.config.sliding_window - 1)
                 stack.enter_context(torus_at(self.model, layer, window))
+            if not self.stores:
+                self.stores = {
+                    i: KVCache(x, rereadable=True) for i, x in conversions(self.model).items()
+                }
             return self.model.base_model(
                 input_ids=tokens[None],
                 position_ids=start + torch.arange(len(tokens), device=tokens.device)[None],
                 use_cache=False,
-                tam_frozen=self.frozen.at(start, keep),
+                tam_pasts={i: x if keep else x.before(start) for i, x in self.stores.items()},
             ).last_hidden_state[0]

@@ -1,33 +1,40 @@
 """Scores at the target length, on held-out text and with held-out wordings."""
 
+from collections.abc import Mapping
+
+import numpy as np
 import torch
-from torch import nn
+from scipy import stats
+from torch import Tensor, nn
+from torchmetrics import CatMetric
 
 from tam.support.errors import TamError
-from tam.support.metrics import WeightedMean
 from tam.training.extension.reading import Reading
+from tam.training.held_out import Scores
 
 LABELS = {
-    "perplexity_within": "perplexity within the trained length",
-    "perplexity_past": "perplexity past it",
-    "answer_loss": "loss on answers",
-    "exact": "share of exact answers",
+    "perplexity_within": ("perplexity within the trained length", "tokens"),
+    "perplexity_past": ("perplexity past it", "tokens"),
+    "answer_loss": ("loss on answers", "questions"),
+    "exact": ("share of exact answers", "questions"),
 }
+RUN = 128  # tokens that count as one in an interval, since neighbours are not independent
 
 
 class Validation(nn.Module):
     def __init__(self, trained_length: int, questions_at_once: int) -> None:
         super().__init__()
         self.trained_length, self.at_once = trained_length, questions_at_once
-        self.means = nn.ModuleDict({name: WeightedMean() for name in LABELS})
-        self.latest: tuple[int, dict[str, float]] = (-1, {})  # the step, and its scores
+        self.units = nn.ModuleDict({name: CatMetric(nan_strategy="disable") for name in LABELS})
 
     def update(self, reading: Reading, weight: float) -> None:
         hidden, end = reading.read(), len(reading.tokens)
         border = min(self.trained_length, end - 1)
-        values = {
-            "perplexity_within": reading.filler_losses(hidden, 0, border),
-            "perplexity_past": reading.filler_losses(hidden[border - 1 :], border - 1, end),
+        units = {
+            "perplexity_within": reading.filler_losses(hidden, 0, border).split(RUN),
+            "perplexity_past": reading.filler_losses(hidden[border - 1 :], border - 1, end).split(
+                RUN
+            ),
         }
         losses, exact, groups = [], [], -(-len(reading.questions) // self.at_once)
         for first in range(groups):  # each group has some of every kind
@@ -36,22 +43,50 @@ class Validation(nn.Module):
             for own in answers.owners == torch.arange(len(questions)).to(answers.owners)[:, None]:
                 losses.append(answers.losses[own].mean())
                 exact.append(answers.likeliest[own].all().float())
-        values |= {"answer_loss": torch.stack(losses), "exact": torch.stack(exact)}
-        for name, mean in self.means.items():
-            assert isinstance(mean, WeightedMean)
-            mean.update(values[name], torch.full_like(values[name], weight))
+        for name, parts in (units | {"answer_loss": losses, "exact": exact}).items():
+            sums = torch.stack([torch.stack([x.sum(), x.new_tensor(x.numel())]) for x in parts])
+            self.units[name].update(sums * weight)  # type: ignore[operator]
 
-    def pop(self, step: int) -> dict[str, float]:
-        scores = {}
-        for name, mean in self.means.items():
-            assert isinstance(mean, WeightedMean)
-            value = mean.compute().exp() if name.startswith("perplexity") else mean.compute()
-            mean.reset()
-            if not value.isfinite():
+    def pop(self, step: int) -> Scores:
+        """Each score, with NAME_n and, from two units on, NAME_low and NAME_high."""
+        scores: Scores = {}
+        for name, units in self.units.items():
+            assert isinstance(units, CatMetric)
+            scores |= _summary(name, units.compute())
+            units.reset()
+            if not np.isfinite(scores[name]):
                 raise TamError(
-                    f"The held-out {LABELS[name]} is {float(value)} at step {step}: the model has "
-                    "diverged. Lower the learning rate, or use a wider --trainer.precision."
+                    f"The held-out {LABELS[name][0]} is {scores[name]} at step {step}: the model "
+                    "has diverged. Lower the learning rate, or use a wider --trainer.precision."
                 )
-            scores[name] = float(value)
-        self.latest = (step, scores)
         return scores
+
+
+def _summary(name: str, units: Tensor) -> Scores:
+    sums, sizes = units[units[:, 1] > 0].double().cpu().numpy().T
+    mean, n = sums.sum() / sizes.sum(), len(sizes)
+    bounds = []
+    if name == "exact":
+        bounds = list(stats.binomtest(round(sums.sum()), n).proportion_ci())
+    elif n > 1:
+        error = np.sqrt(np.square(sums - mean * sizes).sum() * n / (n - 1)) / sizes.sum()
+        bounds = [mean + side * stats.t.ppf(0.975, n - 1) * error for side in (-1, 1)]
+    values = torch.tensor([mean, *bounds])
+    values = values.exp() if name.startswith("perplexity") else values
+    named = zip((name, f"{name}_low", f"{name}_high"), values.tolist(), strict=False)
+    return dict(named) | {f"{name}_n": int(sizes.sum())}
+
+
+def table(length: int, stages: Mapping[str, Scores]) -> list[str]:
+    def cell(scores: Scores, name: str) -> str:
+        bounds = ", ".join(
+            f"{scores[x]:.3f}" for x in (f"{name}_low", f"{name}_high") if x in scores
+        )
+        return f"{scores[name]:10.3f} {f'[{bounds}]' * bool(bounds):<20}"
+
+    title, latest = f"Held out, at {length:,} tokens", list(stages.values())[-1]
+    lines = [f"{title:<56}" + "".join(f"{stage:>10} {'[95% interval]':<20}" for stage in stages)]
+    for name, (label, unit) in LABELS.items():
+        count = f"{latest[f'{name}_n']:,} {unit}" if f"{name}_n" in latest else ""
+        lines.append(f"  {label:<38}{count:>16}" + "".join(cell(x, name) for x in stages.values()))
+    return [line.rstrip() for line in lines]

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tam.attention.calibration import Calibration
-from tam.attention.positions import in_float64, turn
+from tam.attention.cache.store import KVCache
+from tam.attention.geometry.rotary import in_float64, turn
+from tam.attention.modules.calibration import Calibration
 from tam.hosts.conversions import tori
-from tam.hosts.frozen import FrozenText
 from tam.hosts.rotary import rotary_of
 
 
@@ -61,16 +61,16 @@ def query_moments(model: PreTrainedModel) -> Iterator[dict[int, list[Tensor]]]:
 
 
 def whiteners(
-    model: PreTrainedModel, queries: dict[int, list[Tensor]], text: FrozenText
+    model: PreTrainedModel, queries: dict[int, list[Tensor]], stores: dict[int, KVCache]
 ) -> list[tuple[Tensor, Tensor]]:
     """For each layer's lens, A from its queries and B from the far keys of a text."""
     pairs = []
     for layer, torus in tori(model).items():
         gear, collar = torus.config.gear, torus.config.collar or 0
-        keys = text.keys(layer)[:, torus.config.anchors :].float()
+        keys = stores[layer].geared_keys()[0].flatten(0, 2)[:, torus.config.anchors :].float()
         if rotary := rotary_of(model, layer):
             # As the text's last query, turned back to position 0, meets them.
-            place = text.capacity // gear + collar - collar // gear
+            place = stores[layer].length // gear + collar - collar // gear
             keys = turn(keys, -place * in_float64(rotary.inv_freq, keys.device))
         left, right = _inverse_root(torch.stack(queries[layer]).mean(0)), _second_moment(keys)
         pairs.append((left, _inverse_root(right).repeat_interleave(len(left) // len(keys), dim=0)))

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import tiny
 from reference import Case, cases, geared_cases, read_in_pieces
 from tam import TamError, ToroidalAttention, TorusConfig, toroidal_attention
-from tam.attention.backends import fused
+from tam.attention.backends.sdpa import kernel as fused
 
 FLASH = TorusConfig(backend="flash2", period=16, collar=4)
 
@@ -63,7 +63,7 @@ def test_an_extended_model_trains_and_generates_on_flash_attn_alone(flash_on_cpu
 
 @pytest.mark.parametrize("n", [1, 37])
 def test_the_twist_is_the_same_as_in_other_backends(flash_on_cpu, n):
-    from tam.attention.modules import Torus
+    from tam.attention.modules.torus import Torus
 
     q, (k, v) = torch.randn(2, 8, n, 16).half(), torch.randn(2, 2, 4, 37, 16).half()
     inv_freq = torch.rand(4)

@@ -6,6 +6,7 @@ The interpreter takes about a second for a small case, so each case is chosen fo
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 
 import pytest
@@ -13,19 +14,21 @@ import torch
 
 from reference import Case, read_in_pieces
 from tam import TamError, TorusConfig, toroidal_attention
-from tam.attention.backends import chunked
-from tam.attention.backends import triton as backend
-from tam.attention.geometry import Ring
-from tam.attention.problem import Correction, Distant, Problem, Stored
+from tam.attention import functional
+from tam.attention import weights as explicit
+from tam.attention.backends import first_use
+from tam.attention.geometry.problem import Correction, Distant, Problem, StoredKeys
+from tam.attention.geometry.ring import Ring
 
 TRITON = TorusConfig(backend="triton")
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 5e-3}
 GEARED = Ring(period=40, collar=9, window=-1, wrap=True, causal=True, gear=3, anchors=3)
-self_check = backend._self_check
+self_check = first_use.check
+fused, chunked = (partial(functional.attend, backend=name) for name in ("triton", "chunked"))
 
 
 def module(name):
-    return import_module(f"tam.attention.backends.triton_{name}")
+    return import_module(f"tam.attention.backends.triton.{name}")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -43,7 +46,7 @@ def device(request, monkeypatch):
     monkeypatch.setattr(sizes, "TILINGS", {1024: small})
     monkeypatch.setattr(module("decode"), "MAX_SHARES", 3)
     monkeypatch.setattr(module("decode"), "TILE_BYTES", 0)
-    monkeypatch.setattr(backend, "_self_check", lambda device, dtype: None)
+    monkeypatch.setattr(first_use, "check", lambda *_: None)
     return request.param
 
 
@@ -137,17 +140,17 @@ def with_distant(recent, start, n_far, groups=None):
     if recent.mask is not None:
         shapes = ((batch, recent.n_queries, x.shape[-2]) for x in (anchors, far))
         masks = [torch.rand(shape, device=far.device) < 0.8 for shape in shapes]
-    stored = (Stored(*x, mask) for x, mask in zip((anchors, far), masks, strict=True))
+    stored = (StoredKeys(*x, mask) for x, mask in zip((anchors, far), masks, strict=True))
     indices = groups and torch.tensor(groups, device=far.device)
     return replace(recent, distant=Distant(torch.tensor(start), *stored, indices))
 
 
 def assert_as_chunked(problem, learned=(), tolerance=TOLERANCE[torch.float32]):
     """Without gradients; and then with those of `learned`, if there are any."""
-    got, want = ([attend(problem)] for attend in (backend.attend, chunked.attend))
+    got, want = ([attend(problem)] for attend in (fused, chunked))
     if learned:
         learned, grad = [x.requires_grad_() for x in learned], torch.randn_like(problem.q)
-        for results, attend in ((got, backend.attend), (want, chunked.attend)):
+        for results, attend in ((got, fused), (want, chunked)):
             out = attend(problem)
             results += [out, *torch.autograd.grad(out, learned, grad)]
     for ours, theirs in zip(got, want, strict=True):
@@ -169,9 +172,9 @@ def test_a_passage_learns_against_distant_keys_of_some_groups(device):
 @pytest.mark.parametrize("n_q", [1, 20])
 def test_groups_that_do_not_read_far_never_load_far_values(device, n_q):
     x = calibrated(problem(device, n_q=n_q, n_k=90, heads=(1, 2, 1, 1)), [1.0, 0.0])
-    want = chunked.attend(x)
+    want = chunked(x)
     x.v[:, 1, :, :, 16:48] = torch.nan
-    torch.testing.assert_close(backend.attend(x), want)
+    torch.testing.assert_close(fused(x), want)
 
 
 def test_keys_may_lie_at_any_positions(device):
@@ -188,7 +191,9 @@ def test_keys_may_lie_at_any_positions(device):
 def test_angles_are_exact_after_millions_of_tokens(device, n_q):
     ring = GEARED._replace(period=300_000)
     x = with_distant(problem(device, ring, n_q, 20), [3_000_001], n_far=20)
-    x.distant = x.distant._replace(anchors=Stored(*(t[..., :0, :] for t in x.distant.anchors[:2])))
+    x.distant = x.distant._replace(
+        anchors=StoredKeys(*(t[..., :0, :] for t in x.distant.anchors[:2]))
+    )
     assert_as_chunked(x)
 
 
@@ -242,7 +247,7 @@ def test_one_token_costs_the_same_however_many_laps(device, monkeypatch):
     counts = set()
     for period in (3, 60):
         loads.clear()
-        backend.attend(problem(device, Ring(period, 1, -1, wrap=True, causal=True), 1, 100))
+        fused(problem(device, Ring(period, 1, -1, wrap=True, causal=True), 1, 100))
         counts.add(len(loads))
     assert len(counts) == 1
     assert loads
@@ -260,37 +265,50 @@ def test_dropout_drops_weights_at_its_rate_and_backward_drops_the_same(device):
     x = problem(device, n_q=24, n_k=24, heads=(1, 1, 2, 1), width=48)
     x.v = torch.eye(48, device=device).view_as(x.v)  # so that the output is the weights
     inputs, grad = [t.requires_grad_() for t in (x.q, x.k, x.v)], torch.randn_like(x.q)
-    out = backend.attend(replace(x, dropout=0.25))
-    weights, kept = chunked.attend(x), out != 0
+    out = fused(replace(x, dropout=0.25))
+    weights, kept = chunked(x), out != 0
     assert kept[weights > 0].float().mean().item() == pytest.approx(0.75, abs=0.04)
     assert not torch.equal(kept[:, :, 0], kept[:, :, 1])
     assert not torch.equal(kept[..., :24], kept[..., 24:])
 
-    want, _ = chunked.attend_edited(x, lambda w: w * kept.view_as(w) / 0.75)
+    want, _ = explicit.edited(x, lambda w: w * kept.view_as(w) / 0.75)
     got, want = ((t, *torch.autograd.grad(t, inputs, grad)) for t in (out, want))
     torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
-    assert not torch.equal(backend.attend(replace(x, dropout=0.25)) != 0, kept)
+    assert not torch.equal(fused(replace(x, dropout=0.25)) != 0, kept)
 
 
 @pytest.fixture
 def checking(device, monkeypatch):
-    monkeypatch.setattr(backend, "_self_check", self_check)
-    self_check.cache_clear()
+    monkeypatch.setattr(first_use, "check", self_check)
+    first_use.passed.clear()
     yield device
-    self_check.cache_clear()
+    first_use.passed.clear()
 
 
 def test_first_use_passes_the_self_check(checking, monkeypatch):
     sizes = module("sizes")
-    monkeypatch.setattr(sizes, "TILINGS", {1024: sizes.Tilings(*[sizes.Tiling(64, 64, 4, 1)] * 3)})
+    monkeypatch.setattr(
+        sizes, "SIZES", {1024: sizes.KernelSizes(*[sizes.TileSizes(64, 64, 4, 1)] * 3)}
+    )
     q, k, v = torch.randn(3, 1, 4, 5, 8, device=checking).half()
     with torch.inference_mode():
         got = toroidal_attention(q, k, v, TRITON)
     torch.testing.assert_close(got, toroidal_attention(q, k, v, TorusConfig()), atol=4e-3, rtol=0)
 
 
-def test_kernels_that_ignore_the_penalty_fail_the_self_check(checking, monkeypatch):
-    monkeypatch.setattr(backend, "_attend", lambda x: chunked.attend(replace(x, strength=0.0)))
+def without_lens(x):
+    return replace(x, correction=x.correction and x.correction._replace(q=x.correction.q * 1.5))
+
+
+def all_heads_far(x):
+    if x.correction is None or x.distant is not None:
+        return x
+    return replace(x, correction=x.correction._replace(reach=torch.ones_like(x.correction.reach)))
+
+
+@pytest.mark.parametrize("fault", [lambda x: replace(x, strength=0.0), without_lens, all_heads_far])
+def test_kernels_that_ignore_a_feature_fail_the_self_check(checking, monkeypatch, fault):
+    monkeypatch.setitem(functional.ATTEND, "triton", lambda x, _: chunked(fault(x)))
     for _ in range(2):  # a failure is not remembered as a pass
         with pytest.raises(RuntimeError, match="'triton' differs from 'chunked'"):
             toroidal_attention(*torch.randn(3, 1, 4, 8, 8, device=checking), TRITON)

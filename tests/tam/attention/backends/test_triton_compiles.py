@@ -18,9 +18,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tam.attention.backends.triton import _attend
-from tam.attention.geometry import Ring
-from tam.attention.problem import Correction, Distant, Problem, Stored
+from tam.attention.functional import attend
+from tam.attention.geometry.problem import Correction, Distant, Problem, StoredKeys
+from tam.attention.geometry.ring import Ring
 
 triton = pytest.importorskip("triton")
 
@@ -50,7 +50,7 @@ def cached(n_queries):
     whole = last(problem(GEARED, 80, torch.float16, grad=False), n_queries)
     start = whole.n_keys - GEARED.collar - n_queries + 1
     anchors, far, k = whole.k[..., :64, :], whole.k[:, :1, ..., :start, :], whole.k[..., start:, :]
-    stored = Stored(anchors, anchors), Stored(far, far)
+    stored = StoredKeys(anchors, anchors), StoredKeys(far, far)
     distant = Distant(torch.tensor([start]), *stored, torch.tensor([1]))
     return calibrated(replace(whole, k=k, v=k, distant=distant))
 
@@ -133,7 +133,7 @@ def compiled(card, problem):
     )
     triton.runtime.driver.set_active(driver)
     with patch.object(triton.JITFunction, "run", compile_only):
-        if (out := _attend(problem)).requires_grad:
+        if (out := attend(problem, "triton")).requires_grad:
             out.backward(torch.empty_like(out))
     return needs
 

@@ -1,0 +1,67 @@
+"""Timing whole models. They take turns at each token, so a drifting machine slows all alike."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from eval.core.measure import peak_megabytes, seconds
+from eval.scoring.reading import logits_at
+from tam.hosts.architectures import is_supported
+from tam.hosts.caches import cache_bytes
+
+
+class Contender(NamedTuple):
+    model: PreTrainedModel
+    changed: Callable[[], AbstractContextManager[Any]] = nullcontext  # for each of its steps
+
+
+class Costs(NamedTuple):
+    prompt: float  # seconds for a token
+    decoding: float
+    peak_mb: float | None  # of tensors while the prompt is read, beyond the weights
+    cache_mb: float | None  # at the end
+
+
+def take_turns(
+    contenders: Mapping[str, Contender], ids: Tensor, new_tokens: int, with_peak: bool
+) -> dict[str, Costs]:
+    runs = {name: _Generation(contender, ids) for name, contender in contenders.items()}
+    peaks = {
+        name: peak_megabytes(run.step, ids.device) if with_peak else run.step()
+        for name, run in runs.items()
+    }
+    for _ in range(new_tokens):
+        for run in runs.values():
+            run.step()
+    return {
+        name: Costs(
+            run.seconds[0] / ids.numel(),
+            sum(run.seconds[1:]) / (len(ids) * new_tokens),
+            peaks[name],
+            cache_bytes(run.cache) / 1e6 if is_supported(run.model.config) else None,
+        )
+        for name, run in runs.items()
+    }
+
+
+class _Generation:
+    """It reads the prompt at its first step, in one call as `generate` does, and then a token."""
+
+    def __init__(self, contender: Contender, ids: Tensor) -> None:
+        (self.model, self.changed), self.ids, self.cache = contender, ids, None
+        self.seconds: list[float] = []
+
+    def step(self) -> Any:
+        with self.changed():
+            self.seconds.append(seconds(self._read, self.ids.device))
+
+    def _read(self) -> None:
+        last = torch.tensor([self.ids.shape[1] - 1], device=self.ids.device)
+        logits, self.cache = logits_at(self.model, self.ids, last, self.cache, keep_cache=True)
+        following = logits.argmax(-1)
+        # A model without a cache reads everything again.
+        self.ids = torch.cat([self.ids, following], dim=1) if self.cache is None else following

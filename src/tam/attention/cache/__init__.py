@@ -1,0 +1,1 @@
+"""Where the keys that were read are kept, and in which rotation."""

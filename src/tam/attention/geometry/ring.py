@@ -1,0 +1,136 @@
+"""Where a key lies on the ring, as a function of its offset d = query position − key position."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from tam.attention.config import DEFAULT_PERIOD, TorusConfig
+from tam.support.errors import TamError
+
+Position = TypeVar("Position", int, Tensor)
+
+
+class Band(NamedTuple):
+    """Visible offsets `first..last`, all in one lap, over which the distance is a straight line."""
+
+    first: int
+    last: int
+    shift: int  # wrapped offset − offset
+    distance: int  # at `first`
+    slope: int  # +1 or −1 per offset
+
+
+class Span(NamedTuple):
+    """Offsets `first..last`, whose keys all meet the query turned by `shift` positions."""
+
+    first: int
+    last: int
+    shift: int
+
+    def keys(self, queries: range, n_keys: int) -> range:
+        """The keys that any of the queries at these positions has in this span."""
+        return range(max(0, queries.start - self.last), min(n_keys, queries.stop - self.first))
+
+
+class Ring(NamedTuple):
+    period: int
+    collar: int
+    window: int  # negative: none
+    wrap: bool
+    causal: bool
+    gear: int = 1
+    anchors: int = 0
+
+    @staticmethod
+    def of(config: TorusConfig, causal: bool) -> "Ring":
+        period, collar = config.period or DEFAULT_PERIOD, config.collar or 0
+        if collar >= period:
+            raise TamError(f"collar {collar} must be smaller than period {period}.")
+        if collar and not causal:
+            raise TamError(f"Bidirectional attention needs collar 0, not {collar}.")
+        if config.counts_from_start and not causal:
+            raise TamError("gear, anchors and calibrated are for causal attention.")
+        window = -1 if config.window_size is None else config.window_size
+        return Ring(period, collar, window, config.wrap, causal, config.gear, config.anchors)
+
+    @property
+    def horizon(self) -> int | None:
+        """The largest offset i − j at which a key other than an anchor shows, if there is one."""
+        if self.wrap or self.window < 0:
+            return None
+        if self.window < self.collar:
+            return self.window
+        return (self.window - self.collar + self.collar // self.gear + 1) * self.gear - 1
+
+    def place(self, i: Position) -> Position:
+        """Of a query at position `i`. That of a key at j is ⌊j / gear⌋."""
+        return i // self.gear + (self.collar - self.collar // self.gear)
+
+    def distance(self, d: Tensor) -> Tensor:
+        if not self.wrap:
+            return d.abs()
+        lapped = self.collar + (d - self.collar) % (self.period - self.collar)
+        w = torch.where((d >= 0) & (d < self.collar), d, lapped)
+        return torch.minimum(w, self.period - w)
+
+    def bias(self, d: Tensor, span: Span, strength: float, dtype: torch.dtype) -> Tensor:
+        """−λ · ρ / P for the visible offsets in the span, and −∞ for all others."""
+        distance = self.distance(d)
+        hidden = (d < span.first) | (d > span.last)
+        if self.window >= 0:
+            hidden |= distance > self.window
+        return (distance.to(dtype) * (-strength / self.period)).masked_fill(hidden, -torch.inf)
+
+    def bands(self, n_queries: int, n_keys: int) -> Iterator[Band]:
+        """Every visible offset exactly once, in rising order, for queries at the last positions."""
+        lowest, highest = 0 if self.causal else 1 - n_queries, n_keys - 1
+        if not self.wrap:
+            reach = self.window if self.window >= 0 else n_keys + n_queries
+            if (first := max(lowest, -reach)) < 0:
+                yield Band(first, -1, 0, -first, -1)
+            yield Band(0, min(highest, reach), 0, 0, 1)
+            return
+
+        half, lap_length = self.period // 2, self.period - self.collar
+        reach = half if self.window < 0 else min(half, self.window)
+        arcs = ((0, reach, 1), (max(half + 1, self.period - reach), self.period - 1, -1))
+        for lap in range(lowest // lap_length, max(0, highest - self.collar) // lap_length + 1):
+            shift = -lap * lap_length
+            for start, end, slope in arcs:  # in wrapped offsets; only lap 0 has the collar
+                first = max(max(start, self.collar if lap else 0) - shift, lowest)
+                last = min(end - shift, highest)
+                if first <= last:
+                    w = first + shift
+                    yield Band(first, last, shift, min(w, self.period - w), slope)
+
+    def spans(self, n_queries: int, n_keys: int, *, laps: bool, gap: int = 0) -> list[Span]:
+        """Bands joined across up to `gap` hidden offsets, and across laps unless `laps` matter."""
+        spans: list[Span] = []
+        for band in self.bands(n_queries, n_keys):
+            shift = band.shift if laps else 0
+            if spans and spans[-1].shift == shift and band.first - spans[-1].last <= gap + 1:
+                spans[-1] = spans[-1]._replace(last=band.last)
+            else:
+                spans.append(Span(band.first, band.last, shift))
+        return spans
+
+    def lap_of(self, d: int) -> int:
+        return max(0, d - self.collar) // (self.period - self.collar) if self.wrap else 0
+
+    def repeated_spans(self, low: int, high: int, gap: int) -> list[tuple[Span, int]]:
+        """The spans from offset `low` ≥ 0 to `high`, each with the number of laps that repeat it.
+
+        However many laps there are, this takes the same time and gives at most six spans.
+        """
+        length, bottom, top = self.period - self.collar, self.lap_of(low), self.lap_of(high)
+        n_keys = self.collar + 2 * length if self.wrap else high + 1
+        pattern, repeated = self.spans(1, n_keys, laps=True, gap=gap), []
+        for lap, count in {bottom + 1: top - bottom - 1, bottom: 1, top: 1}.items():
+            further = max(0, lap - 1) * length
+            for first, last, shift in pattern:
+                span = Span(max(low, first + further), min(high, last + further), shift - further)
+                if count > 0 and bool(shift) == bool(lap) and span.first <= span.last:
+                    repeated.append((span, count))
+        return repeated

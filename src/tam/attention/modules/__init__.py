@@ -1,0 +1,1 @@
+"""The parameters: fusion, gate, calibration, and the layer that holds them."""
