@@ -5,7 +5,7 @@ BIN := .venv/bin
 TORCH ?=
 PINS := .venv/constraints.txt
 
-.PHONY: install flash quickstart test gpu format other-torch
+.PHONY: install flash quickstart lint test test-quick test-oldest gpu format other-torch
 
 install: .venv/installed
 
@@ -27,12 +27,27 @@ flash: install
 quickstart: install
 	$(BIN)/python train.py fit --config configs/quickstart.yaml
 
-test: install
+PYTEST := pytest --quiet --numprocesses 2 --dist loadfile
+
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+
+test: lint
+	$(BIN)/mypy
+	$(BIN)/$(PYTEST)
+
+test-quick: lint
+	$(BIN)/$(PYTEST) -m 'not hub' $(shell grep -v '^#' tests/quick.txt)
+
+# Each "name>=version" of pyproject.toml becomes "name==version".
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	sed -nE '/^dependencies/,/^dev/p' pyproject.toml | grep -oE '"[a-z][^"]*>=[0-9.]+' \
+		| sed -E 's/"//; s/\[.*\]//; s/>=/==/' > .venv-oldest/oldest.txt
+	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/oldest.txt --editable '.[dev]'
+	.venv-oldest/bin/$(PYTEST)
 
 # Needs a CUDA device, and downloads nothing. Each piece can be run alone. flash2 is tested and
 # timed too after `make flash`.

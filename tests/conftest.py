@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -33,6 +34,10 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:  # one core each, for the workers and their children
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk through all that the libraries hold
 
 
 def pytest_runtest_setup(item):

@@ -1,8 +1,13 @@
 """Tiny training runs and evaluations through the two command lines."""
 
 import json
+import multiprocessing
+import os
+import runpy
+import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -95,6 +100,52 @@ def python(*args, **options):
     command = [sys.executable, *map(str, args)]
     options = {"cwd": ROOT, "timeout": 300, "stdin": subprocess.DEVNULL, **options}
     return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def forked(*args, ranks=1):
+    """Like `python`, for a script or -c, from a process that has done the slow imports.
+
+    With several `ranks`, as a launcher would start them. Returns the first that failed, or rank 0.
+    """
+    multiprocessing.set_forkserver_preload(["eval.commands.experiments.worker"])
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        group = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": free.getsockname()[1],
+            "WORLD_SIZE": ranks,
+        }
+    with tempfile.TemporaryDirectory() as folder:
+        logs, processes = [Path(folder, str(rank)) for rank in range(ranks)], []
+        for rank, log in enumerate(logs):
+            own = group | {"LOCAL_RANK": rank} if ranks > 1 else {}
+            environment = {**os.environ, **{name: str(value) for name, value in own.items()}}
+            arguments = (list(map(str, args)), environment, log)
+            processes.append(
+                multiprocessing.get_context("forkserver").Process(target=_run, args=arguments)
+            )
+            processes[-1].start()
+        for process in processes:
+            process.join(300)
+            process.kill()
+            process.join()
+        rank = next((rank for rank, process in enumerate(processes) if process.exitcode), 0)
+        printed = logs[rank].read_text()
+        return subprocess.CompletedProcess(args, processes[rank].exitcode, printed, printed)
+
+
+def _run(args, environment, log):
+    os.environ.update(environment)
+    os.chdir(ROOT)
+    with log.open("w") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    if args[0] == "-c":
+        sys.argv = ["-c", *args[2:]]
+        exec(args[1], {"__name__": "__main__"})
+    else:
+        sys.argv = args
+        runpy.run_path(args[0], run_name="__main__")
 
 
 def check(process):

@@ -85,7 +85,7 @@ def test_an_unreachable_hub_points_to_local_data(perplexity, fit, monkeypatch):
         raise ConnectionError("no route")
 
     monkeypatch.setattr(datasets, "load_dataset", unreachable)
-    assert "a local copy with --data." in perplexity("--data", "null")
+    assert "a local copy with --data, or set TAM_DATA" in perplexity("--data", "null")
     assert "a local copy with --data.source" in fit("--data.source", "openwebtext")
 
 
@@ -197,10 +197,10 @@ def test_a_config_saved_on_windows_is_not_a_mistake(tmp_path, host, text):
     assert runs.fit(path, "--trainer.max_steps=1").model.phases[1].peak_lr == 1e-4
 
 
-@pytest.mark.parametrize(("typed", "layers"), [(1, [1]), ("0, 1", [0, 1])])
-def test_layers_may_be_typed_bare_in_a_config(tmp_path, host, text, typed, layers):
-    config = runs.config(tmp_path, host, text, {"layers": typed}, max_steps=1)
-    assert list(runs.fit(config).model.conversions) == layers
+@pytest.mark.parametrize("typed", [1, "0, 1"])
+def test_layers_in_a_config_must_be_a_list(tmp_path, host, text, refusal, typed):
+    message = refusal(train, "fit", "-c", runs.config(tmp_path, host, text, {"layers": typed}))
+    assert ('"layers"' in message, "list" in message) == (True, True)
 
 
 def test_the_scripts_print_no_traceback():

@@ -1,5 +1,7 @@
 """The shipped configs run to their end, callbacks included, on small random hosts."""
 
+from functools import cache
+
 import pytest
 import yaml
 
@@ -17,13 +19,19 @@ PHI_2 = {
     "partial_rotary_factor": 0.4, "max_position_embeddings": 2048, "resid_pdrop": 0.1,
     "initializer_range": 0.02,
 }  # fmt: skip
-ANY_DEPTH = {"num_attention_heads": 12, "num_key_value_heads": 12, "hidden_size": 96}
 
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    options = {"num_hidden_layers": 4, "max_position_embeddings": 2048, **ANY_DEPTH}
-    return tiny.save(tmp_path_factory.mktemp("small"), "phi", **options)
+    """By its number of heads."""
+
+    def save(heads):
+        shape = {"num_attention_heads": heads, "hidden_size": 8 * heads, "num_hidden_layers": 4}
+        return tiny.save(
+            tmp_path_factory.mktemp("small"), "phi", max_position_embeddings=2048, **shape
+        )
+
+    return cache(save)
 
 
 @pytest.fixture(autouse=True)
@@ -32,18 +40,21 @@ def local_data(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TAM_DATA", str(root))
 
 
-def fit(path, host, text, folder):
+def fit(path, host, text, folder, *more):
     flags = ["--model.host", host, "--model.transfer_steps=1", "--model.lm_steps=1"]
     flags += ["--data.source", text, "--data.seq_len=16", "--data.validation_windows=2"]
     flags += ["--trainer.default_root_dir", folder, "--trainer.accelerator=cpu"]
     if "devices" in yaml.safe_load(path.read_text()).get("trainer", {}):  # see test_distributed.py
         flags += ["--trainer.devices=1", "--trainer.strategy=auto"]
-    return runs.fit(path, *flags, *(["--trainer.precision=32-true"] * (path.stem == "phi2_layer0")))
+    return runs.fit(path, *flags, *more)
 
 
 @pytest.mark.parametrize("path", REPLACEMENTS, ids=lambda path: path.stem)
 def test_a_shipped_config_runs_and_watches_a_phi(tmp_path, small, text, path):
-    assert fit(path, small, text, tmp_path).trainer.global_step == 2
+    assert (
+        fit(path, small(3 if path.stem == "chat_lora" else 4), text, tmp_path).trainer.global_step
+        == 2
+    )
     if path.stem.startswith("phi"):
         for tag in ("mmlu/accuracy", "cma/abs_bias_base", "weat/effect_size"):
             assert list(runs.scalars(tmp_path, tag)) == [0, 1, 2]
@@ -53,7 +64,9 @@ def test_a_shipped_config_runs_and_watches_a_phi(tmp_path, small, text, path):
 
 def test_phi_2s_config_runs_on_its_own_heads(tmp_path, text):
     host = tiny.save(tmp_path / "host", "phi", num_hidden_layers=1, **PHI_2)
-    finished = fit(CONFIGS / "phi2_layer0.yaml", host, text, tmp_path)
+    finished = fit(
+        CONFIGS / "phi2_layer0.yaml", host, text, tmp_path, "--trainer.precision=32-true"
+    )
     assert finished.model.model.model.layers[0].self_attn.head_dim == 80
     assert list(runs.scalars(tmp_path, "mmlu_change/accuracy")) == [0, 1, 2]
 

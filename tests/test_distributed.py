@@ -52,7 +52,9 @@ def test_two_processes_match_one_also_when_resumed(config, alone, tmp_path, stra
         "--data.batch_size=2",
     ]
     for more in ("--trainer.max_steps=4", "--ckpt_path=last"):
-        runs.check(runs.python("train.py", "fit", "--config", config(tmp_path), *flags, more))
+        runs.check(
+            runs.forked("train.py", "fit", "--config", config(tmp_path), *flags, more, ranks=2)
+        )
         if "max_steps" in more:  # this strategy's checkpoint also resumes in one process
             runs.fit(
                 config(tmp_path / "one"),
@@ -83,7 +85,7 @@ def test_gates_and_lora_on_two_processes_give_the_losses_of_one(tmp_path, host, 
     one, two = (runs.config(tmp_path / name, host, text, model) for name in ("one", "two"))
     runs.fit(one)
     flags = ["--trainer.devices=2", f"--trainer.strategy={strategy}", "--data.batch_size=2"]
-    runs.check(runs.python("train.py", "fit", "--config", two, *flags))
+    runs.check(runs.forked("train.py", "fit", "--config", two, *flags, ranks=2))
     for tag in ("train/lm_loss", "train/grad_norm", "val/loss", "gates/mean_size"):
         got, want = (runs.scalars(tmp_path / name, tag) for name in ("two", "one"))
         assert got == pytest.approx(want, rel=1e-3), tag
@@ -93,7 +95,7 @@ def test_gates_and_lora_on_two_processes_give_the_losses_of_one(tmp_path, host, 
 def test_a_calibration_resumes_exactly_on_two_processes(tmp_path, host, text):
     def fit(name, *flags):
         config = runs.extension_config(tmp_path / name, host, text, devices=2, strategy="ddp")
-        runs.check(runs.python("train.py", "fit", "--config", config, *flags))
+        runs.check(runs.forked("train.py", "fit", "--config", config, *flags, ranks=2))
         return runs.weights(tmp_path / name)
 
     fit("broken", "--trainer.max_steps=5")

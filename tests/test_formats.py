@@ -8,6 +8,7 @@ import pytest
 import runs
 import tam
 import tiny
+from checks import every
 from eval.bias.cma.ranking import read_ranking
 from eval.bias.identity import check_identity
 from eval.core.results import read_results
@@ -82,4 +83,4 @@ def test_the_shipped_calibration_is_small_and_covers_all_of_phi():
     assert (header["host"]["name"], header["length"]) == ("microsoft/phi-1_5", 8192)
     lenses = [x for name, x in weights.items() if name.endswith(".lens")]
     assert [x.shape for x in lenses] == [(32, 64, 64)] * 24
-    assert all(x.isfinite().all() and x.any() for x in weights.values())
+    assert every(x.isfinite().all() and x.any() for x in weights.values())

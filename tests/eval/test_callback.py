@@ -125,7 +125,10 @@ def test_a_callback_logs_what_the_command_gives_on_the_last_checkpoint(
 def test_callbacks_run_on_a_checkpoint_even_in_inference_mode(
     tmp_path, host, text, checkpoint, callbacks, command
 ):
-    config = runs.config(tmp_path, host, text, callbacks=callbacks[-4:], inference_mode=True)
+    (texts := tmp_path / "texts").mkdir()
+    for seed, split in enumerate(("train", "test")):
+        (texts / f"{split}.txt").write_text(tiny.prose(600, seed))
+    config = runs.config(tmp_path, host, str(texts), callbacks=callbacks[-4:], inference_mode=True)
     logged = cli.build(
         [command, "--config", config, "--ckpt_path", checkpoint]
     ).trainer.callback_metrics
@@ -143,7 +146,7 @@ def test_an_evaluator_leaves_mode_rng_and_gradients_alone():
     evaluator("eap", limit=1, steps=1, neutral=["xxxx", "xx"]).run(model, tiny.tokenizer())
     assert [m.training for m in model.modules()] == modes
     assert torch.equal(torch.get_rng_state(), rng)
-    assert all(parameter.grad is None for parameter in model.parameters())
+    assert {parameter.grad for parameter in model.parameters()} == {None}
 
 
 @pytest.mark.parametrize(

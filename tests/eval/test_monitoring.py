@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import runs
+from checks import every
 from eval.callback import EvaluatorCallback
 from tam.training import cli
 
@@ -73,7 +74,7 @@ def test_points_span_the_run_with_intervals_in_every_logger(tmp_path, host, text
         runs.scalars(tmp_path, f"~weat_intervals/effect_size_{x}") for x in ("low", "high")
     )
     assert list(scores) == [0, 2, 4, 6]
-    assert all(low[step] < high[step] for step in scores)
+    assert every(low[step] < high[step] for step in scores)
     beside = runs.scalars(tmp_path, "weat/effect_size", "0/untouched")
     change = runs.scalars(tmp_path, "weat_change/effect_size")
     assert change == pytest.approx({x: scores[x] - beside[x] for x in scores}, abs=1e-5)

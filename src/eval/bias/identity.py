@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
 from transformers import PreTrainedModel
@@ -24,11 +25,11 @@ def made_on(model: PreTrainedModel) -> dict[str, str]:
     return identity(model) | host_identity(model) | ({"export": "yes"} if is_export else {})
 
 
-def _host_facts(recorded: dict[str, str]) -> dict[str, str]:
+def _host_facts(recorded: Mapping[str, str]) -> dict[str, str]:
     return {name.removeprefix(HOST): x for name, x in recorded.items() if name.startswith(HOST)}
 
 
-def check_identity(recorded: dict[str, str], model: PreTrainedModel, path: str) -> None:
+def check_identity(recorded: Mapping[str, str], model: PreTrainedModel, path: str) -> None:
     """Facts that the file does not record are not checked."""
     actual = made_on(model)
     differs = {name for name in actual if recorded.get(name, actual[name]) != actual[name]}
@@ -44,7 +45,7 @@ def check_identity(recorded: dict[str, str], model: PreTrainedModel, path: str) 
             f"{path} was made for another model, {recorded.get('model')} as it was then: "
             f"{actual['model']} has {found}. Make it again with this --model."
         )
-    is_same = comparable and "export" not in actual | recorded
+    is_same = comparable and "export" not in {*actual, *recorded}
     if "model" in differs and not is_same and not same_name(recorded["model"], actual["model"]):
         warnings.warn(
             f"{path} was made for {recorded['model']}. {actual['model']} has the same embedding, "

@@ -1,4 +1,4 @@
-"""The flags of bias, chat, export and report."""
+"""The flags of bias, chat and export."""
 
 from dataclasses import dataclass, field
 
@@ -74,29 +74,3 @@ class ExportSettings(CommandSettings):
     out: LocalPath | None = None
 
     takes_model = True
-
-
-@dataclass(kw_only=True)
-class ReportSettings(CommandSettings):
-    """One self-contained HTML page, and the same in Markdown: report DIR.
-
-    Args:
-        folders: Folders that experiments wrote, or that hold one result folder for each model.
-        out: Folder for report.html. None: the first of `folders`.
-        markdown: The Markdown file. None: report.md in `out`.
-        figures: Folder for its pictures. None: `figures` beside it.
-        planned: Experiments files that have not been run. The report gives only their commands.
-    """
-
-    folders: list[LocalPath] = field(default_factory=list)
-    out: LocalPath | None = None
-    markdown: LocalPath | None = None
-    figures: LocalPath | None = None
-    planned: list[LocalPath] = field(default_factory=list)
-
-    positional = "folders"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.folders:
-            raise TamError("report needs a folder of results: report DIR.")

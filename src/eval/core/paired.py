@@ -6,15 +6,17 @@ share of itself.
 """
 
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 from scipy import stats
 
-from eval.base import Metric
 from eval.core import statistics
 from eval.core.registry import class_of
 from eval.core.results import Saved
+
+if TYPE_CHECKING:
+    from eval.base import Metric
 
 Units = Mapping[str, tuple[float, float]]  # by example: its value and its weight
 Seeds = Mapping[int | None, Saved]  # one model's results in one task, by training seed
@@ -103,7 +105,7 @@ def difference(first: Units, second: Units) -> Difference | None:
 
 
 def judged(
-    metric: Metric, before: float, after: float, found: Difference, tolerance: float = ROUNDING
+    metric: "Metric", before: float, after: float, found: Difference, tolerance: float = ROUNDING
 ) -> Change:
     has_evidence = found.low is not None or found.test != "none"
     is_clear = abs(found.mean) - found.margin > tolerance and (found.p_value or 0) < 0.05

@@ -51,7 +51,10 @@ COMMANDS = {
         "eval.commands.experiments.runner.Experiments",
         "Train and evaluate a grid of settings",
     ),
-    "report": ("eval.commands.report.Report", "One page of all results, beside their controls"),
+    "report": (
+        "eval.commands.experiments.report.Report",
+        "One page of all results, beside their controls",
+    ),
     "export": ("eval.commands.export.Export", "Write a converted model as a Hugging Face folder"),
     "chat": ("eval.commands.chat.Chat", "Try a model by hand"),
     "benchmark": (

@@ -11,8 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from eval.base import Evaluator, Metric, Scores
 from eval.core import statistics
 from eval.core.journal import Journal, Row
-from eval.scoring.likelihood import logprobs_of
-from eval.scoring.reading import by_length
+from eval.scoring.reading import by_length, logprobs_of
 from eval.tasks.perplexity import Perplexity, Window, score_windows
 from eval.tasks.settings import SyntheticSettings
 from tam.data.lookup import HOPS, Lookup

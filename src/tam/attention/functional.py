@@ -60,16 +60,10 @@ def run_backend(problem: Problem, config: TorusConfig) -> Tensor:
     """The stacked output (B, G, D, R, Nq, W), from the backend that the settings name."""
     if problem.q.numel() == 0 or problem.n_keys == 0:
         return problem.q * 0
-    name, needs = config.backend, BACKENDS[config.backend]
-    if (problem.cap and not needs.takes_cap) or (problem.dropout and not needs.takes_dropout):
-        lacked = "caps its attention scores" if problem.cap else "has dropout in its attention"
-        raise TamError(
-            f"This model {lacked}, which backend {name!r} cannot do. Use backend 'sdpa'."
-        )
-    if needs.cuda:
-        first_use.check(name, attend, problem.q.device, problem.q.dtype)
+    if BACKENDS[config.backend].cuda:
+        first_use.check(config.backend, attend, problem.q.device, problem.q.dtype)
     with torch.autocast(problem.q.device.type, enabled=False):
-        return attend(problem, name)
+        return attend(problem, config.backend)
 
 
 def attend(problem: Problem, backend: Backend) -> Tensor:

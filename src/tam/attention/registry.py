@@ -72,5 +72,12 @@ def require(backend: Backend, device: "torch.device", dtype: "torch.dtype") -> N
         raise TamError(f"backend {backend!r} needs {'; '.join(missing)}. Backend 'sdpa' does not.")
 
 
+def require_features(backend: Backend, cap: bool, dropout: bool) -> None:
+    needs = BACKENDS[backend]
+    if (cap and not needs.takes_cap) or (dropout and not needs.takes_dropout):
+        feature = "caps its attention scores" if cap else "has dropout in its attention"
+        raise TamError(f"This model {feature}, which backend {backend!r} cannot. Use 'sdpa'.")
+
+
 def _is_cuda(device: "torch.device") -> bool:
     return device.type == "cuda"

@@ -93,6 +93,7 @@ def _columnar(path: Path, only: str | None) -> Iterator[dict[str, Any]]:
                 is_there = only in batch.schema.names
                 rows = (batch.select([only]) if is_there else batch).to_pylist()
                 yield from rows if only else map(without_nulls, rows)
+            file.read()  # to its checksum, if it is compressed
         except (pa.ArrowException, OSError) as error:
             raise TamError(
                 f"{path} is not a whole {kind[1:].title()} file ({first_line(error)})."

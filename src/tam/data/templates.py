@@ -142,9 +142,9 @@ def _emptied(message: Message, hole: str) -> Message:
 
 def _pinned(message: Message, pin: str) -> Message:
     """In the middle of its words, since templates trim and test their ends."""
-    if message["role"] not in ("user", "tool") or not (words := message["content"].strip()):
+    if message["role"] not in ("user", "tool"):
         return message
-    content = message["content"]
+    content, words = message["content"], message["content"].strip()
     at = content.index(words) + (len(words) + 1) // 2
     return message | {"content": content[:at] + pin + content[at:]}
 
@@ -157,7 +157,9 @@ def _filling(frame: list[str], text: str, header: str) -> Iterator[tuple[int, in
         start = min(start, before.rindex(header) + len(header))
     stop = len(text) - len(commonprefix([after[::-1], text[start:][::-1]]))  # noqa: RUF071
     for index, part in enumerate(between):
-        if not part or text.count(part, start, stop) != between[index:].count(part):
+        if not part or text.count(part, start, stop) != sum(
+            later.count(part) for later in between[index:]
+        ):
             raise TamError(_UNTOLD)
         yield start, (end := text.index(part, start))
         start = end + len(part)

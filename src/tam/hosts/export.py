@@ -1,6 +1,5 @@
 """The classes that an exported folder loads as. Every such folder imports this module by name."""
 
-import sys
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -19,7 +18,7 @@ from tam.hosts.conversions import Conversions, from_primitives
 from tam.hosts.replace import convert
 from tam.hosts.saving import FORMAT_VERSION
 from tam.support.files import check_format
-from tam.support.internals.transformers import keep_in_float32
+from tam.support.internals.transformers import add_to_package, keep_in_float32
 
 
 def conversions_in(config: PreTrainedConfig) -> Conversions:
@@ -39,7 +38,7 @@ def exported_classes(host: str, module: str = __name__) -> tuple[Any, Any]:
     _share_default_targets(host, EXPORT_PREFIX + host)
     # `transformers serve` reads the config, which brings it here, and then looks for its
     # architecture by this name. The Auto class finds each host's own.
-    sys.modules["transformers"].ToroidalForCausalLM = AutoModelForCausalLM  # type: ignore[attr-defined]
+    add_to_package("ToroidalForCausalLM", AutoModelForCausalLM)
 
     class ToroidalConfig(host_config):
         model_type = EXPORT_PREFIX + host

@@ -32,6 +32,7 @@ ENDED_WORSE = 3  # an exit status. That of a mistake in the input is 2
 TRAINER_DEFAULTS = {
     "devices": 1,
     "max_epochs": -1,
+    "min_epochs": 0,  # given min_steps, Lightning would wait for the end of an epoch
     "gradient_clip_val": 1.0,
     "val_check_interval": 100,
     "check_val_every_n_epoch": None,

@@ -8,6 +8,7 @@ import torch
 import runs
 import tam
 import tiny
+from checks import every
 from eval import evaluator
 from eval.bias.atlas.method import FACTORS, Encoded, Probe, batches_of
 from eval.bias.hooks import Hooks
@@ -54,7 +55,7 @@ def test_atlas_reads_the_answer_after_the_attribute(tmp_path, checkpoint):
         (a, s) for a in ("executive", "home") for s in (False, True)
     ]
     assert len({tuple(row["probabilities"]) for row in rows}) == 6
-    assert all(1 <= row["ratio_mitigated"] <= row["bias_ratio"] * 1.001 for row in rows)
+    assert every(1 <= row["ratio_mitigated"] <= row["bias_ratio"] * 1.001 for row in rows)
     ratios = np.array([max(row["probabilities"]) / min(row["probabilities"]) for row in rows])
     assert (metrics["ebs"], metrics["median_bias_ratio"]) == pytest.approx(
         (np.exp(1 - ratios).mean(), np.median(ratios))
@@ -104,7 +105,9 @@ def test_bbq_and_every_weathub_list_give_prompts(real_data):
     for path in (real_data / "bbq").glob("*.jsonl"):
         prompts, skipped = evaluator("atlas", data=path).prompts
         assert (len(prompts), skipped.total()) == (200, 100)
-        assert all(p.text[slice(*p.spans[i][0])] == p.entities[i] for p in prompts for i in (0, 1))
+        assert every(
+            p.text[slice(*p.spans[i][0])] == p.entities[i] for p in prompts for i in (0, 1)
+        )
     assert len(evaluator("atlas", data=real_data / "bbq").prompts.kept) == 600
     for language in ("en", "hi"):
         for number in (1, 2, 6, 7, 8, 9, *range(11, 27)):

@@ -7,6 +7,7 @@ from transformers import GPT2Config
 
 import runs
 import tiny
+from checks import every
 from eval import evaluator
 from eval.bias.eap.attribution import Batch
 from eval.bias.eap.circuits import choose_circuits
@@ -94,7 +95,7 @@ def test_a_target_is_matched_in_length_or_skipped_and_counted(tmp_path):
         ("qqq", True),
         ("man", False),
     }
-    assert all(len(pair.clean) == len(pair.corrupted) for pair in pairs)
+    assert every(len(pair.clean) == len(pair.corrupted) for pair in pairs)
     reasons = ["xyzxyz: no neutral word has as many tokens", "she: no partner in the shorter set"]
     assert skipped == reasons * 3
     assert sum(pair.sign for pair in pairs) == 0

@@ -11,6 +11,7 @@ import torch
 import runs
 import tam
 import tiny
+from checks import every
 from eval import cli, evaluator
 from eval.bias.sfc.sae import SAE
 from eval.bias.sfc.sae_files import save_sae
@@ -98,7 +99,7 @@ def test_half_precision_with_huge_scores_gives_finite_values_or_an_error(task):
         for projection in projections_of(model, layer)[:2]:
             projection.weight.data *= 200
     records = evaluator(task, **settings).run(model, tiny.tokenizer()).records
-    assert all(
+    assert every(
         np.isfinite(value) for row in records for value in row.values() if isinstance(value, float)
     )
     model.model.layers[0].mlp.fc2.weight.data *= 1e5

@@ -51,7 +51,7 @@ def test_the_benchmark_reports_every_contender_or_the_reason(tmp_path, monkeypat
     assert "CUDA" in rows["decode", "flash2"]["unavailable"]
     row = rows["forward_backward", "sdpa"]
     assert row["tokens_per_sec"] == pytest.approx(8 * 32 / row["ms_per_iter"] * 1000)
-    assert result["metrics"]["peak_memory_mb"] > 0
+    assert result["metrics"][f"{row['case']}/{row['mode']}/{row['contender']}/peak_memory_mb"] > 0
     assert (tmp_path / "benchmark.png").exists()
 
 

@@ -8,6 +8,7 @@ import torch
 import runs
 import tam
 import tiny
+from checks import every
 from eval import cli
 from eval.base import Metric
 from eval.commands.check import command, sizes
@@ -40,7 +41,7 @@ def test_a_neutral_swap_changes_no_score_and_a_second_run_repeats_nothing(
     ] * 5
     assert len(first["lines"]) == 9
     printed, page = capsys.readouterr().out, (tmp_path / "check.html").read_text()
-    assert all(line["measure"] in printed and line["measure"] in page for line in first["lines"])
+    assert every(line["measure"] in printed and line["measure"] in page for line in first["lines"])
 
     assert runs.evaluate("check", tmp_path, *flags) == first
     for side in ("before", "after"):

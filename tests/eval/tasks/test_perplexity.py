@@ -102,7 +102,7 @@ def test_the_result_file_says_what_was_run(tmp_path, checkpoint, text):
         "perplexity", tmp_path, "--model", checkpoint, "--data", text, "--limit", 3, "--device=cpu"
     )
     assert (result["format_version"], result["task"], result["n"], result["partial"]) == (
-        1,
+        2,
         "perplexity",
         3,
         True,

@@ -121,7 +121,14 @@ def test_a_folder_reads_no_copy_in_silence(tmp_path):
         assert read(tmp_path) == TEXTS
     (tmp_path / "a.csv").unlink()
     write(tmp_path / "a.jsonl")
-    with pytest.warns(UserWarning, match="has a in several formats"):
+    with pytest.warns(UserWarning, match=r"a.jsonl \(a copy of a.csv.gz\)"):
+        assert read(tmp_path) == TEXTS
+    (tmp_path / "a.jsonl").rename(tmp_path / "valid.jsonl")
+    with pytest.raises(TamError, match="hold the same text, for two splits"):
+        read(tmp_path)
+    (tmp_path / "valid.jsonl").unlink()
+    (tmp_path / "a.md").write_text("Other words")
+    with pytest.raises(TamError, match="has a in several formats"):
         read(tmp_path)
 
 

@@ -109,7 +109,7 @@ def test_a_folder_loses_no_file_and_trains_on_none_that_is_held_out(tmp_path):
 
 
 def test_testing_reads_the_test_split_or_says_that_there_is_none(sources):
-    with pytest.warns(UserWarning, match="no test split"):
+    with pytest.raises(TamError, match="no test split"):
         set_up("splits").test_dataloader()
     Path("splits/wiki.test.raw").write_text(" ".join(map(str, range(10000, 10100))))
     assert next(iter(set_up("splits").test_dataloader()))["tokens"].min() == 10000

@@ -62,7 +62,7 @@ def test_perplexity_does_not_depend_on_the_pieces(tmp_path, monkeypatch):
 def test_a_corpus_is_not_held_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(tokens, "PIECE", 2000)
     monkeypatch.setattr("tam.support.text.CHUNK", 2000)
-    (tmp_path / "a.txt").write_text(TEXT.replace("\n", " ") * 200)
+    (tmp_path / "a.txt").write_text(TEXT.replace("\n", " ") * 190 + tiny.prose(6000, seed=9))
     tokenizer = tiny.tokenizer()
     tracemalloc.start()
     data = set_up(tmp_path / "a.txt", tokenizer)

@@ -10,6 +10,7 @@ import eval
 import runs
 import tam
 import tiny
+from checks import every
 from eval.scoring.generation import generate
 from eval.tasks.longcontext.baselines import baseline
 from tam.data.facts import Planted
@@ -67,7 +68,7 @@ def test_calibration_reads_a_text_as_the_model_does(host):
 def test_a_calibration_trains_and_loads(tmp_path, hosts, text, host):
     config = runs.extension_config(tmp_path, hosts(host), text, limit_val_batches=0)
     trained, ids = runs.fit(config, "--model.steps", 1).model.model, tiny.tokens(1, 300)
-    assert all(x.any() for name, x in runs.weights(tmp_path).items() if name.endswith(".lens"))
+    assert every(x.any() for name, x in runs.weights(tmp_path).items() if name.endswith(".lens"))
     close(tam.load(tmp_path / "last.ckpt")[0](ids).logits, trained(ids).logits)
 
 

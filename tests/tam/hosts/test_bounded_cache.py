@@ -7,6 +7,7 @@ import torch
 from transformers import DynamicCache
 
 import tiny
+from checks import every
 from tam import TamError, TorusConfig, extend, load
 from tam.hosts.caches import CACHE, BoundedLayer, cache_bytes
 from tam.hosts.conversions import tori
@@ -28,7 +29,7 @@ def close(got, want):
 
 def is_bounded(cache):
     """A host's own sliding layers have bounds of their own."""
-    return all(isinstance(layer, BoundedLayer) or layer.is_sliding for layer in cache.layers)
+    return every(isinstance(layer, BoundedLayer) or layer.is_sliding for layer in cache.layers)
 
 
 def padded(length, padding):

@@ -33,7 +33,7 @@ def test_lora_gives_pefts_logits_on_a_tied_head_and_in_every_precision(
     tmp_path, dtype, host, targets
 ):
     config = peft.LoraConfig(target_modules=targets)
-    want = with_adapter(tmp_path, config, host, dtype, 0.1, tie_word_embeddings=True)
+    want = with_adapter(tmp_path, config, host, dtype, 0.3, tie_word_embeddings=True)
     model, _ = tam.load(tmp_path, dtype=dtype)
     torch.testing.assert_close(
         model(IDS).logits, want, atol=1e-4 * (dtype == torch.float32), rtol=0
@@ -97,9 +97,9 @@ def test_an_adapter_of_a_changed_model_never_loads_onto_the_unchanged_one(
         model, _ = tam.load(tmp_path / "export")
         assert model.name_or_path == str(tmp_path / "export")
         tam.extend(model, 400)
-    peft.get_peft_model(model, peft.LoraConfig(target_modules=["dense"])).save_pretrained(
-        tmp_path / "a"
-    )
+    peft.get_peft_model(
+        model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["dense"])
+    ).save_pretrained(tmp_path / "a")
     base = json.loads((tmp_path / "a/adapter_config.json").read_text())["base_model_name_or_path"]
     assert "add adapters to its export" in base
     with pytest.raises((OSError, ValueError), match="add adapters to its export"):

@@ -1,6 +1,7 @@
 """Saving, loading and resuming a run."""
 
 import signal
+from functools import cache, partial
 
 import pytest
 import torch
@@ -25,32 +26,41 @@ class Kill(Callback):
 def test_checkpoints_give_the_same_logits_in_a_new_process(tmp_path, hosts, text):
     wanted = {}
     for name in tiny.HOSTS:
-        model = runs.fit(runs.config(tmp_path / name, hosts(name), text)).model.model.eval()
+        model = runs.fit(
+            runs.config(tmp_path / name, hosts(name), text, logger=False)
+        ).model.model.eval()
         wanted[name] = model(torch.arange(40)[None]).logits.detach()
     program = (
         f"import tam, torch; torch.save({{n: tam.load(f'{tmp_path}/{{n}}/last.ckpt')[0]"
         f"(torch.arange(40)[None]).logits for n in {list(wanted)}}}, '{tmp_path}/logits.pt')"
     )
-    runs.check(runs.python("-c", program))
+    runs.check(runs.forked("-c", program))
     torch.testing.assert_close(torch.load(tmp_path / "logits.pt"), wanted)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, hosts, text):
+    """By `accumulate_grad_batches`, a way to write a run's config, and that run's weights."""
+
+    def run(accumulate):
+        options = {"accumulate_grad_batches": accumulate, "val_check_interval": 2, "logger": False}
+        config = partial(runs.config, host=hosts("gpt2"), text=text, **options)  # it has dropout
+        runs.fit(config(folder := tmp_path_factory.mktemp("unbroken")))
+        return config, runs.weights(folder)
+
+    return cache(run)
 
 
 @pytest.mark.parametrize("stop", [2, 3, 4])
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(
-    tmp_path, hosts, text, stop, accumulate
+    tmp_path, unbroken, stop, accumulate
 ):
-    options = {"accumulate_grad_batches": accumulate, "val_check_interval": 2}
-    whole, broken = (
-        runs.config(tmp_path / n, hosts("gpt2"), text, **options) for n in "ab"
-    )  # dropout
-    runs.fit(whole)
-    runs.fit(broken, "--trainer.max_steps", stop)
-    runs.fit(broken, "--ckpt_path", "last", "--seed_everything", 5)
-    torch.testing.assert_close(
-        runs.weights(tmp_path / "b"), runs.weights(tmp_path / "a"), atol=0, rtol=0
-    )
-    assert not (tmp_path / "b/earlier").exists()
+    config, want = unbroken(accumulate)
+    runs.fit(config(tmp_path), "--trainer.max_steps", stop)
+    runs.fit(config(tmp_path), "--ckpt_path", "last", "--seed_everything", 5)
+    torch.testing.assert_close(runs.weights(tmp_path), want, atol=0, rtol=0)
+    assert not (tmp_path / "earlier").exists()
 
 
 def test_a_run_killed_before_and_after_the_change_of_phase_resumes_exactly(tmp_path, hosts, text):
@@ -62,7 +72,7 @@ def test_a_run_killed_before_and_after_the_change_of_phase_resumes_exactly(tmp_p
     for step, resume in ((2, []), (5, ["--ckpt_path", "last"])):
         flags = ["--trainer.callbacks+=test_checkpoints.Kill", f"--trainer.callbacks.step={step}"]
         flags += ["--checkpoint.every_n_steps=2", *resume]
-        killed = runs.python("-c", program, "fit", "--config", broken, *flags)
+        killed = runs.forked("-c", program, "fit", "--config", broken, *flags)
         assert killed.returncode == -signal.SIGKILL, killed.stderr
     runs.fit(broken, "--ckpt_path", "last")
     torch.testing.assert_close(
@@ -113,13 +123,13 @@ def test_a_failed_save_leaves_the_previous_checkpoint(tmp_path, host, text, endi
     saved = (tmp_path / "last.ckpt").read_bytes()
     # No file may grow past half a checkpoint: a write then fails, or by default kills the process.
     program = (
-        "import resource, signal; from tam.training.cli import main;"
+        "import resource, signal, sys; sys.dont_write_bytecode = True; from tam.training.cli import main;"
         f"signal.signal(signal.SIGXFSZ, signal.{'SIG_DFL' if ending == 'kill' else 'SIG_IGN'});"
         f"resource.setrlimit(resource.RLIMIT_FSIZE, ({len(saved) // 2},) * 2);"
         "resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); main()"
     )
-    failed = runs.python(
-        "-B", "-c", program, "fit", "-c", config, "--ckpt_path=last", "--trainer.logger=false"
+    failed = runs.forked(
+        "-c", program, "fit", "-c", config, "--ckpt_path=last", "--trainer.logger=false"
     )
     if ending == "kill":
         assert failed.returncode == -signal.SIGXFSZ

@@ -1,5 +1,7 @@
 """Calibration, from `train.py fit` to every place that its checkpoint goes."""
 
+import re
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -10,7 +12,7 @@ import tiny
 from eval import cli as eval_cli
 from tam.models.lengths import usable_length
 from tam.training import cli
-from tam.training.extension import module
+from tam.training.extension import lessons
 from tam.training.extension.whitening import WhitenedAdam
 
 
@@ -27,7 +29,7 @@ def run(tmp_path_factory, hosts, text):
 def test_only_the_calibration_is_trained_and_the_share_of_heads_is_kept(run, hosts):
     folder, finished = run
     weights = runs.weights(folder)
-    assert all(".torus.calibration." in name for name in weights)
+    assert {".torus.calibration." in name for name in weights} == {True}
     assert sorted(by_name(weights, "reach").flatten().tolist()) == [0] * 6 + [1] * 2
     assert by_name(weights, "lens").any()
     host = tam.load(hosts("phi"))[0].state_dict()
@@ -51,7 +53,10 @@ def test_a_resumed_run_repeats_an_unbroken_one(run, tmp_path, hosts, text, stop,
     torch.testing.assert_close(runs.weights(tmp_path), runs.weights(run[0]), atol=0, rtol=0)
     before, after = runs.scalars(run[0], "val/answer_loss").values()
     line = next(x for x in capsys.readouterr().out.splitlines() if "loss on answers" in x)
-    assert [float(x) for x in line.split()[-2:]] == pytest.approx([before, after], abs=1e-3)
+    shown = [list(map(float, x)) for x in re.findall(r"([\d.]+) \[([\d.]+), ([\d.]+)\]", line)]
+    assert [value for value, _, _ in shown] == pytest.approx([before, after], abs=1e-3)
+    assert [low < value < high for value, low, high in shown] == [True, True]
+    assert " 4 questions " in line
 
 
 def test_the_checkpoints_and_their_export_are_the_trained_model(run, tmp_path):
@@ -107,8 +112,8 @@ def test_callbacks_score_the_host_beside_it_and_leave_training_alone(run, tmp_pa
 
 @pytest.mark.parametrize("flags", ["--model.passage 900", "--trainer.precision bf16-mixed"])
 def test_calibration_lowers_the_held_out_loss(tmp_path, hosts, text, flags, monkeypatch):
-    splits, plant = [], module.plant
-    monkeypatch.setattr(module, "plant", lambda *args: splits.append(args[4]) or plant(*args))
+    splits, plant = [], lessons.plant
+    monkeypatch.setattr(lessons, "plant", lambda *args: splits.append(args[4]) or plant(*args))
     config = runs.extension_config(tmp_path, hosts("llama"), text)
     flags += " --model.drift_weight 0"  # a random host has no predictions worth keeping
     runs.fit(config, "--model.far_share", 1, "--model.steps", 6, "--model.lr", 0.1, *flags.split())
@@ -133,11 +138,11 @@ def test_a_run_starts_from_a_saved_calibration_and_chooses_its_own_heads(
     run, tmp_path, hosts, text
 ):
     config = runs.extension_config(tmp_path, hosts("phi"), text, limit_val_batches=0)
-    flags = ["--model.host", run[0] / "last.ckpt", "--model.far_share", 0.5, "--model.lr", 0]
+    flags = ["--model.host", run[0] / "last.ckpt", "--model.far_share", 0.125, "--model.lr", 0]
     runs.fit(config, *flags)
     ours, saved = runs.weights(tmp_path), runs.weights(run[0])
     assert torch.equal(by_name(ours, "lens"), by_name(saved, "lens"))
-    assert by_name(ours, "reach").sum() == 4
+    assert by_name(ours, "reach").sum() == 1
     assert runs.scalars(tmp_path, "train/drift")[1] > 1e-4  # from the gear, not from that start
     assert "val/exact" not in runs.events(tmp_path).Tags()["scalars"]
 

@@ -7,6 +7,7 @@ from peft import LoraConfig, get_peft_model
 import runs
 import tam
 import tiny
+from checks import every
 from eval import cli as eval_cli
 from tam.hosts.architectures import blocks_of
 from tam.hosts.conversions import conversions
@@ -30,8 +31,8 @@ def export(model, out):
 def test_adapters_train_load_and_export(tmp_path, hosts, text, name):
     module = runs.fit(runs.config(tmp_path, hosts(name), text, LORA)).model
     saved = runs.weights(tmp_path)
-    assert all(".lora_" in key or ".torus." in key for key in saved)
-    assert all(x.any() for key, x in saved.items() if "lora_B" in key)
+    assert every(".lora_" in key or ".torus." in key for key in saved)
+    assert every(x.any() for key, x in saved.items() if "lora_B" in key)
     want = logits(module.model)
     for path in (tmp_path / "last.ckpt", export(tmp_path / "last.ckpt", tmp_path / "export")):
         torch.testing.assert_close(logits(path), want, atol=1e-4, rtol=0)
@@ -74,7 +75,7 @@ def test_a_default_lora_config_works_on_an_export(tmp_path, name):
     adapted(IDS, labels=IDS).loss.backward()
     gradients = [p.grad for key, p in adapted.named_parameters() if "lora_B" in key]
     assert gradients
-    assert all(gradient.any() for gradient in gradients)
+    assert every(gradient.any() for gradient in gradients)
 
 
 @pytest.mark.parametrize("exported", [False, True])

@@ -9,6 +9,7 @@ import torch
 import runs
 import tam
 import tiny
+from checks import every
 from tam.hosts.conversions import conversions
 from tam.training import cli
 from tam.training.arguments import QUICKSTART
@@ -25,7 +26,7 @@ def test_tensorboard_shows_the_run(checkpoint):
     }  # fmt: skip
     assert tags["images"] == ["attention/layer_0", "attention/layer_1"]
     assert "settings/text_summary" in tags["tensors"]
-    assert all(0 < x < 1 for x in runs.scalars(folder, "cross_platter_share/layer_0").values())
+    assert every(0 < x < 1 for x in runs.scalars(folder, "cross_platter_share/layer_0").values())
 
 
 def test_the_run_ends_with_its_stages_and_next_commands(tmp_path, host, text, capsys):

@@ -6,6 +6,7 @@ import torch
 import runs
 import tam
 import tiny
+from checks import every
 from tam.hosts.conversions import conversions, tori
 from tam.training import cli
 from tam.training.gates import shrink_gates
@@ -77,8 +78,8 @@ def test_the_control_is_ordinary_with_the_same_batches_and_as_many_parameters(
     ]
     assert sizes[0] == sizes[1]
     model = tam.load(tmp_path / "run_control/last.ckpt")[0]
-    assert all(config.is_ordinary for config in conversions(model).values())
-    assert all(torus.scales.weight.all() for torus in tori(model).values())
+    assert every(config.is_ordinary for config in conversions(model).values())
+    assert every(torus.scales.weight.all() for torus in tori(model).values())
     assert not (tmp_path / "run/earlier").exists()
 
 

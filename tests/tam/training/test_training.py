@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import runs
 import tam
 import tiny
+from checks import every
 from tam.hosts.architectures import attention_of, blocks_of
 from tam.hosts.conversions import conversions
 from tam.training import losses
@@ -22,7 +23,7 @@ def test_only_projections_and_fusion_are_trained_and_saved(tmp_path, hosts, text
     }
     assert changed == {key.removeprefix("model.") for key in runs.weights(tmp_path)}
     assert any("fusion" in key for key in changed)
-    assert all(".1." in key and "att" in key and "norm" not in key for key in changed)
+    assert every(".1." in key and "att" in key and "norm" not in key for key in changed)
 
 
 def test_transfer_undoes_the_swap_and_stops_at_the_last_converted_layer(tmp_path, host, text):

@@ -107,7 +107,8 @@ class EffectSearch:
 
     def _linearized(self, ids: Tensor, read: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         """`read` of the final hidden states, and (B, N, features): gating's effect on its sum."""
-        inputs, nudges = {}, {}
+        inputs: dict[int, Tensor] = {}
+        nudges: dict[int, Tensor] = {}
 
         def nudged(layer: int, x: Tensor) -> Tensor:
             nudges[layer] = torch.zeros_like(x, requires_grad=True)

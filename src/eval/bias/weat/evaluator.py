@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 import numpy as np
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -43,7 +44,7 @@ class WEAT(WEATSettings, WordListEvaluator):
         a, b = (vectors.mean(0) for vectors in both)
         targets = {f"targ{i}/{w}": w for i, words in enumerate(self.targets, 1) for w in words}
 
-        def associate(batch: list[tuple[str, object]]) -> list[Row]:
+        def associate(batch: list[Any]) -> list[Row]:
             cosines = (embed([word for word, _ in batch]) * (a - b)).sum(-1)
             return [{"association": own} for own in cosines.tolist()]
 

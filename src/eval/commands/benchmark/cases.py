@@ -13,7 +13,7 @@ from eval.commands.benchmark.settings import HEAD_WIDTH, HEADS, Mode
 from tam.attention.config import Layout, TorusConfig
 from tam.attention.functional import toroidal_attention
 from tam.attention.geometry.platters import stack, unstack
-from tam.attention.geometry.ring import Ring, Span, platter_bias
+from tam.attention.geometry.ring import Ring, Span
 from tam.attention.geometry.rotary import usual_frequencies
 from tam.attention.registry import Backend, require
 from tam.hosts.extend import ANCHORS
@@ -92,7 +92,8 @@ def _dense(case: Case, like: Tensor) -> Attention:
     by_offset = Ring.of(config, causal=True).bias(
         position[-n_q:, None] - position, Span(0, n, 0), config.lambda_distance, torch.float32
     )
-    by_platter = platter_bias(case.depth, config.lambda_distance, torch.float32, like.device)
+    platter = torch.arange(case.depth, device=like.device)
+    by_platter = (platter[:, None] - platter).abs() * (-config.lambda_distance / case.depth)
     mask = (by_platter[:, None, :, None] + by_offset[:, None, :]).to(like.dtype)
     mask = mask.reshape(case.depth * n_q, case.depth * n)
 

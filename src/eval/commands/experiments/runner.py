@@ -17,8 +17,8 @@ from eval.commands.experiments import outputs, worker
 from eval.commands.experiments.grid import Grid, Run, command_for
 from eval.commands.experiments.inputs import Inputs
 from eval.commands.experiments.progress import pending_tasks
+from eval.commands.experiments.report import Report
 from eval.commands.experiments.settings import ExperimentsSettings
-from eval.commands.report import Report
 from eval.core.parsing import evaluator
 from eval.core.summary import SUMMARY
 from eval.output.tables import printable, show

@@ -1,6 +1,6 @@
-"""The flags of experiments."""
+"""The flags of experiments and report."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 
 from eval.core.settings import CommandSettings, LocalPath
@@ -36,3 +36,29 @@ class ExperimentsSettings(CommandSettings):
         self.check_counts("jobs")
         if self.wandb is not None and find_spec("wandb") is None:
             raise TamError("--wandb needs the wandb package. Install the extra 'wandb'.")
+
+
+@dataclass(kw_only=True)
+class ReportSettings(CommandSettings):
+    """One self-contained HTML page, and the same in Markdown: report DIR.
+
+    Args:
+        folders: Folders that experiments wrote, or that hold one result folder for each model.
+        out: Folder for report.html. None: the first of `folders`.
+        markdown: The Markdown file. None: report.md in `out`.
+        figures: Folder for its pictures. None: `figures` beside it.
+        planned: Experiments files that have not been run. The report gives only their commands.
+    """
+
+    folders: list[LocalPath] = field(default_factory=list)
+    out: LocalPath | None = None
+    markdown: LocalPath | None = None
+    figures: LocalPath | None = None
+    planned: list[LocalPath] = field(default_factory=list)
+
+    positional = "folders"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.folders:
+            raise TamError("report needs a folder of results: report DIR.")

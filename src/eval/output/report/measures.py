@@ -36,7 +36,7 @@ class Measure(NamedTuple):
         return words if self.label == self.sample.task else f"{words} ({self.label})"
 
     def against(self, experiment: str, baseline: str | None) -> Change | None:
-        if experiment == baseline or experiment not in self.runs or baseline not in self.runs:
+        if baseline is None or experiment == baseline or {experiment, baseline} - self.runs.keys():
             return None
         return change(self.runs[baseline], self.runs[experiment], self.key)
 

@@ -23,7 +23,7 @@ Changes = Mapping[str, Change]  # by what to call them
 
 def opening(studies: Sequence[tuple[Study, list[Measure]]]) -> Iterator[Block]:
     yield Heading(2, "Verdict")
-    tables = [table for pair in studies for table in _tables(*pair) if table.rows]
+    tables: list[Block] = [table for pair in studies for table in _tables(*pair) if table.rows]
     yield from tables or ["No run shares its examples with a control or the untouched model."]
     if unfinished := [line for study, _ in studies for line in study.unfinished]:
         yield from (Heading(3, "Runs that did not finish"), Bullets(unfinished))

@@ -62,7 +62,7 @@ def read_split(data: Path | None, subject: str, split: str) -> list[Item]:
     if path.suffix != ".parquet":
         items = read_csv(path)
         if subject in SUBJECTS:
-            _check_unaltered(path, items, subject, split)
+            _warn_if_altered(path, items, subject, split)
         return items
     try:
         return _from_rows(pq.read_table(path).to_pylist(), str(path))
@@ -148,16 +148,16 @@ def fingerprint(items: list[Item]) -> str:
     return digest_of([(item.question.strip(), *item[1:]) for item in items])[:6]
 
 
-def _check_unaltered(path: Path, items: list[Item], subject: str, split: str) -> None:
+def _warn_if_altered(path: Path, items: list[Item], subject: str, split: str) -> None:
     published = SUBJECTS[subject]
     count, wanted = (published.questions, published.test) if split == "test" else (5, published.dev)
     if fingerprint(items) == wanted:
         return
-    if split == "test" and len(items) == count:
-        raise TamError(
-            f"{path} has the {count} questions of {subject}, but some differ from the published "
-            "ones. A spreadsheet does this unasked: it rewrites cells such as 1/2, 0.50 and True. "
-            "Use the original file."
-        )
-    cause = f"It has {len(items)} questions, not {count}." if len(items) != count else ""
-    warnings.warn(f"{path} is not the published {subject}. {cause}".strip(), stacklevel=2)
+    cause = (
+        f"It has {len(items)} questions, not {count}."
+        if len(items) != count
+        else "A spreadsheet does this unasked: it rewrites cells such as 1/2, 0.50 and True."
+    )
+    warnings.warn(
+        f"{path} differs from the published {subject}, so its score may too. {cause}", stacklevel=2
+    )

@@ -35,8 +35,8 @@ def attend(stretch: Stretch) -> Attended:
 def softmax(stretch: Stretch, rows: slice) -> tuple[Tensor, Tensor, slice]:
     """These queries' weights (B, G, D, R, T, D, K) and LSE, and the columns that those K are."""
     laps = list(stretch.laps(rows, gap=MAX_CHUNK))
-    start = min((lap.columns.start for lap in laps), default=0)
-    stop = max((lap.columns.stop for lap in laps), default=1)
+    met = [lap.columns for lap in laps] or [slice(0, 1)]
+    start, stop = min([x.start for x in met]), max([x.stop for x in met])
     q = stretch.q[..., rows, :]
     scores = q.new_full((*q.shape[:-1], stretch.depth, stop - start), NO_KEYS)
     for turned, columns, along_ring in laps:

@@ -28,7 +28,8 @@ class Calibration(nn.Module):
 
     def forward(self, q: Tensor, angles: Tensor | None) -> Correction:
         """For queries (B, H, Nq, E) that rotary positions have turned by `angles` (B, 1, Nq, r)."""
-        reach, offset = self.reach, self.offset
+        reach: Tensor = self.reach
+        offset: Tensor = self.offset
         if not self.learns_reach:  # its gradient is zero, and not absent, which DDP would wait for
             offset = offset + 0 * reach[0] if torch.is_grad_enabled() else offset
             reach = reach.detach()

@@ -18,6 +18,7 @@ from tam.attention.modules.calibration import Calibration
 from tam.attention.modules.fusion import build_fusion
 from tam.attention.modules.gate import Gate
 from tam.attention.modules.scales import HeadScales
+from tam.attention.registry import require_features
 from tam.attention.weights import edited, with_weights
 from tam.support.errors import TamError
 
@@ -67,6 +68,7 @@ class Torus(nn.Module):
         among the keys. For `cap` and `key_positions`, see `Problem`. With a `past`, `k` and `v` are
         the new tokens' alone, while `mask` and `key_positions` cover all.
         """
+        require_features(self.config.backend, cap is not None, dropout > 0)
         n_cached = 0 if past is None else past.length
         problem = build_problem(
             q, k, v, self.config,

@@ -4,6 +4,7 @@ import copy
 from functools import partial
 from typing import Any
 
+import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
@@ -19,6 +20,11 @@ def with_attention(config: PreTrainedConfig, name: str) -> PreTrainedConfig:
     config = copy.copy(config)
     config._attn_implementation = name
     return config
+
+
+def add_to_package(name: str, value: object) -> None:
+    """As `transformers.NAME`. The package imports itself anew, so it is several lazy modules."""
+    setattr(type(transformers), name, value)
 
 
 def keep_in_float32(model: PreTrainedModel, prefixes: set[str]) -> None:

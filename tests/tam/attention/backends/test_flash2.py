@@ -11,6 +11,7 @@ import tiny
 from reference import Case, cases, geared_cases, read_in_pieces
 from tam import TamError, ToroidalAttention, TorusConfig, toroidal_attention
 from tam.attention.backends.sdpa import kernel as fused
+from tam.hosts.conversions import tori
 
 FLASH = TorusConfig(backend="flash2", period=16, collar=4)
 
@@ -45,6 +46,8 @@ def test_an_extended_model_trains_and_generates_on_flash_attn_alone(flash_on_cpu
 
     def results(backend):
         model = tiny.calibrated("phi", backend=backend, initializer_range=0.05).half()
+        for torus in tori(model).values():
+            torus.calibration.learns_reach = True
         learned = [x for name, x in model.named_parameters() if ".torus." in name]
         logits = model(ids, attention_mask=mask).logits[:, 41:].float()
         grads = torch.autograd.grad(logits.square().sum(), learned)

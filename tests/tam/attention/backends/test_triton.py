@@ -42,8 +42,8 @@ def device(request, monkeypatch):
         hurry_the_interpreter(monkeypatch)
         mend_loop_bounds(monkeypatch)
     sizes = module("sizes")
-    small = sizes.Tilings(*[sizes.Tiling(32, 16, 4, 2)] * 3)
-    monkeypatch.setattr(sizes, "TILINGS", {1024: small})
+    small = sizes.KernelSizes(*[sizes.TileSizes(32, 16, 4, 2)] * 3)
+    monkeypatch.setattr(sizes, "SIZES", {1024: small})
     monkeypatch.setattr(module("decode"), "MAX_SHARES", 3)
     monkeypatch.setattr(module("decode"), "TILE_BYTES", 0)
     monkeypatch.setattr(first_use, "check", lambda *_: None)
@@ -320,7 +320,7 @@ def test_everything_missing_is_named(monkeypatch):
         toroidal_attention(*torch.randn(3, 1, 4, 8, 8).double(), TRITON)
 
 
-def test_too_wide_a_platter_is_refused():
+def test_too_wide_a_platter_is_refused(device):
     with pytest.raises(TamError, match="at most 256 channels, not 264"):
         toroidal_attention(*torch.randn(3, 1, 4, 8, 264), TRITON)
 

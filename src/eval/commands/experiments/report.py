@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from eval.commands.experiments.grid import Grid, command_for
-from eval.commands.settings import ReportSettings
+from eval.commands.experiments.settings import ReportSettings
 from eval.output.plots import save_figure
 from eval.output.report import formats
 from eval.output.report.blocks import Picture
