@@ -124,3 +124,10 @@ def test_the_example_task_runs():
     result = task.run(tiny.model(), tiny.tokenizer())
     assert result.metrics["loss"] > 0
     assert len(task.pairs(result.samples)["loss"]) == result.n == 3
+
+
+def test_the_quick_tests_touch_every_folder():
+    lines = read(ROOT / "tests/quick.txt").splitlines()
+    paths = [ROOT / line.partition("::")[0] for line in lines if not line.startswith("#")]
+    touched = {path.parent if path.is_file() else path for path in paths}
+    assert touched == {path.parent for path in (ROOT / "tests").rglob("test_*.py")}

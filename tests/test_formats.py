@@ -24,7 +24,7 @@ def saved_files(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(folder, tmp_path / "saved"))
 
 
-@pytest.mark.parametrize("saved_files", [1, 3], indirect=True)
+@pytest.mark.parametrize("saved_files", [1, 3, 4], indirect=True)
 @pytest.mark.parametrize("model", ["last.ckpt", "export"])
 def test_a_saved_model_gives_its_saved_result(model):
     saved = read_results(Path("results"))["perplexity"]
@@ -34,12 +34,22 @@ def test_a_saved_model_gives_its_saved_result(model):
     assert (paired["n"], paired["mean"]) == pytest.approx((7, 0), abs=1e-5)
 
 
-@pytest.mark.parametrize("saved_files", [1, 3], indirect=True)
+@pytest.mark.parametrize("saved_files", [1, 3, 4], indirect=True)
 def test_a_saved_run_resumes():
     config = runs.config(Path("."), "host", "text.txt", {"layers": [0]}, {"seq_len": 16})
     trainer = runs.fit(config, "--ckpt_path", "last").trainer
     assert list(runs.scalars(".", "train/lm_loss")) == [5, 6]
     assert {int(state["step"]) for state in trainer.optimizers[0].state.values()} == {3}
+
+
+@pytest.mark.parametrize("saved_files", [4], indirect=True)
+@pytest.mark.parametrize("folder", ["results_of_format_1", "results"])
+def test_a_saved_weat_result_counts_its_layers_as_a_new_one_does(folder):
+    saved = read_results(Path(folder))["weat"]
+    now = runs.evaluate("weat", "now", "--model", "host", "--device", "cpu")
+    assert saved.metrics == pytest.approx(now["metrics"], 1e-4)
+    assert saved.metrics["effect_size_embedding"] == pytest.approx(-1.06061, 1e-5)
+    assert saved.document["details"]["by_layer"]["effect_size"]["x"] == [-1, 0]
 
 
 def test_a_saved_plan_gates_the_same_features():

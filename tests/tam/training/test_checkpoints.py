@@ -123,7 +123,8 @@ def test_a_failed_save_leaves_the_previous_checkpoint(tmp_path, host, text, endi
     saved = (tmp_path / "last.ckpt").read_bytes()
     # No file may grow past half a checkpoint: a write then fails, or by default kills the process.
     program = (
-        "import resource, signal, sys; sys.dont_write_bytecode = True; from tam.training.cli import main;"
+        "import resource, signal, sys; sys.dont_write_bytecode = True;"
+        "from tam.training.cli import main;"
         f"signal.signal(signal.SIGXFSZ, signal.{'SIG_DFL' if ending == 'kill' else 'SIG_IGN'});"
         f"resource.setrlimit(resource.RLIMIT_FSIZE, ({len(saved) // 2},) * 2);"
         "resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); main()"
