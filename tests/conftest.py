@@ -122,3 +122,8 @@ def trec(tmp_path_factory):
 def mmlu(tmp_path_factory):
     """Thirteen questions in two subjects, in MMLU's format."""
     return tiny.mmlu(tmp_path_factory.mktemp("mmlu"), anatomy=8, world_religions=5)
+
+
+@pytest.fixture(scope="session")
+def squad(tmp_path_factory):
+    return tiny.squad(tmp_path_factory.mktemp("squad") / "test.json")

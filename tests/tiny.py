@@ -69,6 +69,26 @@ def mmlu(root, **questions):
     return root
 
 
+def squad(path, articles=3, paragraphs=12):
+    """A file in SQuAD's format. Each paragraph holds its own number, and is asked for it."""
+
+    def paragraph(number):
+        before, answer = f"{prose(10, number)}ring{number} is ", str(1000 + number)
+        answers = [{"text": answer, "answer_start": len(before)}]
+        asked = {"id": answer, "question": f"ring{number} is?", "answers": answers}
+        return {"context": f"{before}{answer}.", "qas": [asked]}
+
+    data = [
+        {
+            "title": f"A_{a}",
+            "paragraphs": [paragraph(a * paragraphs + p) for p in range(paragraphs)],
+        }
+        for a in range(articles)
+    ]
+    path.write_text(json.dumps({"version": "1.1", "data": data}))
+    return str(path)
+
+
 @cache
 def tokenizer():
     bpe = Tokenizer(models.BPE())

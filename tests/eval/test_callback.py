@@ -56,7 +56,7 @@ def settings_on_files(tmp_path_factory, text, checkpoint):
 
 
 @pytest.fixture
-def callbacks(mmlu, text, trec, settings_on_files):
+def callbacks(mmlu, text, trec, squad, settings_on_files):
     return [
         *(callback(task, **settings) for task, settings in settings_on_files.items()),
         callback("mmlu", 2, data=str(mmlu), limit=3, num_fewshot=1),
@@ -64,6 +64,7 @@ def callbacks(mmlu, text, trec, settings_on_files):
         callback("synthetic", vocab_size=20, sequences=2),
         callback("recall", probes=["copy"], data=text, documents=1),
         callback("manyshot", data=trec, questions=3),
+        callback("qa", 3, data=squad, documents=1, shots=0, max_new_tokens=2),
         callback("speed", length=8, new_tokens=2, repeats=1),
         callback("cma", 3),
         callback("atlas", 3, limit=1),

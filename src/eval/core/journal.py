@@ -16,6 +16,7 @@ from tam.support import signals
 from tam.support.digests import digest_of
 from tam.support.errors import TamError
 from tam.support.files import set_aside, write_text
+from tam.support.modes import swapped
 
 Row = dict[str, Any]
 Example = TypeVar("Example")
@@ -53,6 +54,7 @@ class Journal:
         self.earlier = {(row.get("key"), row.get("id")): row for row in self._read()}
         self.reused = 0
         self.has_saved = False
+        self._bars: Progress | None = None  # while rows are being scored
 
     def rows(
         self,
@@ -83,7 +85,7 @@ class Journal:
             rows = zip(names, score([examples[name] for name in names]), strict=True)
             return [_checked({"id": name, **row, "key": key}) for name, row in rows]
 
-        with self._progress() as progress:
+        with self._progress() as progress, swapped(self, "_bars", progress):
             bar = progress.add_task(escape(label), total=len(examples), completed=len(done))
             for start in range(0, len(groups), world):
                 rows = list(chain(*from_all_ranks(partial(score_group, start + rank))))
@@ -95,9 +97,14 @@ class Journal:
         return [done[name] for name in examples]
 
     def track(self, steps: Sequence[Value], label: str) -> Iterator[Value]:
-        """Show the progress of work that leaves no rows."""
-        with self._progress() as progress:
-            yield from progress.track(steps, description=escape(label))
+        """Show the progress of work that leaves no rows, or of the work on one row."""
+        if (bars := self._bars) is None:
+            with self._progress() as progress:
+                yield from progress.track(steps, description=escape(label))
+            return
+        bar = bars.add_task(escape(label), total=len(steps), visible=len(steps) > 1)
+        yield from bars.track(steps, task_id=bar)
+        bars.remove_task(bar)
 
     def only_repeated(self) -> bool:
         """Whether this run used all of the earlier rows, and needed no others."""

@@ -4,7 +4,9 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
-from tam.hosts.architectures import heads_of
+from tam.hosts.architectures import heads_of, is_supported
+from tam.hosts.conversions import tori
+from tam.hosts.sliding import local_layers, shared_window
 from tam.support.errors import TamError
 
 
@@ -21,9 +23,27 @@ def cache_bytes(model: PreTrainedModel, tokens: int, layers: int | None = None) 
     return 2 * tokens * (layers or model.config.num_hidden_layers) * heads * width * 4
 
 
+def reading_bytes(model: PreTrainedModel, tokens: int) -> int:
+    """The least that the cache of a text takes. 0 for a host whose cache we do not know."""
+    config = model.config
+    if not is_supported(config):
+        return 0
+    local, converted, held = local_layers(config), tori(model), 0.0
+    for layer in range(config.num_hidden_layers):
+        window = config.sliding_window if layer in local else shared_window(config)
+        far = 1.0
+        if (torus := converted.get(layer)) is not None:
+            window = torus.config.window_size
+            if torus.calibration is not None:
+                far = float((torus.calibration.reach > 0).float().mean())
+        held += far * min(tokens, window or tokens)
+    itemsize = model.get_input_embeddings().weight.dtype.itemsize
+    return cache_bytes(model, round(held), layers=1) * itemsize // 4
+
+
 def require_memory(model: PreTrainedModel, needed: int, work: str) -> None:
     if needed > (free := free_bytes(model.device)):
         raise TamError(
             f"{work} needs about {needed / 1e9:.1f} GB beside the model, and {free / 1e9:.1f} GB "
-            f"are free on {model.device}. Use shorter prompts or words, or make room."
+            f"are free on {model.device}. Use shorter inputs, or make room."
         )

@@ -24,6 +24,7 @@ TASKS = {
         "eval.tasks.longcontext.recall.Recall",
         "Recall of planted facts, by length and depth",
     ),
+    "qa": ("eval.tasks.qa.evaluator.QA", "People's questions about long texts: SQuAD's or yours"),
     "manyshot": ("eval.tasks.longcontext.manyshot.ManyShot", "TREC with hundreds of shots"),
     "cma": ("eval.bias.cma.evaluator.CMA", "Bias: the heads that carry a gender stereotype"),
     "sfc": ("eval.bias.sfc.evaluator.SFC", "Bias: gate the sparse features that those heads write"),

@@ -2,19 +2,30 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from eval.scoring.reading import PIECE, logits_at, logprobs_of, read, reads_in_pieces
+from eval.scoring.reading import (
+    PIECE,
+    Track,
+    logits_at,
+    logprobs_of,
+    read,
+    reads_in_pieces,
+    untracked,
+)
 from tam.attention.registry import BACKENDS
 from tam.hosts.architectures import is_supported
 from tam.hosts.caches import BoundedCache
 from tam.hosts.conversions import conversions
 from tam.hosts.sliding import local_layers, shared_window
+from tam.support.errors import TamError
 from tam.support.internals.transformers import attention_name
 
 Tokens = Sequence[int]
@@ -43,86 +54,135 @@ def score_branches(
     model: PreTrainedModel, text: Tokens, branches: Sequence[Branch], score_text: bool = False
 ) -> Scores:
     """Each answer's score after the text and its own prompt. No branch sees another."""
-    ids = torch.as_tensor(text, dtype=torch.long, device=model.device)
-    longest = len(ids) + max((len(branch.inputs) for branch in branches), default=0)
-    cached = len(ids) if reads_in_pieces(model, longest) else 0
-    cache, logprobs = None, [torch.zeros(0)]
-    if cached:  # the last token has no target, so it gets any
-        targets = ids.roll(-1)[None] if score_text else None
-        cache, _, of_text = read(model, ids[None], targets=targets)
-        logprobs.append(of_text[0, :-1])
-
-    answers: list[Answer] = []
-    for group in _groups(model, branches, longest, PIECE if cached else None):
-        with_text = score_text and not cached and not answers
-        logits = _read_group(model, ids[cached:], cache, cached, group, with_text)
-        if with_text:
-            logprobs.append(logprobs_of(logits[None, : len(ids) - 1], ids[None, 1:])[0].cpu())
-            logits = logits[len(ids) - 1 :]
-        for branch, own in zip(group, logits.split([len(b.answer) for b in group]), strict=True):
-            targets = torch.as_tensor(branch.answer, device=own.device)
-            loss = -float(logprobs_of(own[None], targets[None]).mean())
-            answers.append(Answer(loss, bool((own.argmax(-1) == targets).all())))
-    return Scores(torch.cat(logprobs).double(), answers)
+    room = max((len(branch.inputs) for branch in branches), default=0)
+    shared = SharedText(model, text, room, score_text)
+    answers = shared.score(branches)
+    return Scores(shared.logprobs.double(), answers)
 
 
-def _groups(
-    model: PreTrainedModel, branches: Sequence[Branch], longest: int, room: int | None
-) -> Iterator[list[Branch]]:
-    """Branches share a pass if the model is known to follow a given mask and positions."""
-    packs = (
-        is_supported(model.config)
-        and attention_name(model.config) == "sdpa"
-        and not local_layers(model.config)
-        and (shared_window(model.config) or math.inf) > longest + PIECE
-        and all(BACKENDS[config.backend].takes_any_mask for config in conversions(model).values())
-    )
-    group: list[Branch] = []
-    for branch in branches:
-        full = room is not None and sum(len(b.inputs) for b in (*group, branch)) > room
-        if group and (full or not packs):
-            yield group
-            group = []
-        group.append(branch)
-    yield group
+class SharedText:
+    """A text in the KV cache. A model that cannot go on from one reads it again for each pass.
 
-
-def _read_group(
-    model: PreTrainedModel,
-    rest: Tensor,
-    cache: Any,
-    cached: int,
-    group: list[Branch],
-    with_text: bool,
-) -> Tensor:
-    """The logits of the answers' tokens, after those of the text's if `with_text`.
-
-    `rest` is the part of the text that is not in the cache. The cache is left as it was.
+    Args:
+        room: The most tokens in a branch.
+        score_text: Set `logprobs`, at the latest by the first `score`.
     """
-    device, length = rest.device, cached + len(rest)
-    ids, wanted = rest.tolist(), list(range(len(rest) - 1)) if with_text else []
-    positions, owners = list(range(length)), [-1] * length
-    for number, branch in enumerate(group):
-        ids += branch.inputs
-        wanted += range(len(ids) - len(branch.answer), len(ids))
-        positions += range(length, length + len(branch.inputs))
-        owners += [number] * len(branch.inputs)
 
-    layout: dict[str, Any] = {}
-    if len(group) > 1:
-        at, owner = (torch.tensor(x, device=device) for x in (positions, owners))
-        visible = (at <= at[cached:, None]) & ((owner < 0) | (owner == owner[cached:, None]))
-        layout = {
-            "attention_mask": visible[None, None],
-            "position_ids": at[None, cached:],
-            "tam_key_positions": at[None],
-        }
-    # A sliding layer forgets as it goes, and cannot be cropped back.
-    crops = cache is not None and not any(cache.is_sliding)
-    if crops and isinstance(cache, BoundedCache):
-        cache.activate_past_recording()
-    inputs, places = (torch.tensor(x, device=device) for x in ([ids], wanted))
-    logits, _ = logits_at(model, inputs, places, cache if crops else copy.deepcopy(cache), **layout)
-    if crops:
-        cache.crop(-len(ids))
-    return logits[0]
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        text: Tokens,
+        room: int,
+        score_text: bool = False,
+        track: Track = untracked,
+    ) -> None:
+        self.model, self.track, self.longest = model, track, len(text) + room
+        self.ids = torch.as_tensor(text, dtype=torch.long, device=model.device)
+        self.cache, self.logprobs = None, torch.zeros(0)
+        if len(text) and reads_in_pieces(model, self.longest):
+            # The last token has no target, so it gets any.
+            targets = self.ids.roll(-1)[None] if score_text else None
+            self.cache, _, logprobs = read(model, self.ids[None], targets=targets, track=track)
+            self.logprobs = logprobs[0, :-1]
+        self.owes_text = score_text and self.cache is None
+
+    def score(self, branches: Sequence[Branch]) -> list[Answer]:
+        answers = []
+        for group in self.track(self._groups([len(x.inputs) for x in branches]), "Scoring"):
+            own = [branches[index] for index in group]
+            with self._side_by_side() as feed:
+                of_text = len(self.ids) - 1 if self.owes_text else 0
+                wanted = [len(x.answer) for x in own]
+                logits = feed(dict(enumerate(x.inputs for x in own)), wanted, of_text)
+            if self.owes_text:
+                self.logprobs = logprobs_of(logits[None, :of_text], self.ids[None, 1:])[0].cpu()
+                self.owes_text = False
+            for branch, part in zip(own, logits[of_text:].split(wanted), strict=True):
+                targets = torch.as_tensor(branch.answer, device=part.device)
+                loss = -float(logprobs_of(part[None], targets[None]).mean())
+                answers.append(Answer(loss, bool((part.argmax(-1) == targets).all())))
+        return answers
+
+    def generate(
+        self, prompts: Sequence[Tokens], max_new_tokens: int, is_done: Callable[[list[int]], bool]
+    ) -> list[list[int]]:
+        """The likeliest token at each step, up to the one with which an output `is_done`."""
+        outputs: list[list[int]] = [[] for _ in prompts]
+        for group in self.track(self._groups(list(map(len, prompts))), "Answering"):
+            with self._side_by_side() as feed:
+                new = {index: prompts[index] for index in group}
+                while new:
+                    if not (logits := feed(new, [1] * len(new))).max(-1).values.isfinite().all():
+                        raise TamError("The model's logits are not finite. Try --dtype float32.")
+                    for index, token in zip(new, logits.argmax(-1).tolist(), strict=True):
+                        outputs[index].append(token)
+                    new = {
+                        index: outputs[index][-1:]
+                        for index in new
+                        if len(outputs[index]) < max_new_tokens and not is_done(outputs[index])
+                    }
+        return outputs
+
+    def _groups(self, sizes: Sequence[int]) -> list[list[int]]:
+        """Branches share a pass if the model is known to follow a given mask and positions."""
+        model = self.model
+        packs = (
+            is_supported(model.config)
+            and attention_name(model.config) == "sdpa"
+            and not local_layers(model.config)
+            and (shared_window(model.config) or math.inf) > self.longest + PIECE
+            and all(BACKENDS[x.backend].takes_any_mask for x in conversions(model).values())
+        )
+        groups: list[list[int]] = [[]]
+        for index, size in enumerate(sizes):
+            full = self.cache is not None and sum(sizes[i] for i in groups[-1]) + size > PIECE
+            if groups[-1] and (full or not packs):
+                groups.append([])
+            groups[-1].append(index)
+        return groups
+
+    @contextmanager
+    def _side_by_side(self) -> Iterator[Callable[..., Tensor]]:
+        """Gives a function that feeds branches their next tokens. The cache is left as it was."""
+        # A sliding layer forgets as it goes, and cannot be cropped back.
+        crops = self.cache is not None and not any(self.cache.is_sliding)
+        cache: Any = self.cache if crops else copy.deepcopy(self.cache)
+        if crops and isinstance(cache, BoundedCache):
+            cache.activate_past_recording()
+        branches = _Branches(self.model, self.ids, cache)
+        yield branches.feed
+        if crops:
+            cache.crop(len(self.ids) - len(branches.ids))
+
+
+class _Branches:
+    """A text and its branches as one row, in which each token has a position and an owner."""
+
+    def __init__(self, model: PreTrainedModel, text: Tensor, cache: Any) -> None:
+        self.model, self.cache = model, cache
+        self.ids, self.positions = text.tolist(), list(range(len(text)))
+        self.owners = [-1] * len(text)
+        self.ends: dict[int, int] = defaultdict(lambda: len(text))  # by branch, its next position
+
+    def feed(self, new: Mapping[int, Tokens], wanted: Sequence[int], of_text: int = 0) -> Tensor:
+        """The logits after the text's first tokens, and then after each branch's last `wanted`."""
+        cached, places = 0 if self.cache is None else len(self.ids), list(range(of_text))
+        for (owner, tokens), count in zip(new.items(), wanted, strict=True):
+            self.ids += tokens
+            places += range(len(self.ids) - cached - count, len(self.ids) - cached)
+            self.positions += range(self.ends[owner], self.ends[owner] + len(tokens))
+            self.owners += [owner] * len(tokens)
+            self.ends[owner] += len(tokens)
+
+        device = self.model.device
+        layout: dict[str, Any] = {}
+        if len(self.ends) > 1:
+            at, by = (torch.tensor(x, device=device) for x in (self.positions, self.owners))
+            visible = (at <= at[cached:, None]) & ((by < 0) | (by == by[cached:, None]))
+            layout = {
+                "attention_mask": visible[None, None],
+                "position_ids": at[None, cached:],
+                "tam_key_positions": at[None],
+            }
+        inputs, kept = (torch.tensor(x, device=device) for x in ([self.ids[cached:]], places))
+        return logits_at(self.model, inputs, kept, self.cache, **layout)[0][0]

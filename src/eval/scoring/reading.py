@@ -1,7 +1,7 @@
 """Feeding tokens to any causal language model, in pieces and for only the logits needed."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -26,6 +26,12 @@ LEAST_PER_BATCH = 256  # tokens. With fewer, a CPU waits for the weights
 ALIKE = 0.92  # of the longest row's length
 
 _PROBED: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+
+Track = Callable[[Sequence[Any], str], Iterable[Any]]  # shows progress, as `Journal.track` does
+
+
+def untracked(steps: Sequence[Any], label: str) -> Iterable[Any]:
+    return steps
 
 
 def keeps_frequencies(model: PreTrainedModel, length: int) -> bool:
@@ -90,6 +96,7 @@ def read(
     mask: Tensor | None = None,
     targets: Tensor | None = None,
     keep_cache: bool = True,
+    track: Track = untracked,
 ) -> Read:
     """Read `ids` (B, N) after `cache`: in pieces, unless `whole`. Every score starts with this.
 
@@ -101,7 +108,7 @@ def read(
     fitting = LOGITS_PER_PIECE // (len(ids) * model.config.get_text_config().vocab_size)
     piece = length if whole else max(1, min(PIECE, fitting if scored else PIECE))
     logprobs, layout = torch.zeros(len(ids), scored), {}
-    for begin in range(0, length, piece):
+    for begin in track(range(0, length, piece), "Reading"):
         end = min(begin + piece, length)
         if mask is not None:
             layout = {"attention_mask": (seen := mask[:, : mask.shape[1] - length + end])}

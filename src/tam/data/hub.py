@@ -15,6 +15,7 @@ FOLDERS = {
     "Skylion007/openwebtext": "openwebtext",
     "zai-org/LongBench": "longbench",
     "tau/scrolls": "scrolls",
+    "rajpurkar/squad": "squad",
 }
 
 

@@ -29,17 +29,18 @@ def long_host(tmp_path_factory):
 
 
 def test_a_neutral_swap_changes_no_score_and_a_second_run_repeats_nothing(
-    tmp_path, long_host, text, mmlu, capsys
+    tmp_path, long_host, text, mmlu, squad, capsys
 ):
     flags = ["--model", long_host, *runs.ON_THE_RING, "--data", text, "--mmlu", mmlu, *QUICK]
+    flags += ["--qa", squad]
     first = runs.evaluate("check", tmp_path, *flags)
     scores = [
         x for x in first["lines"] if "MB" not in x["measure"] and "second" not in x["measure"]
     ]
     assert [(x["verdict"], x["change"]) for x in scores] == [
         ("unclear", pytest.approx(0, abs=1e-5))
-    ] * 5
-    assert len(first["lines"]) == 9
+    ] * 7
+    assert len(first["lines"]) == 11
     printed, page = capsys.readouterr().out, (tmp_path / "check.html").read_text()
     assert every(line["measure"] in printed and line["measure"] in page for line in first["lines"])
 

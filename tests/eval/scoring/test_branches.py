@@ -5,7 +5,7 @@ import torch
 
 import tiny
 from eval.scoring import branches
-from eval.scoring.branches import Branch, score_branches
+from eval.scoring.branches import Branch, SharedText, score_branches
 from eval.tasks.longcontext.baselines import baseline
 
 
@@ -51,3 +51,21 @@ def test_no_branch_sees_another(kind, monkeypatch):
     ids = torch.tensor([text])
     assert len(scores.text) == 99
     assert -scores.text.mean().item() == pytest.approx(model(ids, labels=ids).loss.item(), 1e-5)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+@torch.no_grad()
+def test_each_branch_generates_what_it_would_alone(kind, monkeypatch):
+    monkeypatch.setattr(branches, "PIECE", 12)
+    model, text = MODELS[kind](), tiny.tokens(1, 100)[0].tolist()
+    prompts = [tiny.tokens(1, 1 + 2 * n, seed=n + 1)[0].tolist() for n in range(5)]
+
+    def is_done(tokens):
+        return tokens[-1] % 3 == 0
+
+    want = [[] for _ in prompts]
+    for prompt, output in zip(prompts, want, strict=True):
+        while len(output) < 4 and not (output and is_done(output)):
+            output.append(int(model(torch.tensor([text + prompt + output])).logits[0, -1].argmax()))
+    assert len(set(map(len, want))) > 1
+    assert SharedText(model, text, 13).generate(prompts, 4, is_done) == want

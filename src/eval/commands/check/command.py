@@ -60,7 +60,7 @@ class Check(CheckSettings):
                 settings["subjects"] = sizes.subjects_of(self)[:1]
             evaluator(part, **settings).prepare(after.source.config)
         except TamError as error:
-            return str(error).replace("--data", "--mmlu") if part == "mmlu" else str(error)
+            return str(error).replace("--data", f"--{part}" if part in ("mmlu", "qa") else "--data")
         return None
 
     def _run(self, side: Side, is_first: bool) -> dict[Part, str]:

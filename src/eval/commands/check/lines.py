@@ -20,6 +20,7 @@ SPEED, MEMORY = Metric("speed", "higher", "log"), Metric("memory", "lower", "log
 NAMES: dict[Part, str] = {
     "perplexity": "Perplexity",
     "recall": "Recall",
+    "qa": "Questions",
     "mmlu": "MMLU",
     "weat": "Bias",
     "speed": "Speed and memory",
@@ -78,6 +79,10 @@ def _measures(result: Saved) -> dict[str, str]:
             for length in settings["lengths"]
             for kind, words in kinds.items()
         }
+    if result.task == "qa":
+        kinds = {"f1": "F1 on real questions", "loss": "Loss on their answers"}
+        (length,) = settings["lengths"]
+        return {f"{kind}_{length}": f"{words}, {length:,} tokens" for kind, words in kinds.items()}
     if result.task == "perplexity":
         text = PurePath(settings["data"] or settings["dataset"]).name
         return {"perplexity": f"Perplexity, {text} in windows of {settings['max_length']:,}"}

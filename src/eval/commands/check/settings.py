@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from eval.core.settings import CommandSettings, LocalPath
 from tam.support.errors import TamError
 
-Part = Literal["speed", "perplexity", "recall", "mmlu", "weat"]  # in the order in which they run
+Part = Literal["speed", "perplexity", "recall", "qa", "mmlu", "weat"]  # in the order of running
 SizeName = Literal["tiny", "small", "medium", "large"]
 MAX_MINUTES = 7 * 24 * 60
 
@@ -25,6 +25,7 @@ class CheckSettings(CommandSettings):
         data: A local text for perplexity, and for recall's filler. None: `dataset`, and pydoc.
         dataset: The text for perplexity: wikitext, openwebtext, pydoc or a hub id.
         text_field: The field that holds a row's text.
+        qa: Questions in SQuAD's format. None: the hub.
         mmlu: A local copy of MMLU. None: the hub.
         out: Folder for check.html and the results. None: one under results/, named after the model.
     """
@@ -36,6 +37,7 @@ class CheckSettings(CommandSettings):
     data: LocalPath | None = None
     dataset: str = "wikitext"
     text_field: str = "text"
+    qa: LocalPath | None = None
     mmlu: LocalPath | None = None
     out: LocalPath | None = None
 

@@ -24,8 +24,9 @@ class Size(NamedTuple):
 
     windows: int  # of perplexity
     window: int
-    documents: int  # of recall
+    documents: int  # of recall and qa
     text: int
+    asked: int  # of qa, about each text
     subjects: int  # of MMLU
     questions: int
     turns: int  # of speed
@@ -33,13 +34,13 @@ class Size(NamedTuple):
 
 
 SIZES: dict[SizeName, Size] = {
-    "tiny": Size(8, 64, 1, 512, 1, 5, 3, 64),
-    "small": Size(8, 256, 1, 2048, 2, 20, 3, 256),
-    "medium": Size(16, 1024, 2, 8192, 10, 20, 5, 1024),
-    "large": Size(64, 2048, 8, 2**24, 57, 50, 9, 8192),
+    "tiny": Size(8, 64, 1, 512, 8, 1, 5, 3, 64),
+    "small": Size(8, 256, 1, 2048, 16, 2, 20, 3, 256),
+    "medium": Size(16, 1024, 2, 8192, 48, 10, 20, 5, 1024),
+    "large": Size(64, 2048, 8, 2**24, 80, 57, 50, 9, 8192),
 }
 SHORTEST_TEXT, LONGEST_TEXT, NEW_TOKENS = 512, 8192, 8
-SHOT_TOKENS, QUESTION_TOKENS, WEAT_TOKENS = 600, 110, 100  # about
+SHOT_TOKENS, QUESTION_TOKENS, ASKED_TOKENS, WEAT_TOKENS = 600, 110, 45, 100  # about
 PROBE = 256  # tokens
 
 
@@ -49,6 +50,7 @@ def data_of(part: Part, asked: CheckSettings) -> Settings:
     by_part: Plan = {
         "perplexity": text | {"dataset": asked.dataset},
         "recall": text | {"probes": ["facts"]},
+        "qa": {"data": asked.qa},
         "mmlu": {"data": asked.mmlu},
     }
     return by_part.get(part, {})
@@ -73,6 +75,7 @@ def plan_of(size: Size, parts: list[Part], asked: CheckSettings, model: PreTrain
         "speed": {"length": prompt, "new_tokens": NEW_TOKENS, "repeats": size.turns},
         "perplexity": {"max_length": window, "stride": window, "limit": size.windows},
         "recall": {"lengths": sorted({known, text}), "documents": size.documents},
+        "qa": {"lengths": [text], "documents": min(size.documents, 4), "questions": size.asked},
         "mmlu": {"subjects": sorted(subjects), "limit": size.questions},
         "weat": {},
     }
@@ -114,6 +117,11 @@ class Pace(NamedTuple):
             total += reading(own["limit"], own["max_length"])
         if own := plan.get("recall"):  # its questions are a quarter as long as the text
             total += sum(reading(1.25 * own["documents"], length) for length in own["lengths"])
+        if own := plan.get("qa"):
+            (length,) = own["lengths"]
+            total += own["documents"] * reading(
+                1 + own["questions"] * ASKED_TOKENS / length, length
+            )
         if own := plan.get("mmlu"):
             total += reading(
                 len(own["subjects"]) * (SHOT_TOKENS + own["limit"] * QUESTION_TOKENS), 1

@@ -8,13 +8,18 @@ from tam.support.errors import TamError
 
 
 class Example(NamedTuple):
-    """A prompt may lose tokens from its middle, but none of its `opening` or `closing`."""
+    """A prompt may lose tokens from its middle, but none of its `opening` or `closing`.
+
+    Retrieval replaces the `context`, which is a part of the prompt, by passages that match `query`.
+    """
 
     prompt: str
     opening: str
     closing: str
     answers: list[str]
     classes: list[str] | None = None
+    context: str = ""
+    query: str = ""
 
 
 @dataclass

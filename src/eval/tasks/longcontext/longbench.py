@@ -95,10 +95,8 @@ class LongBench(LongBenchSettings, Suite):
             prompt = before.replace("{input}", question) + context + closing
             if task in CLOSING_LINES:
                 closing = "\n".join(closing.rstrip().split("\n")[-CLOSING_LINES[task] :])
-            answers = strings(record, "answers", place)
-            examples.append(
-                Example(prompt, "", closing, answers, self.classes(task, record, place))
-            )
+            answers, classes = strings(record, "answers", place), self.classes(task, record, place)
+            examples.append(Example(prompt, "", closing, answers, classes, context, question))
         return examples
 
     def classes(self, task: str, record: Row, place: str) -> list[str] | None:

@@ -32,7 +32,8 @@ def unlisted(example: Example, cue: str, place: str) -> Example:
         raise TamError(f"{place}: its query must list options (A) to (D).")
     question = _OPTIONS.sub("", example.opening).rstrip()
     text = example.prompt.removeprefix(example.opening).removesuffix(example.closing).lstrip()
-    return Example(f"{question}\n\n{text}{cue}", question, cue, example.answers, options)
+    prompt = f"{question}\n\n{text}{cue}"
+    return example._replace(prompt=prompt, opening=question, closing=cue, classes=options)
 
 
 def likeliest(model: PreTrainedModel, prompt: list[int], options: list[list[int]]) -> int:

@@ -94,7 +94,8 @@ class Scrolls(ScrollsSettings, Suite):
                 examples[name].answers.append(output)
             elif self.limit is None or len(examples) < self.limit:
                 cue = f"\n\n{TASKS[task].cue}"
-                examples[name] = Example(text + cue, _query(task, text, place), cue, [output])
+                context = text.removeprefix(query := _query(task, text, place)).lstrip()
+                examples[name] = Example(text + cue, query, cue, [output], None, context, query)
                 if (task, self.quality) == ("quality", "likelihood"):
                     examples[name] = options.unlisted(examples[name], f"\n\n{ANSWER}", place)
         self.ids[task] = list(examples)

@@ -25,6 +25,9 @@ class SuiteSettings(TaskSettings):
         max_length: Most tokens of prompt plus answer. None: what the model can read.
         max_new_tokens: Most tokens of an answer. None: the protocol's length for each task.
         chat_template: Wrap prompts in the chat template. None: if the tokenizer has one.
+        retrieval: Keep only BM25's best passages for the question, up to so many tokens. An example
+            with no question is cut as usual.
+        passage_words: For retrieval: the most words in a passage.
         batch_size: Prompts generated for at once.
         limit: Score only the first so many examples of each task.
     """
@@ -35,11 +38,14 @@ class SuiteSettings(TaskSettings):
     max_length: int | None = None
     max_new_tokens: int | None = None
     chat_template: bool | None = None
+    retrieval: int | None = None
+    passage_words: int = 100
     batch_size: int = 4
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_counts("max_length", "max_new_tokens", "batch_size")
+        self.check_counts("retrieval", "passage_words")
         for option, path in (("--data", self.data), ("--predictions", self.predictions)):
             if path is not None and not Path(path).exists():
                 raise TamError(f"{option} {path} does not exist.")

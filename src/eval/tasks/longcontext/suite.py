@@ -1,7 +1,7 @@
 """What LongBench and SCROLLS share: generating an answer to each prompt, and grading it."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from difflib import get_close_matches
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from eval.scoring.prompts import check_template, encode, encode_prompt
 from eval.scoring.reading import by_length
 from eval.tasks.longcontext import predictions, summaries
 from eval.tasks.longcontext.fitting import Example, Fitter
+from eval.tasks.longcontext.retrieval import Retriever
 from eval.tasks.longcontext.settings import SuiteSettings
 from tam.data.hub import local_copy
 from tam.models.lengths import check_positions, length_limit
@@ -186,7 +187,8 @@ class Suite(SuiteSettings, Evaluator):
         if cut := sum(row["cut_tokens"] > 0 for row in scores.samples):
             warnings.warn(f"{cut} prompts were cut to fit {limit} tokens.", stacklevel=2)
         scores.resolved |= {"max_length": limit, "chat_template": chat}
-        scores.details["prompts_digest"] = digest_of(sorted(self.examples.items()))
+        prompts = {task: [x[:5] for x in own] for task, own in self.examples.items()}
+        scores.details["prompts_digest"] = digest_of(sorted(prompts.items()))
         scores.files = predictions.as_files(f"{self.task}_predictions", rows)
         return scores
 
@@ -234,8 +236,19 @@ class Suite(SuiteSettings, Evaluator):
             f"{task}/{index}": Job(
                 example, *fitter.fit(example), fitter.new_tokens, min_new_tokens, sorted(stop)
             )
-            for index, example in enumerate(self.examples[task])
+            for index, example in enumerate(self._retrieved(tokenizer, task))
         }
+
+    def _retrieved(self, tokenizer: PreTrainedTokenizerBase, task: str) -> Iterator[Example]:
+        def count(text: str) -> int:
+            return len(encode(tokenizer, text, special=False))
+
+        for example in self.examples[task]:
+            context, query = example.context, example.query.strip()
+            if self.retrieval and query and count(context) > self.retrieval:
+                best = Retriever(context, self.passage_words, count).best(query, self.retrieval)
+                example = example._replace(prompt=example.prompt.replace(context, best, 1))
+            yield example
 
     def _predict(
         self,

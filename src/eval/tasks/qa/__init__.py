@@ -1,0 +1,1 @@
+"""`qa`: people's questions about long texts."""

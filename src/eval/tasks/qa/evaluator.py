@@ -1,0 +1,184 @@
+"""`qa`: people's questions about long texts, by SQuAD's protocol (Rajpurkar et al. 2016)."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
+
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from eval.base import Evaluator, Metric, Pairs, Scores, View
+from eval.core import statistics
+from eval.core.journal import Journal, Row
+from eval.core.memory import reading_bytes, require_memory
+from eval.scoring.branches import SharedText
+from eval.scoring.generation import end_tokens
+from eval.tasks.longcontext.metrics import exact_match, token_f1
+from eval.tasks.qa import groups
+from eval.tasks.qa.readings import Reader, Reading
+from eval.tasks.qa.settings import QASettings
+from tam.data.questions import Article, Passage, read_own, read_squad
+from tam.hosts.context import trained_length
+from tam.models.lengths import check_positions, length_limit
+from tam.support.digests import digest_of
+from tam.support.errors import TamError
+
+AT_LENGTH = re.compile(r"(f1|exact|loss)(_far)?_(\d+)")
+
+
+class QA(QASettings, Evaluator):
+    task = "qa"
+    topic = "Long context"
+    declared = {
+        "f1": Metric("F1 of answers to questions", "higher"),
+        "exact": Metric("exact match of answers to questions", "higher"),
+        "loss": Metric("loss on answers to questions", "lower"),
+    }
+    headline = tuple(declared)
+
+    @cached_property
+    def articles(self) -> list[Article]:
+        if self.text is None:
+            return read_squad(self.data)
+        return [[read_own(self.text, str(self.data))]]
+
+    def prepare(self, config: PreTrainedConfig | None) -> None:
+        if config is not None and self.lengths and not self.rival:
+            check_positions(config, max(self.lengths), "--lengths")
+        _ = self.articles
+
+    def score(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal
+    ) -> Scores:
+        reader = Reader(tokenizer, self)
+        texts = self._texts(model, reader)
+        readings = {
+            f"{name}/{number}": reading
+            for name, (text, length) in texts.items()
+            for number, reading in enumerate(reader.readings(text, length, name))
+        }
+        self._check_room(model, readings.values())
+        rows = journal.rows(
+            readings, lambda batch: [self._ask(model, tokenizer, journal, *batch)], label="Texts"
+        )
+        metrics: dict[str, float] = {}
+        for name, units in self.pairs(rows).items():
+            metrics |= statistics.mean(name, [value for value, _ in units.values()])
+        return Scores(
+            metrics=metrics,
+            n=sum(len(row["answers"]) for row in rows),
+            data=digest_of([texts, self.limit, self.far]),
+            resolved={"lengths": sorted({row["length"] for row in rows})},
+            details={"tokens_digest": digest_of(_answer_tokens(readings.values()))},
+            samples=rows,
+        )
+
+    def _texts(
+        self, model: PreTrainedModel, reader: Reader
+    ) -> dict[str, tuple[Passage, int | None]]:
+        if self.text is not None:
+            return {"text": (self.articles[0][0], None)}
+        usable = length_limit(model, self.max_length) or trained_length(model.config) or 2048
+        return {
+            f"{length}/{number}": (text, length)
+            for length in sorted(set(self.lengths or [usable]))
+            for number, text in enumerate(reader.texts(self.articles, length))
+        }
+
+    def _check_room(self, model: PreTrainedModel, readings: Iterable[Reading]) -> None:
+        longest = max(
+            len(x.tokens)
+            + len(one.branch.prompt)
+            + max(len(one.branch.answer), self.max_new_tokens)
+            for x in readings
+            for one in x.asked
+        )
+        if self.lengths and not self.rival and self.max_length is None:
+            length_limit(model, max(self.lengths), "--lengths")
+        elif longest > (limit := length_limit(model, self.max_length) or longest):
+            own = (
+                f"Lower --{self.rival}"
+                if self.rival
+                else "Give --extend, --retrieval or --truncate"
+            )
+            raise TamError(
+                f"The text and a question take {longest:,} tokens, and the limit is {limit:,}. "
+                f"{own}, or raise --max_length."
+            )
+        require_memory(model, reading_bytes(model, longest), f"A text of {longest:,} tokens")
+
+    def _ask(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        journal: Journal,
+        reading: Reading,
+    ) -> Row:
+        branches, ends = [one.branch for one in reading.asked], end_tokens(model, tokenizer)
+
+        def decoded(tokens: list[int]) -> str:
+            return tokenizer.decode(tokens, skip_special_tokens=True).lstrip()
+
+        room = max(len(x.prompt) + max(len(x.answer), self.max_new_tokens) for x in branches)
+        text = SharedText(model, reading.tokens, room, track=journal.track)
+        losses = [answer.loss for answer in text.score(branches)]
+        outputs = text.generate(
+            [x.prompt for x in branches],
+            self.max_new_tokens,
+            lambda tokens: tokens[-1] in ends or "\n" in decoded(tokens),
+        )
+        answers = []
+        for one, loss, output in zip(reading.asked, losses, outputs, strict=True):
+            said, right = decoded(output).partition("\n")[0].strip(), one.question.answers
+            answers.append(
+                {
+                    "id": one.id,
+                    "question": one.question.text,
+                    "answers": right,
+                    "pred": said,
+                    "distance": one.distance,
+                    "is_far": (one.distance or 0) > self.far,
+                    "f1": 100 * max(token_f1(said, x) for x in right),
+                    "exact": 100 * max(exact_match(said, x) for x in right),
+                    "loss": loss,
+                }
+            )
+        return {"length": reading.length, "tokens": len(reading.tokens), "answers": answers}
+
+    def present(self, scores: Scores) -> View:
+        figure = partial(groups.draw, scores.samples, scores.metrics)
+        has_places = any(x["distance"] for x in groups.answers_of(scores.samples))
+        return View(
+            tables=[groups.table(scores.samples, scores.metrics, self.far)],
+            figures={"qa_distance": figure} if has_places else {},
+            records=[
+                x | {"answers": " | ".join(x["answers"])} for x in groups.answers_of(scores.samples)
+            ],
+        )
+
+    @staticmethod
+    def pairs(rows: list[Row]) -> Pairs:
+        return {
+            f"{measure}{group.ending}": {x["id"]: (x[measure], 1.0) for x in answers}
+            for group, answers in groups.grouped(rows).items()
+            for measure in groups.MEASURES
+        }
+
+    @classmethod
+    def metric(cls, name: str) -> Metric:
+        pooled = cls.declared.get(name.partition("_")[0])
+        if pooled is None or not (match := AT_LENGTH.fullmatch(name)):
+            return super().metric(name)
+        where = f"{' from far back' * bool(match[2])} at {int(match[3]):,} tokens"
+        return pooled._replace(words=pooled.words + where)
+
+    @classmethod
+    def reported(cls, metrics: Mapping[str, float]) -> list[str]:
+        return [name for name in metrics if AT_LENGTH.fullmatch(name) and name.startswith("f1")]
+
+    @classmethod
+    def listed(cls, metrics: Iterable[str]) -> list[str]:
+        return [name for name in super().listed(metrics) if "_within_" not in name]
+
+
+def _answer_tokens(readings: Iterable[Reading]) -> Sequence[object]:
+    return sorted((one.id, one.branch.answer) for x in readings for one in x.asked)

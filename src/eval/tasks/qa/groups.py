@@ -1,0 +1,77 @@
+"""The answers of `qa` by the text's length and by their distance from the question."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from eval.base import Table
+from eval.core.journal import Row
+from eval.core.statistics import half_width
+from eval.output import plots
+from eval.output.tables import with_error
+
+MEASURES = ("f1", "exact", "loss")
+NEAREST = 512  # tokens. Each further band of distances ends at twice the last
+
+
+class Group(NamedTuple):
+    length: int = 0  # 0: all
+    within: int = 0  # the end of a band of distances
+    is_far: bool = False
+
+    @property
+    def ending(self) -> str:
+        """Of its metrics' names."""
+        parts = (("_far", self.is_far), (f"_{self.length}", self.length))
+        return "".join(x for x, given in (*parts, (f"_within_{self.within}", self.within)) if given)
+
+    def distances(self, far: int) -> str:
+        if not self.within:
+            return f"over {far:,}" if self.is_far else "any"
+        return f"{self.within // 2 * (self.within > NEAREST) + 1:,} to {self.within:,}"
+
+
+def answers_of(rows: list[Row]) -> list[Row]:
+    return [{"length": row["length"], **answer} for row in rows for answer in row["answers"]]
+
+
+def grouped(rows: list[Row]) -> dict[Group, list[Row]]:
+    groups: dict[Group, list[Row]] = {}
+    for answer in answers_of(rows):
+        length, distance = answer["length"], answer["distance"]
+        own = [Group(), Group(length)] + [Group(length, is_far=True)] * answer["is_far"]
+        if distance:
+            own.append(Group(length, max(NEAREST, 1 << (distance - 1).bit_length())))
+        for group in own:
+            groups.setdefault(group, []).append(answer)
+    return dict(sorted(groups.items()))
+
+
+def table(rows: list[Row], metrics: Mapping[str, float], far: int) -> Table:
+    lines = [
+        (
+            f"{group.length:,}",
+            group.distances(far),
+            len(answers),
+            *(with_error(metrics, measure + group.ending) for measure in MEASURES),
+        )
+        for group, answers in grouped(rows).items()
+        if group.length
+    ]
+    unplaced = sum(answer["distance"] is None for answer in answers_of(rows))
+    note = f"{unplaced} answers do not stand in the text, and have no distance." * bool(unplaced)
+    columns = ("length", "tokens back", "questions", "F1", "exact match", "loss")
+    return Table("Questions about long texts", columns, lines, note)
+
+
+def draw(rows: list[Row], metrics: Mapping[str, float]) -> Figure:
+    points: dict[str, list[tuple[float, ...]]] = {}
+    for group, answers in grouped(rows).items():
+        if group.within:
+            f1 = metrics[f"f1{group.ending}"]
+            margin = half_width(metrics.get(f"f1{group.ending}_stderr", 0), len(answers))
+            point = (group.within, f1, max(0, f1 - margin), min(100, f1 + margin))
+            points.setdefault(f"{group.length:,} tokens", []).append(point)
+    series = {name: plots.Series(*zip(*own, strict=True)) for name, own in points.items()}
+    return plots.lines(series, "F1 by the answer's distance", "tokens back, at most", "F1", "x")

@@ -1,0 +1,135 @@
+"""What a model is given to read: a whole text or a rival's part of it, and the questions."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from eval.scoring.branches import Branch
+from eval.scoring.prompts import encode
+from eval.tasks.longcontext.retrieval import Retriever
+from eval.tasks.qa.settings import SHOTS, QASettings
+from tam.data.questions import BREAK, Article, Passage, Question, joined
+from tam.support.errors import TamError
+
+INSTRUCTION = "Answer each question in a few words, from the text above where it tells."
+
+
+class Asked(NamedTuple):
+    id: str
+    question: Question
+    branch: Branch  # its tokens, and those of its first answer
+    distance: int | None  # in tokens, from the answer to the question, in the whole text
+
+
+class Reading(NamedTuple):
+    length: int  # of the whole text's input, whatever part of it is read
+    tokens: list[int]  # all that comes before a question
+    asked: list[Asked]
+
+
+class Reader:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, settings: QASettings) -> None:
+        self.tokenizer, self.settings = tokenizer, settings
+        shots = "".join(f"\n\n{_cue(asked)} {answer}" for asked, answer in SHOTS[: settings.shots])
+        self.opening = encode(tokenizer, "")
+        self.closing = self.plain(f"{BREAK}{INSTRUCTION}{shots}" if shots else "")
+
+    def plain(self, text: str) -> list[int]:
+        return encode(self.tokenizer, text, special=False)
+
+    def branch(self, question: Question) -> Branch:
+        cue = BREAK + _cue(question.text)
+        prompt, whole = self.plain(cue), self.plain(f"{cue} {question.answers[0]}")
+        return Branch(prompt, whole[len(prompt) :])
+
+    def room(self, questions: Sequence[Question]) -> int:
+        """The most tokens that an input has beside the text."""
+        branches, new = map(self.branch, questions), self.settings.max_new_tokens
+        longest = max(len(x.prompt) + max(len(x.answer), new) for x in branches)
+        return len(self.opening) + len(self.closing) + longest
+
+    def texts(self, articles: list[Article], length: int) -> list[Passage]:
+        """Runs of whole paragraphs that do not overlap, from articles in a shuffled order."""
+        settings, rng = self.settings, np.random.default_rng(self.settings.seed)
+        paragraphs = [x for index in rng.permutation(len(articles)) for x in articles[index]]
+        texts: list[Passage] = []
+        run: list[Passage] = []
+        used = room = 0
+        for paragraph in paragraphs:
+            size = len(self.plain(BREAK + paragraph.text))
+            own = self.room(paragraph.questions) if paragraph.questions else 0
+            if used + size + max(room, own) > length:
+                texts += [text] if (text := joined(run)).questions else []
+                run, used, room = [], 0, 0
+            if len(texts) == settings.documents:
+                return [_sample(text, settings.questions, rng) for text in texts]
+            if size + own <= length:
+                run, used, room = [*run, paragraph], used + size, max(room, own)
+        raise TamError(
+            f"The articles fill {len(texts)} texts of --lengths {length}, and --documents asks for "
+            f"{settings.documents}. Give more --data, or change one of those."
+        )
+
+    def readings(self, text: Passage, length: int | None, name: str) -> Iterator[Reading]:
+        """Between them they hold each question once. With no `length`, it is the text's own."""
+        settings = self.settings
+        encoded = self.tokenizer(
+            text.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        ids, ends = encoded["input_ids"], np.array(encoded["offset_mapping"])[:, 1]
+        length = length or len(ids) + self.room(text.questions)
+        asked = []
+        for number, question in enumerate(text.questions[: settings.limit]):
+            start = question.start
+            back = None if start is None else len(ids) - int(ends.searchsorted(start, "right"))
+            distance = back and back + len(self.closing)
+            asked.append(Asked(f"{name}/{number}", question, self.branch(question), distance))
+
+        parts: Iterator[tuple[list[int], list[Asked]]]
+        if settings.retrieval:
+            parts = self._retrieved(text.text, asked, settings.retrieval)
+        elif settings.reference:
+            parts = self._windows(ids, asked, settings.reference)
+        else:
+            parts = iter([(ids[-(settings.truncate or len(ids)) :], asked)])
+        return (Reading(length, [*self.opening, *x, *self.closing], own) for x, own in parts)
+
+    def _retrieved(
+        self, text: str, asked: list[Asked], budget: int
+    ) -> Iterator[tuple[list[int], list[Asked]]]:
+        retriever = Retriever(text, self.settings.passage_words, lambda x: len(self.plain(x)))
+        by_passages: dict[str, list[Asked]] = {}
+        for one in asked:
+            by_passages.setdefault(retriever.best(one.question.text, budget), []).append(one)
+        return ((self.plain(passages)[:budget], own) for passages, own in by_passages.items())
+
+    def _windows(
+        self, ids: list[int], asked: list[Asked], size: int
+    ) -> Iterator[tuple[list[int], list[Asked]]]:
+        """Questions share a window. Each answer has an eighth of it on either side, if it can."""
+        places = []
+        for one in asked:
+            if one.distance is None:
+                raise TamError(
+                    f"--reference needs each answer to stand in the text, and that to "
+                    f"{one.question.text!r:.80} does not."
+                )
+            places.append((len(ids) + len(self.closing) - one.distance, one))
+        windows: list[tuple[int, list[Asked]]] = []
+        for place, one in sorted(places, key=lambda pair: pair[0]):
+            needed = min(len(ids), place + len(one.branch.answer) + size // 8)
+            if not windows or needed > windows[-1][0] + size:
+                windows.append((max(0, min(place - size // 8, len(ids) - size)), []))
+            windows[-1][1].append(one)
+        return ((ids[start : start + size], own) for start, own in windows)
+
+
+def _cue(question: str) -> str:
+    return f"Question: {question}\nAnswer:"
+
+
+def _sample(text: Passage, count: int, rng: np.random.Generator) -> Passage:
+    chosen = rng.permutation(len(text.questions))[:count]
+    return text._replace(questions=[text.questions[index] for index in chosen])

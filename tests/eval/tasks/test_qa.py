@@ -1,0 +1,135 @@
+import json
+from itertools import chain
+
+import pytest
+import torch
+
+import runs
+import tiny
+from checks import every
+from eval import cli, evaluator
+from eval.core import memory
+from eval.tasks.qa.groups import answers_of
+from eval.tasks.qa.readings import Reader
+from tam.hosts.caches import CACHE, cache_bytes
+
+SMALL = {"lengths": [400], "documents": 2, "shots": 0, "max_new_tokens": 3, "far": 200}
+RIVALS = {"truncate": 80, "retrieval": 80, "reference": 80}
+
+
+def readings(squad, **settings):
+    task = evaluator("qa", data=squad, **SMALL | settings)
+    reader = Reader(tiny.tokenizer(), task)
+    texts = reader.texts(task.articles, 400)
+    return list(chain(*(reader.readings(text, 400, str(i)) for i, text in enumerate(texts))))
+
+
+def seen(reading):
+    return tiny.tokenizer().decode(reading.tokens)
+
+
+@torch.no_grad()
+def test_answers_and_losses_are_those_of_one_plain_pass_each(squad):
+    model, tokenizer = tiny.calibrated(), tiny.tokenizer()
+    got = answers_of(evaluator("qa", data=squad, limit=3, **SMALL).run(model, tokenizer).samples)
+    asked = [(x.tokens, one.branch) for x in readings(squad, limit=3) for one in x.asked]
+    assert len(asked) == 6
+    for row, (text, (prompt, answer)) in zip(got, asked, strict=True):
+        ids = torch.tensor([[*text, *prompt]])
+        said = model.generate(ids, max_new_tokens=3, do_sample=False)[0, ids.shape[1] :]
+        assert row["pred"] == tokenizer.decode(said).strip().split("\n")[0].strip()
+        labels = torch.tensor([[-100] * ids.shape[1] + answer])
+        loss = model(torch.tensor([[*text, *prompt, *answer]]), labels=labels).loss
+        assert row["loss"] == pytest.approx(loss.item(), abs=1e-4)
+
+
+def test_texts_fill_their_length_share_nothing_and_know_where_each_answer_is(squad):
+    first, second = readings(squad)
+    assert not {x.question.text for x in first.asked} & {x.question.text for x in second.asked}
+    for reading in (first, second):
+        for one in reading.asked:
+            assert 330 < len(reading.tokens) + len(one.branch.inputs) < 400
+            from_there = tiny.tokenizer().decode(reading.tokens[-one.distance :])
+            assert from_there.lstrip().startswith(one.question.answers[0])
+
+
+@pytest.mark.parametrize("rival", RIVALS)
+def test_a_rival_gets_the_same_questions_and_its_own_part_of_the_text(squad, rival):
+    whole, parts = readings(squad), readings(squad, passage_words=13, **{rival: 80})
+    assert sorted(one for x in parts for one in x.asked) == sorted(
+        one for x in whole for one in x.asked
+    )
+    assert max(len(x.tokens) for x in parts) <= 80
+    for part in parts:
+        for one in part.asked:
+            is_there = one.question.answers[0] in seen(part)
+            assert is_there == (rival != "truncate" or one.distance <= 80)
+    if rival == "reference":
+        assert max(len(x.asked) for x in parts) > 1
+
+
+def test_rivals_are_compared_question_by_question(tmp_path, host, squad):
+    flags = ["--model", host, "--data", squad, "--lengths", 400, "--documents", 2, "--shots", 0]
+    flags += ["--max_new_tokens", 2, "--far", 200]
+    whole = runs.evaluate("qa", tmp_path / "a", *flags, "--extend", 400)
+    runs.evaluate("qa", tmp_path / "b", *flags, "--retrieval", 60)
+    both = runs.evaluate("compare", tmp_path / "c", tmp_path / "a", tmp_path / "b")
+    counts = {x["measure"]: x["n"] for x in both["tasks"]["qa"]["paired"]}
+    far = [x for x in answers_of(runs.samples("qa", tmp_path / "a")) if x["distance"] > 200]
+    assert counts["f1_400"] == whole["n"] > counts["f1_far_400"] == len(far) > 0
+    assert whole["files"] == ["qa.csv", "qa_distance.png"]
+
+
+def test_own_questions_are_scored_against_their_best_answer(tmp_path):
+    model, tokenizer = tiny.model(), tiny.tokenizer()
+    (text := tmp_path / "a.txt").write_text(tiny.prose(30))
+
+    def run(*rows):
+        lines = (json.dumps({"question": asked, "answer": answer}) for asked, answer in rows)
+        (path := tmp_path / "q.jsonl").write_text("\n".join(lines))
+        return evaluator("qa", text=text, data=path, shots=0, max_new_tokens=6).run(
+            model, tokenizer
+        )
+
+    a, b = (x["pred"] for x in answers_of(run(("she", "x"), ("he", "x")).samples))
+    result = run(("she", "wrong"), ("she", f"The {a.upper()}!"), ("he", f"{b} {b} {b}"))
+    assert result.n == 2
+    assert (result.metrics["exact"], result.metrics["f1"]) == pytest.approx((50, 75))
+
+
+def test_what_cannot_be_read_is_refused_before_any_reading(
+    tmp_path, host, text, squad, refusal, monkeypatch
+):
+    monkeypatch.setattr("eval.tasks.qa.evaluator.SharedText", None)
+    (path := tmp_path / "q.csv").write_text("question,answer\nWho?,nobody\n")
+
+    def message(*flags):
+        return refusal(cli.main, "qa", "--model", host, "--out", tmp_path, "--shots", 0, *flags)
+
+    own = ["--text", text, "--data", path]
+    assert "the limit is 128. Give --extend, --retrieval" in message(*own)
+    assert "Lower --truncate" in message(*own, "--truncate", 200)
+    assert "that to 'Who?' does not" in message(*own, "--reference", 50)
+    assert "rival methods" in message(*own, "--reference", 50, "--retrieval", 50)
+    assert "--documents asks for 99" in message("--data", squad, "--documents", 99)
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 10_000)
+    assert "GB beside the model" in message("--data", squad)
+
+
+@pytest.mark.parametrize("build", [tiny.model, tiny.calibrated, lambda: tiny.model("gemma3_text")])
+@torch.no_grad()
+def test_the_memory_asked_for_is_near_that_of_the_cache_and_never_more(build):
+    cache = (model := build())(tiny.tokens(1, 400), use_cache=True)[CACHE]
+    assert 0.4 < memory.reading_bytes(model, 400) / cache_bytes(cache) <= 1
+
+
+def test_squads_own_file_is_read_whole(real_data):
+    task = evaluator("qa", data=real_data / "squad")
+    questions = [x for article in task.articles for passage in article for x in passage.questions]
+    assert (len(task.articles), len(questions)) == (16, 2817)
+    assert every(
+        passage.text[x.start :].startswith(x.answers[0])
+        for article in task.articles
+        for passage in article
+        for x in passage.questions
+    )
