@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from matplotlib.figure import Figure
 
 # Triton settles on interpreting or compiling as it is imported, and transformers imports it.
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
@@ -19,6 +20,8 @@ import runs
 import tiny
 from tam.attention import registry
 from tam.attention.backends import first_use
+from tam.support.modes import swapped
+from tam.training import monitor
 
 if find_spec("triton"):
     import_module("triton.language")
@@ -48,6 +51,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def attention_map():
+    """Drawing it takes a third of a tiny run, so runs get a blank. This is the real function."""
+    real = monitor.attention_map
+    with swapped(monitor, "attention_map", lambda *_: Figure(figsize=(0.1, 0.1))):
+        yield real
 
 
 @pytest.fixture(scope="session")

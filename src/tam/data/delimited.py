@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tam.support.errors import TamError
 from tam.support.files import existing_file, read_text
-from tam.support.text import MAX_LINE, read_pieces
+from tam.support.text import MARK, MAX_LINE, read_pieces
 
 DELIMITERS, NO_DELIMITER = ",;\t|", "\x1f"
 LINES_ABOVE = 20  # the header may follow so many, such as a title
@@ -107,8 +107,10 @@ def _rows(path: Path, header: Header, quoted: bool) -> Iterator[Line]:
 def _split(path: Path, delimiter: str, skipped: int = 0, **options: Any) -> Iterator[Line]:
     """The rows that are not blank."""
     csv.field_size_limit(MAX_LINE)
-    lines = islice(read_pieces(path, by_line=True), skipped, None)
-    reader, start = csv.reader(lines, delimiter=delimiter, **options), skipped + 1
+    start = skipped + 1
+    numbered = islice(enumerate(read_pieces(path, by_line=True), 1), skipped, None)
+    lines = (x.lstrip(MARK) if at == start else x for at, x in numbered)  # within a cell it is text
+    reader = csv.reader(lines, delimiter=delimiter, **options)
     try:
         for cells in reader:
             if any(map(str.strip, cells)):

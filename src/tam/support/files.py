@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tam.support.errors import TamError
-from tam.support.text import opened, pieces, read_pieces
+from tam.support.text import MARK, opened, pieces, read_pieces
 
 MAX_TEXT_BYTES, MAX_JSON_BYTES, MAX_NESTING = 2**30, 2**26, 32
 
@@ -94,7 +94,7 @@ def read_jsonl(path: str | Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def parse_jsonl(file: IO[bytes], name: str) -> Iterator[tuple[str, dict[str, Any]]]:
     for number, line in enumerate(pieces(file, name, by_line=True), start=1):
-        if not (line := line.strip()):
+        if not (line := line.lstrip(MARK).strip()):
             continue
         place = f"{name}, line {number}"
         try:

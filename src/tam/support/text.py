@@ -22,6 +22,7 @@ else:
     from backports import zstd
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
+MARK = "\N{ZERO WIDTH NO-BREAK SPACE}"  # of byte order. Joined files have one at each seam
 CHUNK, MAX_LINE = 2**18, 2**28  # characters
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -53,7 +54,7 @@ def pieces(file: IO[bytes], name: str, by_line: bool = False) -> Iterator[str]:
             partial(text.readline, MAX_LINE) if by_line else partial(text.read, CHUNK), ""
         ):
             _check(piece, name, line)
-            yield piece.lstrip("\ufeff") if line == 1 or by_line else piece
+            yield piece.lstrip(MARK) if line == 1 else piece
             line += piece.count("\n")
     except UnicodeDecodeError:
         raise TamError(f"{name} is not valid {encoding.upper()}. Save it as UTF-8.") from None

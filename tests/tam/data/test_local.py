@@ -143,3 +143,8 @@ def test_a_folder_names_every_file_that_it_leaves_out(tmp_path):
         ".git (hidden), README.md (about the data), authors.csv (no column 'body'), "
         "c.html (not a known format)."
     )
+
+
+def test_a_byte_order_mark_is_dropped_before_a_row_and_kept_within_a_cell(tmp_path):
+    (path := tmp_path / "a.csv").write_text('\ufefftext,n\n"a\n\ufeffb",1\n\ufeff"c, d",2\n')
+    assert list(read_column(path, "text")) == ["a\n\ufeffb", "c, d"]

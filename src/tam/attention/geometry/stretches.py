@@ -61,8 +61,9 @@ class Stretch(Operands):
             members=range(ENDLESS), nearest=0 if x.ring.causal else -ENDLESS, is_whole=True,
         )  # fmt: skip
 
-    def laps(self, rows: slice = slice(None), gap: int = 0) -> Iterator[Lap]:
+    def laps(self, rows: slice | None = None, gap: int = 0) -> Iterator[Lap]:
         """For these queries. Neighbours may share keys, but each pair is visible in one at most."""
+        rows = slice(None) if rows is None else rows  # torch 2.11 cannot compile it as a default
         for span in self.spans(gap):
             columns = self.key_at.extent(self.met(rows, span))
             if columns.start < columns.stop:

@@ -7,6 +7,7 @@ tiles of an extended model keep all that they need in registers.
 from typing import NamedTuple
 
 import torch
+import triton
 
 from tam.attention.backends.triton.arguments import CommonArguments
 from tam.attention.backends.triton.plan import Plan
@@ -36,6 +37,8 @@ SIZES = {
     512: KernelSizes(TileSizes(64, 16, 8, 2), TileSizes(32, 16, 8, 1), TileSizes(32, 16, 8, 1)),
     1024: KernelSizes(TileSizes(16, 16, 8, 1), TileSizes(16, 16, 8, 1), TileSizes(16, 16, 8, 1)),
 }
+if triton.__version__.startswith("3.6."):  # its code for these needs more registers than there are
+    SIZES[128] = SIZES[256]
 
 
 def tile_sizes(plan: Plan, call: CommonArguments, dtype: torch.dtype) -> KernelSizes:
