@@ -16,6 +16,7 @@ from pyarrow import feather
 
 from tam import TamError
 from tam.data.corpus import Files
+from tam.data.delimited import read_column
 from tam.support.text import COMPRESSIONS, zstd
 
 TEXTS = ['"Hello," she said; twice', "None", "007", "2020-01-01", "two\nlines\tand café", " NA "]

@@ -1,7 +1,6 @@
 """`train.py fit` as a user meets it: its configs, its logs and its closing lines."""
 
 import shlex
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,8 +15,9 @@ from tam.training.arguments import QUICKSTART
 from tam.training.summary import control_flags
 
 
-def test_tensorboard_shows_the_run(checkpoint):
-    folder = Path(checkpoint).parent
+def test_tensorboard_shows_the_run(tmp_path, host, text, attention_map, monkeypatch):
+    monkeypatch.setattr("tam.training.monitor.attention_map", attention_map)
+    runs.fit(runs.config(folder := tmp_path, host, text))
     tags = runs.events(folder).Tags()
     assert set(tags["scalars"]) >= {
         "train/transfer_loss", "train/lm_loss", "train/perplexity", "train/learning_rate",

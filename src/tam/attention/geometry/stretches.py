@@ -79,9 +79,10 @@ class Stretch(Operands):
             x._replace(first=max(x.first, self.nearest)) for x in spans if x.last >= self.nearest
         ]
 
-    def met(self, rows: slice = slice(None), span: Span | None = None) -> Bounds:
+    def met(self, rows: slice | None = None, span: Span | None = None) -> Bounds:
         """The positions of the keys that any of these queries meets, at these offsets or at all."""
         first, last, _ = span or (self.nearest, self.furthest, 0)
+        rows = slice(None) if rows is None else rows
         place, gear, members = self.ring.place, self.ring.gear, self.members
         return [
             (
