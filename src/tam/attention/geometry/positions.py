@@ -17,9 +17,9 @@ class Positions:
     listed: Tensor | None = None  # (B or 1, size), on the CPU, if they are not consecutive
 
     def cut(self, part: slice) -> "Positions":
-        start, stop, _ = part.indices(self.size)
+        kept = range(self.size)[part]
         listed = None if self.listed is None else self.listed[:, part]
-        return Positions([first + start for first in self.starts], max(0, stop - start), listed)
+        return Positions([first + kept.start for first in self.starts], len(kept), listed)
 
     def tensor(self) -> Tensor:
         """(B or 1, size), on the CPU."""
