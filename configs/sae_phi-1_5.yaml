@@ -1,10 +1,10 @@
 # TopK sparse autoencoders of phi-1_5's attention outputs, for `evaluate.py sfc`.
-# The layers are those of the top heads in `cma`. This size suits a CPU; give a GPU far more steps.
+# The layers are those of the six strongest heads in `cma`. This size suits a CPU; give a GPU far more steps.
 model:
   class_path: eval.bias.SAETraining
   init_args:
     host: microsoft/phi-1_5
-    layers: [15, 16]
+    layers: [16, 19, 21, 22]
     expansion: 1
     k: 32
     steps: 128
