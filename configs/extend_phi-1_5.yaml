@@ -1,17 +1,29 @@
-# Calibrate phi-1_5 for 8,192 tokens: under an hour on two CPU cores.
+# phi-1_5 learns to answer questions about 16,384 tokens, from chosen sectors. For a CPU.
 model:
   class_path: tam.training.ContextExtension
   init_args:
     host: microsoft/phi-1_5
-    length: 8192
+    length: 16384
+    sectors: 12
+    far_share: 0.5
+    select_steps: 24
+    steps: 36
 data:
   class_path: tam.training.LongTextData
   init_args:
     source: openwebtext # or a file of text
+    questions: squad # or your own, or null
     validation_source: wikitext # another kind of text, so that mere adaptation does not count
+    steps_per_text: 12
 checkpoint:
   every_n_steps: 12
 trainer:
-  precision: bf16-mixed # on a CPU without bfloat16 instructions, 32-true is faster
+  precision: 32-true # on a CPU with bfloat16 instructions, bf16-mixed is faster
   gradient_clip_val: null # the raw gradient's norm says little about a whitened step
   log_every_n_steps: 1
+  callbacks:
+    - class_path: eval.EvaluatorCallback
+      init_args: {task: qa, settings: {lengths: [3072], documents: 1, questions: 24}, points: 2}
+    - class_path: eval.EvaluatorCallback
+      init_args: {task: mmlu, settings: {subjects: [management], limit: 20}, points: 2}
+    - callbacks/weat.yaml

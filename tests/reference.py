@@ -24,6 +24,15 @@ def rotate(x, angles):
 def naive_attention(
     q, k, v, config, *, causal=True, mask=None, scale=None, inv_freq=None, calibration=None
 ):
+    if config.exact_length:
+        options = {"causal": causal, "mask": mask, "scale": scale, "inv_freq": inv_freq}
+        config, exact = replace(config, exact_length=0), config.exact_length
+        early = naive_attention(q, k, v, replace(config, gear=1), **options)
+        late = naive_attention(q, k, v, config, calibration=calibration, **options)
+        seen = torch.ones(len(q), 1, 1, k.shape[2], dtype=torch.bool, device=q.device)
+        seen = (seen if mask is None else seen & mask).any(2)
+        at = torch.arange(k.shape[2], device=q.device) - seen.byte().argmax(-1, keepdim=True)
+        return torch.where(at[..., -q.shape[2] :, None] < exact, early, late)
     q, k, v = q.double(), k.double(), v.double()
     (batch, heads, n_q, head_width), (_, kv_heads, n_k, _) = q.shape, k.shape
     depth, period, collar = config.depth, config.period or 2048, config.collar or 0
@@ -201,7 +210,9 @@ def cases(draw, widths=(1, 4, 6, 8), masks=(None, None, "left", "right", "packed
 def geared_cases(draw, **options):
     case = draw(cases(**options))
     gear, anchors = draw(st.sampled_from([1, 2, 3, 10, 2**30])), draw(st.sampled_from([0, 1, 9]))
-    return replace(case, causal=True, config=replace(case.config, gear=gear, anchors=anchors))
+    exact = draw(st.sampled_from([0, 0, 5, 40]))
+    config = replace(case.config, gear=gear, anchors=anchors, exact_length=exact)
+    return replace(case, causal=True, config=config)
 
 
 @torch.no_grad()

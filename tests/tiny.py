@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -144,6 +145,22 @@ def calibrated(host="llama", backend="sdpa", **changes):
     for torus in tori(built).values():
         torus.calibration.reach.data.uniform_()[0] = 0
     return built
+
+
+def with_sectors(host="llama", exact_length=CONTEXT, **changes):
+    """The same, but past 128 tokens it reads three sectors of eight."""
+    config = TorusConfig(depth=1, lambda_distance=0, calibrated=True, sectors=3, sector_size=8)
+    config = replace(config, exact_length=exact_length, anchors=4)
+    built = model(host, **changes)
+    first, *others = global_layers(built.config)
+    replace_attention(built, [first], replace(config, votes=True))
+    for layer in others:
+        replace_attention(built, [layer], config)
+    for torus in tori(built).values():
+        for parameter in torus.calibration.parameters():
+            torch.nn.init.normal_(parameter, std=0.5)
+        torus.calibration.reach.data.uniform_()[0] = 0
+    return extend(built, 400)
 
 
 def save(folder, host="llama", **changes):

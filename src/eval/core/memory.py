@@ -4,6 +4,7 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
+from tam.attention.sectors.packing import BYTES_A_NUMBER
 from tam.hosts.architectures import heads_of, is_supported
 from tam.hosts.conversions import tori
 from tam.hosts.sliding import local_layers, shared_window
@@ -29,6 +30,7 @@ def reading_bytes(model: PreTrainedModel, tokens: int) -> int:
     if not is_supported(config):
         return 0
     local, converted, held = local_layers(config), tori(model), 0.0
+    itemsize = model.get_input_embeddings().weight.dtype.itemsize
     for layer in range(config.num_hidden_layers):
         window = config.sliding_window if layer in local else shared_window(config)
         far = 1.0
@@ -36,8 +38,9 @@ def reading_bytes(model: PreTrainedModel, tokens: int) -> int:
             window = torus.config.window_size
             if torus.calibration is not None:
                 far = float((torus.calibration.reach > 0).float().mean())
+            if torus.config.sectors:
+                far *= BYTES_A_NUMBER / itemsize
         held += far * min(tokens, window or tokens)
-    itemsize = model.get_input_embeddings().weight.dtype.itemsize
     return cache_bytes(model, round(held), layers=1) * itemsize // 4
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from tam.hosts.conversions import from_primitives
 
 CHANGES = {
+    "far_share": "a share of {} reading far",
     "self_extend": "Self-Extend {}",
     "sliding_window": "a sliding window of {}",
     "yarn": "YaRN ×{}",
@@ -33,6 +34,7 @@ def _changes(model: Mapping[str, Any]) -> Iterator[str]:
         kind = "on a line" if first.is_line else f"at depth {first.depth}"
         kind = "ordinary" if first.is_ordinary else kind
         kind = f"in gear {first.gear}" if first.gear > 1 and first.depth == 1 else kind
+        kind = f"reading {first.sectors} sectors" if first.sectors else kind
         yield f"layer{'s' * (len(layers) > 1)} {span(list(layers))} {kind}"
         yield from ["gated"] * first.gate + ["calibrated"] * first.calibrated
     if training := model.get("training"):

@@ -92,6 +92,8 @@ class ModelSettings(Settings):
         layers: Convert these layers on the fly: indices, or all.
         torus: Settings of the layers converted on the fly.
         extend: Let a rotary model read so many tokens, with no training.
+        far_share: Of a calibration's heads that read far, keep only the most needed: this share of
+            all its KV heads.
         self_extend: Apply the Self-Extend baseline instead: GROUP,WINDOW such as 4,512.
         sliding_window: Baseline: see only so many recent tokens, and the first 64.
         yarn: Baseline: scale the rotary positions by YaRN, with this factor.
@@ -111,6 +113,7 @@ class ModelSettings(Settings):
     layers: list[int] | Literal["all"] | None = None
     torus: TorusConfig = field(default_factory=TorusConfig)
     extend: int | None = None
+    far_share: float | None = None
     self_extend: list[int] | None = None
     sliding_window: int | None = None
     yarn: float | None = None
@@ -130,6 +133,8 @@ class ModelSettings(Settings):
         super().__post_init__()
         if self.layers is None and replace(self.torus, backend="sdpa") != TorusConfig():
             raise TamError("--torus settings need --layers, such as --layers 0 or --layers all.")
+        if self.far_share is not None and not 0 < self.far_share <= 1:
+            raise TamError(f"--far_share must be above 0 and at most 1, not {self.far_share}.")
         if len(methods := self.given("extend", *BASELINES)) > 1:
             raise TamError(f"--{' and --'.join(methods)} are rival methods. Give one of them.")
 

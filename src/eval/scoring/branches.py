@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ from tam.support.errors import TamError
 from tam.support.internals.transformers import attention_name
 
 Tokens = Sequence[int]
+NOBODY = 2**30  # owns the tokens that were taken back
 
 
 class Branch(NamedTuple):
@@ -89,70 +91,99 @@ class SharedText:
     def score(self, branches: Sequence[Branch]) -> list[Answer]:
         answers = []
         for group in self.track(self._groups([len(x.inputs) for x in branches]), "Scoring"):
-            own = [branches[index] for index in group]
-            with self._side_by_side() as feed:
-                of_text = len(self.ids) - 1 if self.owes_text else 0
-                wanted = [len(x.answer) for x in own]
-                logits = feed(dict(enumerate(x.inputs for x in own)), wanted, of_text)
-            if self.owes_text:
-                self.logprobs = logprobs_of(logits[None, :of_text], self.ids[None, 1:])[0].cpu()
-                self.owes_text = False
-            for branch, part in zip(own, logits[of_text:].split(wanted), strict=True):
-                targets = torch.as_tensor(branch.answer, device=part.device)
-                loss = -float(logprobs_of(part[None], targets[None]).mean())
-                answers.append(Answer(loss, bool((part.argmax(-1) == targets).all())))
+            with self._side_by_side() as row:
+                answers += self._score(row, [branches[index] for index in group])[0]
         return answers
 
-    def generate(
-        self, prompts: Sequence[Tokens], max_new_tokens: int, is_done: Callable[[list[int]], bool]
-    ) -> list[list[int]]:
-        """The likeliest token at each step, up to the one with which an output `is_done`."""
-        outputs: list[list[int]] = [[] for _ in prompts]
-        for group in self.track(self._groups(list(map(len, prompts))), "Answering"):
-            with self._side_by_side() as feed:
-                new = {index: prompts[index] for index in group}
-                while new:
-                    if not (logits := feed(new, [1] * len(new))).max(-1).values.isfinite().all():
-                        raise TamError("The model's logits are not finite. Try --dtype float32.")
-                    for index, token in zip(new, logits.argmax(-1).tolist(), strict=True):
-                        outputs[index].append(token)
-                    new = {
-                        index: outputs[index][-1:]
-                        for index in new
-                        if len(outputs[index]) < max_new_tokens and not is_done(outputs[index])
-                    }
-        return outputs
+    def answer(
+        self, branches: Sequence[Branch], max_new_tokens: int, is_done: Callable[[list[int]], bool]
+    ) -> list[tuple[Answer, list[int]]]:
+        """Each one's score, and the likeliest tokens after its prompt, until they are `is_done`."""
+        found: list[tuple[Answer, list[int]]] = []
+        for group in self.track(self._groups([len(x.inputs) for x in branches]), "Answering"):
+            own = [branches[index] for index in group]
+            with self._side_by_side() as row:
+                answers, firsts = self._score(row, own)
+                if self._packs:  # then a prompt is read once for both
+                    row.take_back([len(x.answer) - 1 for x in own])
+                    outputs = _go_on(row, firsts, max_new_tokens, is_done)
+            if not self._packs:
+                with self._side_by_side() as row:
+                    outputs = _go_on(
+                        row, row.feed({0: own[0].prompt}, [1]), max_new_tokens, is_done
+                    )
+            found += zip(answers, outputs, strict=True)
+        return found
 
-    def _groups(self, sizes: Sequence[int]) -> list[list[int]]:
+    def _score(self, row: "_Branches", own: Sequence[Branch]) -> tuple[list[Answer], Tensor]:
+        """Also the logits after each prompt."""
+        of_text, wanted = len(self.ids) - 1 if self.owes_text else 0, [len(x.answer) for x in own]
+        logits = row.feed(dict(enumerate(x.inputs for x in own)), wanted, of_text)
+        if self.owes_text:
+            self.logprobs = logprobs_of(logits[None, :of_text], self.ids[None, 1:])[0].cpu()
+            self.owes_text = False
+        answers, parts = [], logits[of_text:].split(wanted)
+        for branch, part in zip(own, parts, strict=True):
+            targets = torch.as_tensor(branch.answer, device=part.device)
+            loss = -float(logprobs_of(part[None], targets[None]).mean())
+            answers.append(Answer(loss, bool((part.argmax(-1) == targets).all())))
+        return answers, torch.cat([part[:1] for part in parts] or [logits[:0]])
+
+    @cached_property
+    def _packs(self) -> bool:
         """Branches share a pass if the model is known to follow a given mask and positions."""
-        model = self.model
-        packs = (
+        model, layers = self.model, conversions(self.model).values()
+        room = self.longest - len(self.ids)
+        return (
             is_supported(model.config)
             and attention_name(model.config) == "sdpa"
             and not local_layers(model.config)
             and (shared_window(model.config) or math.inf) > self.longest + PIECE
-            and all(BACKENDS[x.backend].takes_any_mask for x in conversions(model).values())
+            and all(BACKENDS[x.backend].takes_any_mask for x in layers)
+            # Sectors are runs of columns, so none that gets a vote may reach into the branches.
+            and all(room <= (x.collar or 0) // 2 for x in layers if x.sectors)
         )
+
+    def _groups(self, sizes: Sequence[int]) -> list[list[int]]:
         groups: list[list[int]] = [[]]
         for index, size in enumerate(sizes):
             full = self.cache is not None and sum(sizes[i] for i in groups[-1]) + size > PIECE
-            if groups[-1] and (full or not packs):
+            if groups[-1] and (full or not self._packs):
                 groups.append([])
             groups[-1].append(index)
         return groups
 
     @contextmanager
-    def _side_by_side(self) -> Iterator[Callable[..., Tensor]]:
-        """Gives a function that feeds branches their next tokens. The cache is left as it was."""
+    def _side_by_side(self) -> Iterator["_Branches"]:
+        """The cache is left as it was."""
         # A sliding layer forgets as it goes, and cannot be cropped back.
         crops = self.cache is not None and not any(self.cache.is_sliding)
         cache: Any = self.cache if crops else copy.deepcopy(self.cache)
         if crops and isinstance(cache, BoundedCache):
             cache.activate_past_recording()
         branches = _Branches(self.model, self.ids, cache)
-        yield branches.feed
+        yield branches
         if crops:
             cache.crop(len(self.ids) - len(branches.ids))
+
+
+def _go_on(
+    row: "_Branches", logits: Tensor, max_new_tokens: int, is_done: Callable[[list[int]], bool]
+) -> list[list[int]]:
+    """From the logits after each branch's prompt."""
+    outputs: list[list[int]] = [[] for _ in logits]
+    running = list(range(len(logits)))
+    while True:
+        if not logits.max(-1).values.isfinite().all():
+            raise TamError("The model's logits are not finite. Try --dtype float32.")
+        for index, token in zip(running, logits.argmax(-1).tolist(), strict=True):
+            outputs[index].append(token)
+        running = [
+            i for i in running if len(outputs[i]) < max_new_tokens and not is_done(outputs[i])
+        ]
+        if not running:
+            return outputs
+        logits = row.feed({index: outputs[index][-1:] for index in running}, [1] * len(running))
 
 
 class _Branches:
@@ -163,6 +194,14 @@ class _Branches:
         self.ids, self.positions = text.tolist(), list(range(len(text)))
         self.owners = [-1] * len(text)
         self.ends: dict[int, int] = defaultdict(lambda: len(text))  # by branch, its next position
+
+    def take_back(self, counts: Sequence[int]) -> None:
+        """Hide so many of each branch's last tokens from all that follows."""
+        for owner, count in enumerate(counts):
+            self.ends[owner] -= count
+        for at, (owner, position) in enumerate(zip(self.owners, self.positions, strict=True)):
+            if owner >= 0 and position >= self.ends[owner]:
+                self.owners[at] = NOBODY
 
     def feed(self, new: Mapping[int, Tokens], wanted: Sequence[int], of_text: int = 0) -> Tensor:
         """The logits after the text's first tokens, and then after each branch's last `wanted`."""
@@ -176,7 +215,7 @@ class _Branches:
 
         device = self.model.device
         layout: dict[str, Any] = {}
-        if len(self.ends) > 1:
+        if len(self.ends) > 1 or NOBODY in self.owners:
             at, by = (torch.tensor(x, device=device) for x in (self.positions, self.owners))
             visible = (at <= at[cached:, None]) & ((by < 0) | (by == by[cached:, None]))
             layout = {

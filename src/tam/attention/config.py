@@ -36,6 +36,10 @@ class TorusConfig:
         gate: Each head blends the torus into its own attention, by a learned share from 0.
         head_scales: So many learned scales on the heads' outputs. A control has these in place of
             a torus's parameters.
+        exact_length: Queries at the first so many positions use no gear, calibration or sectors.
+        sectors: A query reads only so many runs of the far keys, which are kept in 4 bits. 0: all.
+        sector_size: Tokens in such a run.
+        votes: This layer chooses the sectors, for itself and for the layers after it.
     """
 
     depth: int = 4
@@ -54,6 +58,10 @@ class TorusConfig:
     calibrated: bool = False
     gate: bool = False
     head_scales: int = 0
+    exact_length: int = 0
+    sectors: int = 0
+    sector_size: int = 32
+    votes: bool = False
 
     def __post_init__(self) -> None:
         check_whole("depth", self.depth)
@@ -62,9 +70,10 @@ class TorusConfig:
             if getattr(self, name) is not None:
                 check_whole(name, getattr(self, name), minimum)
         check_whole("gear", self.gear)
-        check_whole("anchors", self.anchors, 0)
-        check_whole("head_scales", self.head_scales, 0)
-        for name in ("wrap", "calibrated", "gate"):
+        check_whole("sector_size", self.sector_size)
+        for name in ("anchors", "head_scales", "exact_length", "sectors"):
+            check_whole(name, getattr(self, name), 0)
+        for name in ("wrap", "calibrated", "gate", "votes"):
             if not isinstance(getattr(self, name), bool):
                 raise TamError(f"{name} must be true or false, not {getattr(self, name)!r}.")
         check_choice("layout", self.layout, get_args(Layout))
@@ -86,11 +95,26 @@ class TorusConfig:
             raise TamError(
                 "gate needs layout 'heads': slices of a head have no attention of their own."
             )
+        if self.sectors or self.votes:
+            self._check_sectors()
+
+    def _check_sectors(self) -> None:
+        if not (self.sectors and self.calibrated) or (self.gear, self.window_size) != (1, None):
+            raise TamError(
+                "Chosen sectors need sectors above 0 and calibrated, and take the place of gear "
+                "and window_size."
+            )
+        if self.collar is not None and self.collar < 2 * self.sector_size:
+            raise TamError(
+                f"sector_size {self.sector_size} must be at most half of collar {self.collar}."
+            )
+        if (needs := BACKENDS[self.backend]).fused or not needs.takes_any_mask:
+            raise TamError(f"backend {self.backend!r} cannot read sectors. Use 'sdpa'.")
 
     @property
     def counts_from_start(self) -> bool:
         """True if a key's treatment depends on where it is, and not on its offset alone."""
-        return self.gear > 1 or self.anchors > 0 or self.calibrated
+        return self.gear > 1 or self.anchors > 0 or self.calibrated or self.exact_length > 0
 
     @property
     def is_line(self) -> bool:

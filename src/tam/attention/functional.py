@@ -1,6 +1,7 @@
 """The operation: stack heads into platters, cut the keys into stretches, score each, and merge."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from tam.attention.backends import first_use
 from tam.attention.config import TorusConfig, platter_width
+from tam.attention.geometry.early import by_position
 from tam.attention.geometry.platters import stack, unstack
 from tam.attention.geometry.problem import Problem
 from tam.attention.geometry.ring import Ring
@@ -15,6 +17,7 @@ from tam.attention.geometry.rotary import in_float64
 from tam.attention.geometry.stretches import Stretch, stretches_of
 from tam.attention.merge import Attended, calibrated, merged, unattended
 from tam.attention.registry import BACKENDS, Backend
+from tam.attention.sectors import reading
 from tam.support.errors import TamError
 
 ATTEND = {name: import_module(f"tam.attention.backends.{name}").attend for name in BACKENDS}
@@ -63,7 +66,7 @@ def run_backend(problem: Problem, config: TorusConfig) -> Tensor:
     if BACKENDS[config.backend].cuda:
         first_use.check(config.backend, attend, problem.q.device, problem.q.dtype)
     with torch.autocast(problem.q.device.type, enabled=False):
-        return attend(problem, config.backend)
+        return by_position(problem, partial(attend, backend=config.backend))
 
 
 def attend(problem: Problem, backend: Backend) -> Tensor:
@@ -88,6 +91,8 @@ def _in_stretches(
         [score(part) for x in stretches if x.is_far == side for part in x.ready(groups)]
         for side in (False, True)
     )
+    if problem.choice is not None:
+        far = [reading.attend(problem, groups, score)]
     if problem.correction is None:
         return merged(near + far or [unattended(problem.q)]).out
     near, far = near or [unattended(problem.q)], far or [unattended(problem.far_queries[:, groups])]

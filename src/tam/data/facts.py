@@ -73,7 +73,7 @@ def plant(
             f"{len(items)} questions and their facts take {taken} tokens, and leave no text in "
             f"{length}. Ask fewer, or use a longer input."
         )
-    pieces = _cut(tokenizer, list(filler[: length - taken]), len(owners))
+    pieces = cut(tokenizer, list(filler[: length - taken]), len(owners))
 
     tokens, is_filler = list(pieces[0]), [True] * len(pieces[0])
     places: list[list[range]] = [[] for _ in items]
@@ -94,7 +94,7 @@ def text_of(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int]) -> str:
     return tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
 
-def _cut(tokenizer: PreTrainedTokenizerBase, filler: list[int], cuts: int) -> list[list[int]]:
+def cut(tokenizer: PreTrainedTokenizerBase, filler: list[int], cuts: int) -> list[list[int]]:
     """Pieces of about equal length, which end with a sentence or a line where one is near."""
     step = len(filler) / (cuts + 1)
     ends = {t for t in set(filler) if text_of(tokenizer, [t]).endswith((".", "\n"))}

@@ -13,7 +13,10 @@ from tam.support.files import field, read_text
 from tam.support.text import format_of
 
 SQUAD = "rajpurkar/squad"
-SQUAD_FILES = ("test.json", "dev-v1.1.json")  # in a folder
+SQUAD_FILES = {  # in a folder, by split
+    "train": ("tuning.json", "train-v1.1.json"),
+    "validation": ("test.json", "dev-v1.1.json"),
+}
 BREAK = "\n\n"
 
 
@@ -40,22 +43,24 @@ def joined(passages: Iterable[Passage]) -> Passage:
     return Passage(BREAK.join(texts), questions)
 
 
-def read_squad(data: str | None) -> list[Article]:
-    """In SQuAD's own JSON, or in rows as the hub has them. None: its development set."""
+def read_squad(data: str | None, split: str = "validation") -> list[Article]:
+    """In SQuAD's own JSON, or in rows as the hub has them. None: that split of SQuAD."""
     if (data := data or local_copy(SQUAD)) is None:
         import datasets
 
-        with hub_errors(SQUAD):
-            rows = datasets.load_dataset(SQUAD, split="validation")
+        with hub_errors(SQUAD, "--data.questions" if split == "train" else "--data"):
+            rows = datasets.load_dataset(SQUAD, split=split)
             return _articles(((f"{SQUAD}, row {i}", x) for i, x in enumerate(rows, 1)), SQUAD)
     path = Path(data)
     if path.is_dir():
-        if not (found := [path / name for name in SQUAD_FILES if (path / name).is_file()]):
-            raise TamError(f"{path} has no {' or '.join(SQUAD_FILES)}. Name the file itself.")
+        names = SQUAD_FILES[split]
+        if not (found := [path / name for name in names if (path / name).is_file()]):
+            raise TamError(f"{path} has no {' or '.join(names)}. Name the file itself.")
         path = found[0]
     if format_of(path) in DELIMITED:
+        option = "--data.questions_text" if split == "train" else "--text"
         raise TamError(
-            f"{path} holds questions alone. Give the text that they are about as --text."
+            f"{path} holds questions alone. Give the text that they are about as {option}."
         )
     return _articles(_flattened(read_records(path, "question")), str(path))
 
@@ -105,7 +110,7 @@ def _titled(title: str, passages: Article) -> Article:
 def read_own(text_file: str, questions_file: str) -> Passage:
     """A row has a question and an answer. Rows with the same question add right answers."""
     if not (text := read_text(text_file).strip()):
-        raise TamError(f"--text {text_file} is empty: it holds no text.")
+        raise TamError(f"The text {text_file} is empty: it holds no text.")
     questions: dict[str, Question] = {}
     for place, record in _own_records(Path(questions_file)):
         new = _question(record, text, place)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, Cache, PreTrainedConfig
 
 from tam.attention.cache.store import KVCache, Past
-from tam.attention.modules.torus import Torus
+from tam.attention.modules.torus import Ballot, Torus
 from tam.attention.registry import BACKENDS
 from tam.hosts.caches import BoundedCache
 from tam.hosts.rotary import Rotary
@@ -55,6 +55,15 @@ def attach(attention: Any, torus: Torus, host: Host) -> Callable[[], None]:
     return detach
 
 
+def share_sectors(base: nn.Module) -> None:
+    """Hand each pass through the model a ballot, which its layers pass on to their tori."""
+    base.register_forward_pre_hook(_with_ballot, with_kwargs=True)
+
+
+def _with_ballot(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    return args, {**kwargs, "tam_ballot": {}}
+
+
 def ordinary_twin(attention: Any) -> nn.Module:
     """A module with the same projections and the host's own attention."""
     twin = copy.copy(attention)
@@ -88,6 +97,7 @@ def toroidal_forward(
     tam_cached: int | None = None,
     tam_store: KVCache | None = None,
     tam_dtype: torch.dtype | None = None,
+    tam_ballot: Ballot | None = None,
     **_: Any,
 ) -> tuple[Tensor, Tensor | None]:
     host, torus = attention.host, attention.torus
@@ -117,6 +127,7 @@ def toroidal_forward(
         turned_by=position_ids,
         key_positions=tam_key_positions,
         past=past,
+        ballot=tam_ballot,
     )
     dtype = v.dtype if tam_dtype is None else _own_dtype(attention)
     return out.transpose(1, 2).to(dtype), None if weights is None else weights.to(dtype)

@@ -28,6 +28,7 @@ def extend(
 ) -> PreTrainedModel:
     """Let a rotary model read `length` tokens, with no training. In place; returns the model.
 
+    Tokens within the trained length are read as before.
     Layers that are already converted keep their other settings and their weights, so a calibrated
     model can be extended further.
 
@@ -80,8 +81,18 @@ def plan_extension(
     return planned
 
 
+def with_sectors(config: TorusConfig, sectors: int, votes: bool) -> TorusConfig:
+    """A layer's settings from `plan_extension`, with chosen sectors in place of its gear."""
+    size = max(1, min(config.sector_size, (config.collar or 0) // 4))
+    return replace(config, calibrated=True, gear=1, sectors=sectors, sector_size=size, votes=votes)
+
+
 def _in_gear(config: TorusConfig, length: int, trained: int) -> TorusConfig:
     """Far keys get 3/8 of the trained offsets. With the usual collar, 5/8 of them are in use."""
+    if config.sectors:  # they are read alike at every length
+        return config
+    if not config.counts_from_start:  # else it may have been trained in gear from the start
+        config = replace(config, exact_length=trained)
     period = config.period or trained
     collar = period // 4 if config.collar is None else config.collar
     gear = -(-8 * (length - collar) // (3 * min(period, trained)))

@@ -71,7 +71,7 @@ def plan(
     if config.counts_from_start and (sliding := sorted(sliding_layers(host) & set(indices))):
         raise TamError(
             f"layers {sliding} have a sliding window of their own, which drops the first tokens. "
-            "They cannot take gear, anchors or calibrated."
+            "They cannot take gear, anchors, calibrated or exact_length."
         )
     if (config.wrap or config.gear > 1) and is_dynamic(host):
         raise TamError(
@@ -106,6 +106,8 @@ def convert(model: PreTrainedModel, planned: Mapping[int, TorusConfig]) -> PreTr
     for layer, torus in tori.items():
         host = bridge.Host(model.config, rotary_of(model, layer))
         bridge.attach(attention_of(model, layer), torus, host)
+    if any(config.votes for config in planned.values()):
+        bridge.share_sectors(model.base_model)
     model.base_model.save_pretrained = refuse_part
     model.save_pretrained = partial(save_converted, model)
     bound_by_default(model)

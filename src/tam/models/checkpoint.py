@@ -14,6 +14,9 @@ place of its identity. Format 1 also lacks "extended", length, lora, and setting
     tokenizer       scratch: the tokenizer's name, or None for synthetic tokens
     trained         the names in "state_dict", less a leading "model.". They are all parameters that
                     differ from the host's, also those that an earlier run trained
+
+Beside it, "head_order" lists an extended model's far heads from the most needed on, if its run
+chose them. KV heads are counted through the converted layers.
 """
 
 import pickle

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -52,6 +53,7 @@ class OpenedModel:
     fingerprint: Fingerprint | None = None  # of the files that `name` has. None: from scratch
     training: dict[str, Any] | None = None  # a checkpoint's steps and data
     renamed: dict[str, str] | None = None  # of a language model inside another: see `TEXT_PARTS`
+    head_order: tuple[int, ...] = ()  # see `checkpoint.py`
 
     @property
     def trained_layers(self) -> set[int]:
@@ -76,6 +78,20 @@ class OpenedModel:
         planned = plan_extension(self.config, length, self.conversions, option)
         declare_length(self.config, length, planned.keys() - self.conversions, self.tokenizer)
         self.conversions |= planned
+
+    def keep_far(self, share: float, option: str) -> None:
+        """Shut the heads that its run found least needed, until only this share reads far."""
+        reaches = sorted((x for x in self.trained if x.endswith(".reach")), key=layer_of)
+        if not self.head_order:
+            raise TamError(f"{option} needs the checkpoint of a run that chose its far heads.")
+        flat = torch.zeros(sum(len(self.trained[name]) for name in reaches))
+        if not 0 < (count := round(share * len(flat))) <= len(self.head_order):
+            raise TamError(
+                f"{option} {share} must keep from 1 to the {len(self.head_order)} of {len(flat)} "
+                "heads that read far now."
+            )
+        flat[list(self.head_order[:count])] = 1
+        self.trained = {**self.trained, **dict(zip(reaches, flat.chunk(len(reaches)), strict=True))}
 
     def use_backend(self, backend: Backend) -> None:
         if isinstance(self.config, ToroidalLMConfig):
@@ -174,6 +190,7 @@ def _open_checkpoint(path: Path, host: str | Path | None, trust: bool) -> Opened
         saved_layers=tuple(layers.keys() - source.conversions.keys()),
         lora=Lora(**header["lora"]) if header.get("lora") else None,
         training=checkpoint.training_of(content),
+        head_order=tuple(content.get("head_order", ())),
     )
     if length := header.get("length"):
         untrained = set(source.saved_layers) - source.trained_layers

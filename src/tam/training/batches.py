@@ -20,6 +20,7 @@ class Batch(TypedDict, total=False):
     learned: Tensor  # (B, seq_len): the targets that count. Absent if all do
     present: Tensor  # (B, seq_len): False in the padding at a row's end. Absent with `learned`
     real: Tensor  # validation: (B,), False for rows that only even out the ranks
+    rows: Tensor  # validation: (B,), their numbers
     cursor: Cursor  # training: where the stream stands after this batch, on all ranks
 
 
@@ -112,4 +113,4 @@ class _ValidationBatches:
     def __iter__(self) -> Iterator[Batch]:
         for rows in self.batches:
             batch = batch_of(self.windows[rows.numpy() % len(self.windows)])
-            yield batch | {"real": rows < len(self.windows)}
+            yield batch | {"real": rows < len(self.windows), "rows": rows}

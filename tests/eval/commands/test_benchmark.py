@@ -75,6 +75,7 @@ def test_whole_models_are_set_beside_their_host(tmp_path, hosts, capsys):
     assert host == (1500 + 16) * 2 * 2 * 32 * 4 / 1e6  # layers, keys and values, width, bytes
     assert host < rival <= whole < 1.15 * host
     assert metrics["1500/extended, a quarter far/cache_ratio"] == quarter / host < 1 / 3
+    assert metrics["1500/12 sectors, half far/cache_mb"] < whole
     rates = [metrics[f"200/{name}/decode_tokens_per_sec"] for name in ("untouched", "extended")]
     assert metrics["200/extended/decode_time_ratio"] == pytest.approx(rates[0] / rates[1])
     assert "Whole models" in capsys.readouterr().out
@@ -84,7 +85,7 @@ def test_the_contenders_share_the_host_s_weights_and_leave_it_as_it_was():
     host = tiny.model("phi")
     models = contenders(host, 500, TorusConfig())
     assert {id(model.lm_head.weight) for model in models.values()} == {id(host.lm_head.weight)}
-    assert [bool(tori(model)) for model in models.values()] == [False, True, True, True]
+    assert [bool(tori(model)) for model in models.values()] == [False, True, True, True, True]
     assert host.config.max_position_embeddings == tiny.CONTEXT
 
 

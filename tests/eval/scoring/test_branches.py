@@ -23,6 +23,7 @@ MODELS = {
     "recurrent": lambda: tiny.model("mamba", attn_implementation="eager", state_size=4),
     "ring of depth 2": tiny.converted,
     "calibrated": tiny.calibrated,
+    "sectors": lambda: tiny.with_sectors(exact_length=102),
     "window": lambda: with_baseline("sliding_window", 20),
     "read whole": lambda: with_baseline("dynamic_ntk", 2),
 }
@@ -68,4 +69,7 @@ def test_each_branch_generates_what_it_would_alone(kind, monkeypatch):
         while len(output) < 4 and not (output and is_done(output)):
             output.append(int(model(torch.tensor([text + prompt + output])).logits[0, -1].argmax()))
     assert len(set(map(len, want))) > 1
-    assert SharedText(model, text, 13).generate(prompts, 4, is_done) == want
+    asked = [Branch(prompt, [7, 8, 9][: 1 + n % 3]) for n, prompt in enumerate(prompts)]
+    scores, outputs = zip(*SharedText(model, text, 13).answer(asked, 4, is_done), strict=True)
+    assert list(outputs) == want
+    assert list(scores) == score_branches(model, text, asked).answers

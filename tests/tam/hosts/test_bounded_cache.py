@@ -143,11 +143,11 @@ def test_a_refused_crop_leaves_every_layer_whole():
     assert [layer.get_seq_length() for layer in cache.layers] == [100, 100]
 
 
-@pytest.mark.parametrize("kept", [99, 50, 2, 0])
+@pytest.mark.parametrize("kept", [199, 150, 128, 127, 50, 2, 0])
 def test_a_cache_whose_heads_all_read_far_is_cropped_to_any_length(kept):
-    model, ids = extend(tiny.model(), 400), tiny.tokens(2, 100)
-    cache = model(torch.cat([ids[:, :kept], tiny.tokens(2, 100 - kept, seed=1)], 1))[CACHE]
-    cache.crop(kept - 100)
+    model, ids = extend(tiny.model(), 400), tiny.tokens(2, 200)
+    cache = model(torch.cat([ids[:, :kept], tiny.tokens(2, 200 - kept, seed=1)], 1))[CACHE]
+    cache.crop(kept - 200)
     close(model(ids[:, kept:], **{CACHE: cache}).logits, model(ids).logits[:, kept:])
 
 

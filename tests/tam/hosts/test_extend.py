@@ -23,6 +23,7 @@ def test_the_length_alone_sets_collar_gear_and_what_the_model_says():
     model, tokenizer = tiny.model(max_position_embeddings=2048), tiny.chat_tokenizer()
     assert tam.extend(model, length=8192, tokenizer=tokenizer) is model
     want = replace(tiny.RING, period=2048, collar=512, gear=10, anchors=64, fusion_rank=1)
+    want = replace(want, exact_length=2048)
     assert conversions(model) == {0: want, 1: want}
     assert model.config.max_position_embeddings == tokenizer.model_max_length == 8192
     assert (usable_length(model), trained_length(model.config)) == (8192, 2048)
@@ -35,11 +36,12 @@ def test_the_host_meets_far_keys_at_their_geared_offsets(host):
     d, j = 899 - torch.arange(900), torch.arange(900)
     offsets = torch.where(d < 32, d, 32 + (899 // 8 - 32 // 8 - j // 8) % 96)  # into a second lap
     want = model(ids, torch.ones_like(ids), position_ids=127 - offsets[None]).logits[:, -1]
-    short = model(ids[:, :32]).logits
+    short = model(ids[:, :128]).logits
     tam.extend(model, 400)
     torch.testing.assert_close(model(ids).logits[:, -1], want, atol=3e-4, rtol=0)
-    rounding = 1e-5 * (host in tiny.EAGER)  # on SDPA the collar is the host's, bit for bit
-    torch.testing.assert_close(model(ids[:, :32]).logits, short, atol=rounding, rtol=0)
+    rounding = 1e-5 * (host in tiny.EAGER)  # on SDPA the trained length is the host's, bit for bit
+    torch.testing.assert_close(model(ids[:, :128]).logits, short, atol=rounding, rtol=0)
+    torch.testing.assert_close(model(ids).logits[:, :128], short, atol=3e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

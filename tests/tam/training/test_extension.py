@@ -10,9 +10,14 @@ import runs
 import tam
 import tiny
 from eval import cli as eval_cli
+from tam.attention.modules.voter import Voter
+from tam.hosts.conversions import tori
 from tam.models.lengths import usable_length
+from tam.models.opening import open_model
+from tam.support.modes import swapped
 from tam.training import cli
 from tam.training.extension import lessons
+from tam.training.extension.asked import PEOPLE
 from tam.training.extension.whitening import WhitenedAdam
 
 
@@ -148,12 +153,20 @@ def test_a_run_starts_from_a_saved_calibration_and_chooses_its_own_heads(
 
 
 @pytest.mark.parametrize("path", sorted(runs.ROOT.glob("configs/extend_*")), ids=lambda p: p.stem)
-def test_shipped_configs_run_on_a_tiny_host(tmp_path, hosts, text, path):
-    small = ["--model.host", hosts("phi"), "--model.length", 900, "--data.source", text]
-    small += ["--data.validation_source", "null"]
+def test_shipped_configs_run_on_a_tiny_host(tmp_path, hosts, text, path, monkeypatch):
+    tiny.mmlu((root := tmp_path / "data") / "mmlu", management=2)
+    (root / "squad").mkdir()
+    for name in ("tuning", "test"):
+        tiny.squad(root / f"squad/{name}.json", articles=5, paragraphs=40)
+    monkeypatch.setenv("TAM_DATA", str(root))
+    small = ["--model.host", hosts("phi"), "--model.length=8192", "--model.text_length=900"]
+    small += ["--data.source", text, "--data.validation_source", "null"]
     flags = ["--trainer.max_steps", 2, "--trainer.accelerator", "cpu"]
-    runs.fit(path, *small, *flags, "--trainer.default_root_dir", tmp_path)
-    assert by_name(runs.weights(tmp_path), "lens").any()
+    runs.fit(path, *small, *flags, "--trainer.default_root_dir", tmp_path / "run")
+    assert by_name(runs.weights(tmp_path / "run"), "lens").any()
+    if "phi" in path.stem:
+        for tag in ("qa/f1", "mmlu/accuracy", "weat/effect_size"):
+            assert {0, 2} <= set(runs.scalars(tmp_path / "run", tag))
 
 
 def test_whitened_adam_is_adam_on_the_inner_factor():
@@ -185,3 +198,87 @@ def test_a_run_that_cannot_work_is_refused(run, tmp_path, hosts, text, refusal, 
     assert message in refusal(
         cli.main, "fit", "--config", config, *flags.format(run=run[0]).split()
     )
+
+
+@pytest.fixture(scope="module")
+def asked(tmp_path_factory):
+    path = tmp_path_factory.mktemp("squad") / "asked.json"
+    return ["--model.sectors", 3, "--data.questions", tiny.squad(path, articles=5, paragraphs=40)]
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory, hosts, text, asked):
+    folder = tmp_path_factory.mktemp("sectors")
+    config = runs.extension_config(folder, hosts("phi"), text)
+    return folder, runs.fit(config, *asked, "--model.length", 4000, "--model.text_length", 900)
+
+
+def test_a_fitted_voter_finds_the_sectors_of_held_out_answers(read):
+    module, found = read[1].model, {}
+    text = module.lessons.text(torch.tensor(module.data.held_out[0]), "validation", 0)
+    torus = tori(module.model)[0]
+    for name, voter in (("fitted", torus.voter), ("fresh", Voter(32))):
+        found[name] = []
+        for question in (x for x in text.questions if x.probe == PEOPLE and x.position < 800):
+            ballot = {}
+            with swapped(torus, "voter", voter), torch.no_grad():
+                hook = torus.register_forward_hook(
+                    lambda _, args, kwargs, out, own=ballot: own.update(kwargs["ballot"]),
+                    with_kwargs=True,
+                )
+                with hook:
+                    module.model(torch.tensor([[*text.tokens, *question.prompt]]))
+            (chosen,) = ballot.values()
+            found[name].append(question.position // 8 in chosen[0, -1])
+    assert len(found["fitted"]) > 15
+    assert sum(found["fitted"]) > max(1.5 * sum(found["fresh"]), len(found["fitted"]) / 4)
+
+
+def test_peoples_questions_point_at_their_answers_and_none_is_asked_twice_too_soon(read):
+    lessons, filler = read[1].model.lessons, torch.tensor(read[1].model.data.held_out[0])
+    answers = {}
+    for split, number in (("train", 0), ("train", 1), ("validation", 0)):
+        text = lessons.text(filler, split, number)
+        own = [x for x in text.questions if x.probe == PEOPLE]
+        answers[split, number] = {tuple(x.answer) for x in own}
+        for x in own:
+            there = lessons.tokenizer.decode(text.tokens[x.position : x.known_at])
+            assert there.strip().startswith(lessons.tokenizer.decode(x.answer).strip())
+    assert len(set.union(*answers.values())) == sum(map(len, answers.values())) > 45
+    first, second = (lessons.draw(880, own, range(n)).questions for n in (1, 2))
+    assert (len(first), sum(x in first for x in second) < len(second)) == (9, True)
+
+
+def test_a_run_with_sectors_resumes_and_its_checkpoint_answers(read, tmp_path, hosts, text, asked):
+    config = runs.extension_config(tmp_path, hosts("phi"), text)
+    flags = [*asked, "--model.length", 4000, "--model.text_length", 900]
+    runs.fit(config, *flags, "--trainer.max_steps", 4)
+    runs.fit(config, *flags, "--ckpt_path", "last")
+    torch.testing.assert_close(runs.weights(tmp_path), runs.weights(read[0]), atol=0, rtol=0)
+    flags = ["--model", tmp_path / "calibration.ckpt", "--data", asked[-1], "--lengths", 2000]
+    result = runs.evaluate("qa", tmp_path, *flags, "--documents", 1, "--questions", 5)
+    assert (result["n"], result["model"]["layers"]["1"]["sectors"]) == (5, 3)
+
+
+def test_whole_layers_can_be_left_local(tmp_path, hosts, text):
+    config = runs.extension_config(tmp_path, hosts("phi"), text, limit_val_batches=0)
+    runs.fit(config, "--model.far_share", 1, "--model.local_layers", 1)
+    assert sorted(by_name(runs.weights(tmp_path), "reach").tolist()) == [[0] * 4, [1] * 4]
+
+
+def test_fewer_heads_can_be_kept_afterwards_and_set_against_the_cache(
+    read, tmp_path, asked, refusal
+):
+    path = read[0] / "calibration.ckpt"
+    source, order = open_model(path), read[1].model.heads.order
+    assert by_name(source.trained, "reach").flatten().nonzero()[:, 0].tolist() == sorted(order)
+    source.keep_far(0.125, "--far_share")
+    assert by_name(source.trained, "reach").flatten().nonzero()[:, 0].tolist() == order[:1]
+
+    flags = ["--model", path, "--data", asked[-1], "--lengths=2000", "--documents=1", "--limit=3"]
+    shares = ("0.125", "0.25")
+    found = [runs.evaluate("qa", tmp_path / x, *flags, "--far_share", x) for x in shares]
+    assert found[0]["metrics"]["cache_mb_2000"] < found[1]["metrics"]["cache_mb_2000"]
+    runs.evaluate("compare", tmp_path / "both", *(tmp_path / x for x in shares))
+    assert (tmp_path / "both/qa_cache.png").is_file()
+    assert "the 2 of 8 heads that read far" in refusal(eval_cli.main, "qa", *flags, "--far_share=1")

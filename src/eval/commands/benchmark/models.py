@@ -16,13 +16,14 @@ from eval.tasks.longcontext.baselines import baseline
 from tam.attention.config import TorusConfig
 from tam.hosts.context import known_offsets, trained_length
 from tam.hosts.conversions import conversions, tori
-from tam.hosts.extend import extend
+from tam.hosts.extend import extend, with_sectors
 from tam.hosts.replace import replace_attention
 from tam.hosts.sliding import global_layers, lift_window
 from tam.support.errors import TamError
 
 HOST, NEW_TOKENS = "untouched", 16
 FAR_STEPS = {"extended": 1, "extended, a quarter far": 4}  # every so many KV heads read far
+SECTORS = "12 sectors, half far"
 PAIRS = (
     ("prompt_tokens_per_sec", "prompt_time_ratio"),
     ("decode_tokens_per_sec", "decode_time_ratio"),
@@ -49,15 +50,34 @@ def contenders(
     for name, step in FAR_STEPS.items():
         twin = _twin(host)
         lift_window(twin.config)
-        replace_attention(twin, global_layers(host.config), replace(calibrated, period=period))
+        replace_attention(
+            twin,
+            global_layers(host.config),
+            replace(calibrated, period=period, exact_length=period),
+        )
         extended[name] = extend(twin, length)
-        for core in tori(extended[name]).values():
-            assert core.calibration is not None
-            reach = core.calibration.reach.detach()
-            reach.copy_(torch.arange(len(reach)) % step == 0)
-    rival, same = _twin(host), core.config
+        _open_every(extended[name], step)
+    same = next(iter(conversions(twin).values()))
+    extended[SECTORS] = _with_sectors(host, length, replace(same, backend="sdpa"))
+    rival = _twin(host)
     baseline("self_extend", [same.gear, same.collar], host.config).apply(rival)
     return {HOST: host, "Self-Extend": rival, **extended}
+
+
+def _with_sectors(host: PreTrainedModel, length: int, config: TorusConfig) -> PreTrainedModel:
+    twin, layers = _twin(host), global_layers(host.config)
+    lift_window(twin.config)
+    for layer in layers:
+        replace_attention(twin, [layer], with_sectors(config, 12, votes=layer == min(layers)))
+    _open_every(twin, 2)
+    return extend(twin, length)
+
+
+def _open_every(model: PreTrainedModel, step: int) -> None:
+    for core in tori(model).values():
+        assert core.calibration is not None
+        reach = core.calibration.reach.detach()
+        reach.copy_(torch.arange(len(reach)) % step == 0)
 
 
 def _twin(model: PreTrainedModel) -> PreTrainedModel:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from eval.commands.compare.caches import against_cache
 from eval.commands.compare.layers import curves, moved_heads
 from eval.commands.compare.mistakes import mistakes
 from eval.commands.compare.scores import check_same_examples, paired_tests, side_by_side, timings
@@ -16,7 +17,7 @@ from tam.support.errors import TamError
 from tam.support.files import write_json
 
 FORMAT_VERSION = 1
-IN_DEPTH = {"mmlu": mistakes, "cma": moved_heads}
+IN_DEPTH = {"mmlu": mistakes, "cma": moved_heads, "qa": against_cache}
 
 
 class Compare(CompareSettings):

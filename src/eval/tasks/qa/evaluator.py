@@ -17,6 +17,8 @@ from eval.tasks.qa import groups
 from eval.tasks.qa.readings import Reader, Reading
 from eval.tasks.qa.settings import QASettings
 from tam.data.questions import Article, Passage, read_own, read_squad
+from tam.hosts.architectures import is_supported
+from tam.hosts.caches import cache_bytes
 from tam.hosts.context import trained_length
 from tam.models.lengths import check_positions, length_limit
 from tam.support.digests import digest_of
@@ -63,6 +65,8 @@ class QA(QASettings, Evaluator):
         metrics: dict[str, float] = {}
         for name, units in self.pairs(rows).items():
             metrics |= statistics.mean(name, [value for value, _ in units.values()])
+        for row in sorted((x for x in rows if "cache_mb" in x), key=lambda x: x["cache_mb"]):
+            metrics[f"cache_mb_{row['length']}"] = row["cache_mb"]  # the largest stays
         return Scores(
             metrics=metrics,
             n=sum(len(row["answers"]) for row in rows),
@@ -120,14 +124,18 @@ class QA(QASettings, Evaluator):
 
         room = max(len(x.prompt) + max(len(x.answer), self.max_new_tokens) for x in branches)
         text = SharedText(model, reading.tokens, room, track=journal.track)
-        losses = [answer.loss for answer in text.score(branches)]
-        outputs = text.generate(
-            [x.prompt for x in branches],
+        held = (
+            None
+            if text.cache is None or not is_supported(model.config)
+            else cache_bytes(text.cache)
+        )
+        found = text.answer(
+            branches,
             self.max_new_tokens,
             lambda tokens: tokens[-1] in ends or "\n" in decoded(tokens),
         )
         answers = []
-        for one, loss, output in zip(reading.asked, losses, outputs, strict=True):
+        for one, (scored, output) in zip(reading.asked, found, strict=True):
             said, right = decoded(output).partition("\n")[0].strip(), one.question.answers
             answers.append(
                 {
@@ -139,10 +147,11 @@ class QA(QASettings, Evaluator):
                     "is_far": (one.distance or 0) > self.far,
                     "f1": 100 * max(token_f1(said, x) for x in right),
                     "exact": 100 * max(exact_match(said, x) for x in right),
-                    "loss": loss,
+                    "loss": scored.loss,
                 }
             )
-        return {"length": reading.length, "tokens": len(reading.tokens), "answers": answers}
+        row = {"length": reading.length, "tokens": len(reading.tokens), "answers": answers}
+        return row if held is None else row | {"cache_mb": held / 1e6}
 
     def present(self, scores: Scores) -> View:
         figure = partial(groups.draw, scores.samples, scores.metrics)

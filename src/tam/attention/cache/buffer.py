@@ -9,8 +9,8 @@ SLACK = 32  # spare room is this many keys, or one key in this many
 class Buffer:
     """Its tensors are (B, …, N, W). Views of them stay true until the buffer is cut at the end."""
 
-    def __init__(self, like: Tensor) -> None:
-        self._both = like.new_empty(2, *like.shape[:-2], 0, like.shape[-1])
+    def __init__(self, like: Tensor, sides: int = 2) -> None:
+        self._both = like.new_empty(sides, *like.shape[:-2], 0, like.shape[-1])
         self._start = self._stop = 0
 
     def __len__(self) -> int:
@@ -25,12 +25,12 @@ class Buffer:
     def nbytes(self) -> int:
         return self._both.nbytes
 
-    def append(self, k: Tensor, v: Tensor) -> None:
-        count = k.shape[-2]
+    def append(self, *sides: Tensor) -> None:
+        count = sides[0].shape[-2]
         read_only = self._both.is_inference() and not torch.is_inference_mode_enabled()
         if self._stop + count > self._both.shape[-2] or read_only:
             self._move(room=count)
-        for side, new in zip(self._both, (k, v), strict=True):
+        for side, new in zip(self._both, sides, strict=True):
             side[..., self._stop : self._stop + count, :] = new
         self._stop += count
 

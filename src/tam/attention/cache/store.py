@@ -1,12 +1,12 @@
 """One layer's KV cache, which keeps only what a later query can see.
 
     anchors   every head            in their geared rotation
-    far       heads that read far   in their geared rotation
+    far       heads that read far   in their geared rotation; with sectors, unturned and packed
     recent    every head            as they came
 
 A key is turned once, as it leaves the collar. Without gear, anchors or calibration, all keys are
-recent, and only a window on a line lets any go. A column counts tokens from the start of the batch,
-and a position from a row's first real token.
+recent, and only a window on a line lets any go. So are those of a row within `exact_length`. A
+column counts tokens from the start of the batch, and a position from a row's first real token.
 """
 
 from collections.abc import Callable
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from tam.attention.cache.buffer import Buffer
+from tam.attention.cache.sectors import SectorStore
 from tam.attention.config import TorusConfig
 from tam.attention.geometry.problem import Distant, Problem, StoredKeys
 from tam.attention.geometry.ring import Ring
@@ -63,12 +64,13 @@ class KVCache:
         self._rereadable = rereadable
         self.length, self.keeps_all = 0, False
         self._buffers: dict[str, Buffer] = {}
+        self._sectors = SectorStore(config.sector_size)
         self._starts = torch.zeros(0, dtype=torch.long)
 
     @property
     def nbytes(self) -> int:
         """As allocated, spare room included."""
-        return sum(buffer.nbytes for buffer in self._buffers.values())
+        return self._sectors.nbytes + sum(buffer.nbytes for buffer in self._buffers.values())
 
     def join(self, problem: Problem) -> Problem:
         """Take in the problem's keys, and give it the earlier ones."""
@@ -89,6 +91,7 @@ class KVCache:
             mask=None if mask is None else mask[..., edge:],
             key_positions=None if positions is None else positions[:, edge:],
             distant=self._distant(mask) if edge and self._config.counts_from_start else None,
+            marks=self._sectors.with_marks(problem.marks),
         )
         if not self.keeps_all and positions is None:
             self._let_go()
@@ -103,7 +106,7 @@ class KVCache:
         if not length:
             return problem
         is_split, horizon = self._config.counts_from_start, self._ring.horizon
-        reach = self._needed_by_every_head if is_split or horizon is None else horizon
+        reach = self._needed_after(length) if is_split or horizon is None else horizon
         edge, distant = max(0, length - reach), None
         k, v = torch.cat(
             [self._as_they_came(edge, length), torch.stack([problem.k, problem.v])], -2
@@ -111,7 +114,9 @@ class KVCache:
         if is_split and edge:
             anchors, far = (self._buffers[name].held[..., :edge, :] for name in ("anchors", "far"))
             distant = Distant(torch.tensor([edge]), StoredKeys(*anchors), StoredKeys(*far))
-        return replace(problem, k=k, v=v, distant=distant)
+            distant = distant._replace(packed=self._sectors.before(edge))
+        marks = self._sectors.marks_then(length, problem.marks)
+        return replace(problem, k=k, v=v, distant=distant, marks=marks)
 
     def geared_keys(self) -> Tensor:
         """All of a rereadable text, (B, G, D, 1, N, W)."""
@@ -132,6 +137,7 @@ class KVCache:
         self.check_crop(count)
         if count >= self.length:
             self.length, self._buffers = 0, {}
+            self._sectors = SectorStore(self._config.sector_size)
             return
         if missing := self._missing_after(count):
             k, v = self._as_they_came(self._edge - missing, self.length)
@@ -140,12 +146,13 @@ class KVCache:
             self._buffers["recent"].append(k, v)
         self._buffers["recent"].cut_last(count)
         self.length -= count
+        self._sectors.crop(count, (self._edge - self._starts).tolist())
         self._starts = self._starts.clamp(max=self.length)
         self._let_go()
 
     def _missing_after(self, count: int) -> int:
         """Keys that have left the recent ones, and that would be among them again."""
-        needed = count + self._needed_by_every_head - len(self._buffers["recent"])
+        needed = count + self._needed_after(self.length - count) - len(self._buffers["recent"])
         return min(self._edge, max(0, needed))
 
     @property
@@ -165,6 +172,7 @@ class KVCache:
         if self.length:
             for buffer in self._buffers.values():
                 buffer.select(rows)
+            self._sectors.select(rows)
             self._starts = self._starts[rows.cpu()]
 
     @property
@@ -176,11 +184,12 @@ class KVCache:
         """The column of the first recent key."""
         return self.length - len(self._buffers["recent"])
 
-    @property
-    def _needed_by_every_head(self) -> int:
-        if self._config.counts_from_start:
-            return max(0, self._ring.collar - 1)
-        return self.length if self._horizon is None else self._horizon
+    def _needed_after(self, length: int) -> int:
+        """So many of the last keys must be there for every head, for the token after `length`."""
+        if not self._config.counts_from_start:
+            return length if self._horizon is None else self._horizon
+        rows = (length - start for start in self._starts.tolist())
+        return max(0, self._ring.collar - 1, *(n for n in rows if n < self._ring.exact_length))
 
     def _check(self, problem: Problem) -> None:
         if problem.k.requires_grad or problem.v.requires_grad:
@@ -218,17 +227,21 @@ class KVCache:
             far = far._replace(mask=mask[..., edge - far.n_keys : edge])
         start = edge - (starts if starts.any() else starts[:1])
         groups = self._groups if isinstance(self._groups, Tensor) else None
-        return Distant(start, anchors, far, groups)
+        return Distant(start, anchors, far, groups, self._sectors.rows)
 
     def _let_go(self) -> None:
-        recent, kept = self._buffers["recent"], self._needed_by_every_head
+        recent, kept = self._buffers["recent"], self._needed_after(self.length)
         if len(recent) <= kept:
             return
         if self._config.counts_from_start:
             k, v = recent.held[..., : len(recent) - kept, :]
             positions = self._edge + torch.arange(k.shape[-2]) - self._starts[:, None]
             self._store_anchors(k, v, positions)
-            self._store_far(k, v, positions)
+            if self._rereadable or not self._ring.sectors:
+                self._store_far(k, v, positions)
+            if self._ring.sectors:
+                firsts, leaving = positions[:, 0].tolist(), k.shape[-2]
+                self._sectors.pack(recent.held, self._groups, firsts, leaving, self._inv_freq)
         recent.keep_last(kept)
 
     def _store_anchors(self, k: Tensor, v: Tensor, positions: Tensor) -> None:
@@ -247,7 +260,7 @@ class KVCache:
 
     def _store_far(self, k: Tensor, v: Tensor, positions: Tensor) -> None:
         far, horizon = self._buffers["far"], self._horizon
-        room = self.length if horizon is None else max(0, horizon - self._needed_by_every_head)
+        room = self.length if horizon is None else max(0, horizon - max(0, self._ring.collar - 1))
         first = max(0, k.shape[-2] - room)
         k, v = (x[..., first:, :][:, self._groups] for x in (k, v))
         far.append(self._geared(k, positions[:, first:]), v)

@@ -1,14 +1,17 @@
 """One call of the operation: its tensors and its settings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from tam.attention.geometry.ring import Ring
 from tam.attention.geometry.rotary import turn
+
+if TYPE_CHECKING:
+    from tam.attention.sectors.packing import Packed
 
 Change = Callable[[Tensor], Tensor]
 Groups = Tensor | slice
@@ -94,6 +97,12 @@ class Distant(NamedTuple):
     anchors: StoredKeys  # from position 0. Slots from `start` on do not count
     far: StoredKeys  # up to `start`. Any anchors and padding among them are to be passed over
     groups: Tensor | None = None  # the only groups that `far` holds, since no others read far
+    packed: Sequence["Packed"] = ()  # with sectors, each row's first ones stand in for `far`
+
+
+class Choice(NamedTuple):
+    sectors: Tensor  # (B, Nq, count), on the CPU: those that each query reads
+    mask: Tensor | None  # (B or 1, Nq, all keys), the distant ones included
 
 
 class Correction(NamedTuple):
@@ -110,8 +119,11 @@ class Problem(Operands):
     """The queries are the last of its keys."""
 
     key_positions: Tensor | None = None  # (B or 1, Nk). None: they count from the first real token
+    starts: list[int] | None = None  # by row, the first key's position. None: as the mask shows
     distant: Distant | None = None
     correction: Correction | None = None
+    marks: Tensor | None = None  # (B, all keys, ·), in the layer that votes
+    choice: Choice | None = None
 
     @property
     def is_geared(self) -> bool:

@@ -10,6 +10,7 @@ from tam.attention.config import DEFAULT_PERIOD, TorusConfig
 from tam.support.errors import TamError
 
 Position = TypeVar("Position", int, Tensor)
+ENDLESS = 2**30  # beyond every position, yet safe to add to one in int32
 
 
 class Band(NamedTuple):
@@ -42,6 +43,9 @@ class Ring(NamedTuple):
     causal: bool
     gear: int = 1
     anchors: int = 0
+    exact_length: int = 0
+    sectors: int = 0
+    sector_size: int = 1
 
     @staticmethod
     def of(config: TorusConfig, causal: bool) -> "Ring":
@@ -51,9 +55,13 @@ class Ring(NamedTuple):
         if collar and not causal:
             raise TamError(f"Bidirectional attention needs collar 0, not {collar}.")
         if config.counts_from_start and not causal:
-            raise TamError("gear, anchors and calibrated are for causal attention.")
+            raise TamError("gear, anchors, calibrated and exact_length are for causal attention.")
         window = -1 if config.window_size is None else config.window_size
-        return Ring(period, collar, window, config.wrap, causal, config.gear, config.anchors)
+        gear = ENDLESS if config.sectors else config.gear  # the anchors stay just behind the collar
+        return Ring(
+            period, collar, window, config.wrap, causal, gear, config.anchors,
+            config.exact_length, config.sectors, config.sector_size,
+        )  # fmt: skip
 
     @property
     def horizon(self) -> int | None:

@@ -23,10 +23,9 @@ from torch import Tensor
 
 from tam.attention.geometry.positions import Bounds, Positions
 from tam.attention.geometry.problem import Groups, Operands, Problem, StoredKeys
-from tam.attention.geometry.ring import Span
+from tam.attention.geometry.ring import ENDLESS, Span
 from tam.attention.geometry.rotary import to_gear, turn
 
-ENDLESS = 2**30  # beyond every position, yet safe to add to one in int32
 TURNED_AT_ONCE = 2**19  # numbers
 
 
@@ -163,7 +162,7 @@ def stretches_of(problem: Problem) -> list[Stretch]:
     whole = Stretch.whole(problem)
     if not problem.is_geared:
         return [whole]
-    ring, distant, at = problem.ring, problem.distant, _own_positions(problem)
+    ring, distant, at = problem.ring, problem.distant, own_positions(problem)
     own = partial(
         replace, whole, is_whole=False, key_at=at, query_at=at.cut(slice(-problem.n_queries, None))
     )
@@ -189,15 +188,19 @@ def stretches_of(problem: Problem) -> list[Stretch]:
             far.append(beyond())
         else:
             far.append(beyond(members=range(ENDLESS)))
-    if distant is not None:
+    if ring.sectors:  # `sectors.reading` makes a stretch for each few queries
+        far = []
+    elif distant is not None:
         far.append(beyond(**_stored(distant.far, [j - distant.far.n_keys for j in at.starts])))
     return [stretch for stretch in near + far if stretch.members and stretch.k.numel()]
 
 
-def _own_positions(problem: Problem) -> Positions:
+def own_positions(problem: Problem) -> Positions:
     starts, listed = [0], None if problem.key_positions is None else problem.key_positions.cpu()
     if problem.distant is not None:
         starts = problem.distant.start.tolist()
+    elif problem.starts is not None:
+        starts = problem.starts
     elif problem.mask is not None and listed is None:
         starts = (-problem.mask.any(1).byte().argmax(-1)).tolist()
     if listed is not None:

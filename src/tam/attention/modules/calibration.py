@@ -28,11 +28,7 @@ class Calibration(nn.Module):
 
     def forward(self, q: Tensor, angles: Tensor | None) -> Correction:
         """For queries (B, H, Nq, E) that rotary positions have turned by `angles` (B, 1, Nq, r)."""
-        reach: Tensor = self.reach
-        offset: Tensor = self.offset
-        if not self.learns_reach:  # its gradient is zero, and not absent, which DDP would wait for
-            offset = offset + 0 * reach[0] if torch.is_grad_enabled() else offset
-            reach = reach.detach()
+        reach = self.reach if self.learns_reach else self.reach.detach()
         sharpness = self.log_sharpness.exp()
         with torch.autocast(q.device.type, enabled=False):
             if torch.is_grad_enabled() or not q.is_cpu or reach.all():  # asking would stall a GPU
@@ -41,7 +37,11 @@ class Calibration(nn.Module):
                 heads = reach.repeat_interleave(len(sharpness) // len(reach)).nonzero()[:, 0]
                 some = _corrected(q[:, heads], angles, sharpness[heads], self.lens[heads])
                 far_q = q.index_copy(1, heads, some)
-        return Correction(far_q, sharpness, offset, reach)
+        return Correction(far_q, sharpness, self.offset, reach)
+
+    def unapplied(self, q: Tensor) -> Correction:
+        """For early queries. A cache still learns from it which heads read far."""
+        return Correction(q, self.log_sharpness, self.offset, self.reach.detach())
 
 
 def _corrected(q: Tensor, angles: Tensor | None, sharpness: Tensor, lens: Tensor) -> Tensor:

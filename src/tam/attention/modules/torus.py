@@ -10,17 +10,19 @@ from tam.attention.cache.store import Past
 from tam.attention.config import TorusConfig
 from tam.attention.functional import build_problem, run_backend
 from tam.attention.geometry.platters import unstack, weights_by_head
-from tam.attention.geometry.problem import Problem
-from tam.attention.geometry.rotary import (
-    twist_angles,
-)
+from tam.attention.geometry.problem import Choice, Problem
+from tam.attention.geometry.rotary import twist_angles
 from tam.attention.modules.calibration import Calibration
 from tam.attention.modules.fusion import build_fusion
 from tam.attention.modules.gate import Gate
 from tam.attention.modules.scales import HeadScales
+from tam.attention.modules.voter import Voter
 from tam.attention.registry import require_features
 from tam.attention.weights import edited, with_weights
 from tam.support.errors import TamError
+
+# Layers of one pass through a model share their sectors by this, if their settings are alike.
+Ballot = dict[tuple[int, int, int], Tensor]
 
 
 class Torus(nn.Module):
@@ -41,6 +43,7 @@ class Torus(nn.Module):
         self.twist = twist_angles(config, frequencies)
         self.fusion = build_fusion(config, width)
         self.calibration = Calibration(*heads, width) if config.calibrated else None
+        self.voter = Voter(heads[1] * width) if config.votes else None
         self.gate = Gate(heads[0]) if config.gate else None
         self.scales = HeadScales(config.head_scales) if config.head_scales else nn.Identity()
         self.weights_hook: Callable[[Tensor], Tensor] | None = None
@@ -61,6 +64,7 @@ class Torus(nn.Module):
         turned_by: Tensor | None = None,
         key_positions: Tensor | None = None,
         past: Past | None = None,
+        ballot: Ballot | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """The output (B, H, Nq, E) and, on request, token-level weights (B, H, Nq, Nk).
 
@@ -76,14 +80,21 @@ class Torus(nn.Module):
             twist=self.twist, dropout=dropout, n_cached=n_cached,
         )  # fmt: skip
         problem.key_positions, problem.cap = key_positions, cap
-        if self.calibration is not None and problem.q.numel():
+        whole_mask, is_early = problem.mask, n_cached + problem.n_keys <= self.config.exact_length
+        if self.calibration is not None and is_early:
+            problem.correction = self.calibration.unapplied(q)
+        elif self.calibration is not None and problem.q.numel():
             problem.correction = self.calibration(
                 q.to(problem.q.dtype), _rotary_angles(problem, turned_by, n_cached)
             )
+        if self.voter is not None:
+            problem.marks = self.voter(v)
         if past is not None:
             if return_attention or self.weights_hook is not None:
                 raise TamError("The bounded cache gives no attention weights. Read without it.")
             problem = past.join(problem)
+        if self.config.sectors and not is_early and problem.q.numel():
+            problem.choice = Choice(self._sectors(problem, whole_mask, ballot), whole_mask)
         weights = None
         if self.weights_hook is not None:
             out, weights = self._edited(problem, self.weights_hook)
@@ -94,7 +105,21 @@ class Torus(nn.Module):
             out = self.gate(problem, partial(run_backend, config=self.config), self.fusion)
         else:
             out = self.fusion(run_backend(problem, self.config))
+        if self.calibration is not None and torch.is_grad_enabled():
+            # DDP waits for a gradient of every parameter, and some of these may have had no part.
+            out = out + 0 * torch.stack([x.flatten()[0] for x in self.parameters()]).sum().to(
+                out.dtype
+            )
         return self.scales(unstack(out, self.config)), weights if return_attention else None
+
+    def _sectors(self, problem: Problem, mask: Tensor | None, ballot: Ballot | None) -> Tensor:
+        ballot, ring = {} if ballot is None else ballot, problem.ring
+        alike = (ring.sectors, ring.sector_size, ring.collar)
+        if self.voter is not None and problem.marks is not None:
+            ballot[alike] = self.voter.choose(problem, problem.marks, mask)
+        if alike not in ballot:
+            raise TamError("No layer has chosen sectors. Give the first that has them votes: true.")
+        return ballot[alike]
 
     def _edited(self, problem: Problem, edit: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         if self.gate is not None:

@@ -1,14 +1,18 @@
 """Long texts, each of which serves for several steps."""
 
+from itertools import islice
 from typing import Any
 
-from tam.data.windows import Stream
+import numpy as np
+
+from tam.data.questions import Article, read_own, read_squad
+from tam.data.windows import START, Stream
 from tam.support.errors import TamError, check_whole
 from tam.training.data import TextData
 
 
 class LongTextData(TextData):
-    """Texts of the model's target length, for `ContextExtension`.
+    """Long texts for `ContextExtension`, and people's questions if there are any.
 
     Args:
         source: wikitext, openwebtext, a hub id, or a local file or folder. Long documents are best.
@@ -20,6 +24,9 @@ class LongTextData(TextData):
         validation_texts: At most this many texts are scored in a validation.
         steps_per_text: Batches that share one text. Reading it costs about as much as ten of them.
         seed: Seed of the order of texts.
+        questions: squad, or a file in SQuAD's JSON. With `questions_text`: a CSV or JSON Lines file
+            of question and answer. The last fifth of their text is held out. None: text alone.
+        questions_text: Your own text, which holds those answers.
     """
 
     length_option = "--model.length"
@@ -35,6 +42,8 @@ class LongTextData(TextData):
         validation_texts: int = 1,
         steps_per_text: int = 24,
         seed: int = 0,
+        questions: str | None = None,
+        questions_text: str | None = None,
     ) -> None:
         check_whole("data.validation_texts", validation_texts)
         check_whole("data.steps_per_text", steps_per_text)
@@ -43,9 +52,24 @@ class LongTextData(TextData):
             batch_size=1, seed=seed,
         )  # fmt: skip
         self.steps_per_text = steps_per_text
+        self.articles: list[Article] = []
+        if questions is None and questions_text is not None:
+            raise TamError("data.questions_text needs its questions: give data.questions.")
+        if questions is not None and questions_text is not None:
+            self.articles = [[read_own(questions_text, questions)]]
+        elif questions is not None:
+            self.articles = read_squad(None if questions == "squad" else questions, "train")
+
+    @property
+    def identity(self) -> str:
+        count = sum(len(passage.questions) for article in self.articles for passage in article)
+        return super().identity + f", with {count} questions" * bool(count)
+
+    def first_texts(self, count: int) -> list[np.ndarray]:
+        return [text for text, _ in islice(super().stream(START), count)]
 
     def setup(self, stage: str) -> None:
-        length = getattr(self.trainer and self.trainer.lightning_module, "length", None)
+        length = getattr(self.trainer and self.trainer.lightning_module, "text_length", None)
         if length is None:
             raise TamError("LongTextData is for ContextExtension. Use tam.training.TextData.")
         self.seq_len = length

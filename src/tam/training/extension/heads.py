@@ -11,10 +11,17 @@ from tam.attention.modules.calibration import Calibration
 
 
 class HeadChoice:
-    """Heads that are shut when it begins stay shut."""
+    """Heads that are shut when it begins stay shut.
 
-    def __init__(self, calibrations: Sequence[Calibration], far_share: float) -> None:
-        self.calibrations, self.far_share = calibrations, far_share
+    Attributes:
+        order: Once settled, the KV heads of all layers, counted through, from the most needed on.
+    """
+
+    def __init__(
+        self, calibrations: Sequence[Calibration], far_share: float, far_layers: int
+    ) -> None:
+        self.calibrations, self.far_share, self.far_layers = calibrations, far_share, far_layers
+        self.order: list[int] = []
         self.open = [calibration.reach.detach() > 0 for calibration in calibrations]
 
     @property
@@ -30,14 +37,18 @@ class HeadChoice:
             calibration.reach.data.clamp_(0, 1).mul_(may_read.to(calibration.reach))
 
     def settle(self, adam_state: Mapping[Tensor, Any]) -> None:
-        """Open the top share fully, and shut the others."""
+        """Open the top share fully, in the layers with the most reach, and shut the others."""
         reaches: list[Tensor] = [calibration.reach for calibration in self.calibrations]
         # Heads that tie at 0 or at 1 are told apart by how hard the loss pulls them up.
         push = torch.cat([adam_state[reach]["exp_avg"] for reach in reaches])
-        was_shut = ~torch.cat(self.open).cpu()
-        order = np.lexsort((push.cpu(), -torch.cat(reaches).detach().cpu(), was_shut))
-        kept = torch.zeros(len(order))
-        kept[order[: max(1, round(self.far_share * len(order)))]] = 1
+        by_layer, is_shut = torch.stack(reaches).detach().cpu(), ~torch.stack(self.open).cpu()
+        pulled = push.cpu().view_as(by_layer).sum(1)
+        layers = np.lexsort((pulled, -by_layer.sum(1), is_shut.all(1)))
+        is_shut[layers[self.far_layers :]] = True
+        order = np.lexsort((push.cpu(), -by_layer.flatten(), is_shut.flatten()))
+        count = min(max(1, round(self.far_share * len(order))), int((~is_shut).sum()))
+        self.order, kept = order[:count].tolist(), torch.zeros(len(order))
+        kept[self.order] = 1
         for reach, chosen in zip(reaches, kept.chunk(len(reaches)), strict=True):
             reach.data.copy_(chosen)
 
@@ -46,3 +57,7 @@ def open_share(saved: Mapping[str, Tensor]) -> float:
     """The share of KV heads that read far in a saved calibration. With none, all do."""
     reaches = [x for name, x in saved.items() if name.endswith(".reach")]
     return float((torch.cat(reaches) > 0).float().mean()) if reaches else 1.0
+
+
+def shut_layers(saved: Mapping[str, Tensor]) -> int:
+    return sum(not x.any() for name, x in saved.items() if name.endswith(".reach"))

@@ -1,23 +1,29 @@
-"""What a step learns from: a long text with planted facts, a passage of it, and questions."""
+"""What a step learns from: a long text, a passage of it, and questions about what came before."""
 
 import zlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, get_args
 
 import numpy as np
-import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from tam.data.facts import Planted, Question, plant
+from tam.data.questions import Article
 from tam.data.tokens import opening_of
 from tam.data.wordings import Probe, Split
+from tam.support.errors import TamError
+from tam.training.extension.asked import PEOPLE, RUN, Run, moved, runs_of
 
 # Questions in each 8,192 tokens of text. A step spends most on those that small hosts can learn.
 QUESTIONS: dict[Split, dict[Probe, int]] = {
     "train": {"phrase": 24, "multikey": 48, "multivalue": 24, "multihop": 6},
     "validation": dict.fromkeys(get_args(Probe), 16),
 }
+PLANTED_SHARE = 1 / 4  # of a text and of a step's questions, where there are people's too
+HELD_OUT_SHARE = 1 / 5  # of people's text, at its end
+HELD_OUT_QUESTIONS = 48  # of theirs, about each text
 GOLDEN = (5**0.5 - 1) / 2  # its multiples cover the text evenly, however few the steps
 
 
@@ -39,19 +45,74 @@ class Lessons:
     collar: int
     passage: int  # tokens
     questions: int
+    runs: dict[Split, list[Run]] = field(default_factory=dict)
 
-    def text(self, tokens: Tensor, split: Split, *seed: int) -> Planted:
-        counts = {probe: max(1, n * self.length // 8192) for probe, n in QUESTIONS[split].items()}
-        filler = [*opening_of(self.tokenizer), *tokens.tolist()]
+    def learn_from(self, articles: list[Article], seed: int) -> None:
+        runs = runs_of(self.tokenizer, articles, min(RUN, self.length // 8))
+        border = len(runs) - max(1, round(HELD_OUT_SHARE * len(runs)))
+        parts: dict[Split, list[Run]] = {"train": runs[:border], "validation": runs[border:]}
+        for split, own in parts.items():
+            if not any(run.questions for run in own):
+                raise TamError(
+                    f"data.questions leaves no question for {split}: the last fifth of its text is "
+                    "held out. Give more text, with questions about all of it."
+                )
+            self.runs[split] = [own[i] for i in np.random.default_rng(seed).permutation(len(own))]
+
+    def text(self, tokens: Tensor, split: Split, number: int, *seed: int) -> Planted:
+        """The `number`th. Runs of people's text, if there is any, lie around the planted facts."""
+        runs = self._runs(split, number)
+        length = self.length - sum(len(run.tokens) for run in runs)
+        counts = {probe: max(1, n * length // 8192) for probe, n in QUESTIONS[split].items()}
+        filler = [*(opening := opening_of(self.tokenizer)), *tokens.tolist()]
         seed = (zlib.crc32(np.array(filler).tobytes()), *seed)
-        return plant(self.tokenizer, filler, self.length, counts, split, seed)
+        planted = plant(self.tokenizer, filler, length, counts, split, seed)
+        before, after = (_end_to_end(x) for x in (runs[: len(runs) // 2], runs[len(runs) // 2 :]))
+        at = [len(opening)] * len(before.tokens) + [len(planted.tokens)] * len(after.tokens)
+        asked = moved(before.questions, len(opening))
+        asked += moved(after.questions, len(before.tokens) + len(planted.tokens))
+        if split != "train":
+            asked = asked[:: -(-len(asked) // HELD_OUT_QUESTIONS) or 1]
+        return Planted(
+            np.insert(planted.tokens, at, before.tokens + after.tokens),
+            np.insert(planted.is_filler, at, True),
+            moved(planted.questions, len(before.tokens)) + asked,
+        )
 
-    def draw(self, total: int, questions: list[Question], number: int) -> Lesson:
-        """A passage of a text of `total` tokens, and questions about facts beyond its collar."""
+    def _runs(self, split: Split, number: int) -> list[Run]:
+        """Each text goes on where the last one ended, and holds no run twice."""
+        runs, room = self.runs.get(split, []), (1 - PLANTED_SHARE) * self.length
+        first, count = 0, 0
+        for _ in range(number + 1 if runs else 0):
+            first = (first + count) % len(runs)
+            sizes = np.cumsum([len(run.tokens) for run in runs[first:] + runs[:first]])
+            count = int(sizes.searchsorted(room, "right"))
+        return (runs[first:] + runs[:first])[:count]
+
+    def draw(self, total: int, questions: list[Question], steps: range) -> Lesson:
+        """For the last of a text's `steps` so far. Questions that were asked least come first."""
         known = sorted(question.known_at for question in questions)
         enough = known[: self.questions][-1] + self.collar
-        earliest = min(total, max(enough, self.passage, self.trained_length // 2))
-        stop = total - round(number * GOLDEN % 1 * (total - earliest))
-        far = [q for q in questions if q.known_at <= max(known[0], stop - self.collar)]
-        chosen = torch.randperm(len(far))[: self.questions].tolist()
-        return Lesson(max(0, stop - self.passage), stop, [far[index] for index in chosen])
+        earliest = min(total, max(enough, self.trained_length + self.passage))
+        is_planted = np.array([question.probe != PEOPLE for question in questions])
+        times = np.zeros(len(questions))
+        for step in steps:
+            rng = np.random.default_rng([total, step])
+            stop = total - round(step * GOLDEN % 1 * (total - earliest))
+            far = np.flatnonzero(
+                [x.known_at <= max(known[0], stop - self.collar) for x in questions]
+            )
+            far = far[np.argsort(times[far] + rng.random(len(far)))]
+            planted, people = far[is_planted[far]], far[~is_planted[far]]
+            people = people[: self.questions - round(PLANTED_SHARE * self.questions)]
+            chosen = rng.permutation([*people, *planted[: self.questions - len(people)]])
+            times[chosen] += 1
+        return Lesson(max(0, stop - self.passage), stop, [questions[index] for index in chosen])
+
+
+def _end_to_end(runs: Sequence[Run]) -> Run:
+    whole = Run([], [])
+    for run in runs:
+        whole.questions.extend(moved(run.questions, len(whole.tokens)))
+        whole.tokens.extend(run.tokens)
+    return whole

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -12,25 +13,28 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
+from tam.attention.config import TorusConfig
 from tam.attention.modules.calibration import Calibration
 from tam.hosts.architectures import attention_of
 from tam.hosts.context import declare_length, trained_length
-from tam.hosts.conversions import tori
-from tam.hosts.extend import plan_extension
+from tam.hosts.conversions import Conversions, tori
+from tam.hosts.extend import plan_extension, with_sectors
 from tam.hosts.replace import convert
 from tam.hosts.rotary import rescaling
 from tam.hosts.sliding import host_window
+from tam.models.checkpoint import HEADER
 from tam.models.linear import narrow_linear_layers
 from tam.models.opening import open_model
-from tam.support.errors import TamError, check_nonnegative, check_whole
+from tam.support.errors import TamError, check_nonnegative, check_size, check_whole
 from tam.support.internals.lightning import batch_number
 from tam.training.batches import Batch
 from tam.training.extension.callbacks import CalibrationMaps, save_small
 from tam.training.extension.data import LongTextData
-from tam.training.extension.heads import HeadChoice, open_share
+from tam.training.extension.heads import HeadChoice, open_share, shut_layers
 from tam.training.extension.lessons import Lessons
 from tam.training.extension.reading import Reading
 from tam.training.extension.validation import LABELS, Validation, table
+from tam.training.extension.voting import TEXTS, fit_voter
 from tam.training.extension.whitening import WhitenedAdam, query_moments, whiteners
 from tam.training.held_out import HeldOutRecord, Scores
 from tam.training.hosted import HostedModule
@@ -38,13 +42,14 @@ from tam.training.schedule import Optimizer
 from tam.training.sharding import FSDP2Strategy
 
 RATES = {"log_sharpness": 1.0, "offset": 5.0, "lens": 1.0}  # as multiples of lr
+CALIBRATED = re.compile(r"\.torus\.(calibration|voter)\.")
 
 
 class ContextExtension(HostedModule):
     """Extend a rotary model as `tam.extend` does, and calibrate its far range. The host is frozen.
 
-    A long text with planted facts is read once, without gradients. Each step then reads a passage
-    of it, and questions about earlier facts, against its keys and values.
+    A long text is read once, without gradients. Each step then reads a passage of it, and questions
+    about what came before, against its keys and values.
 
     Args:
         host: Hub id or folder of the pretrained model, or a calibration of it to go on from.
@@ -63,6 +68,10 @@ class ContextExtension(HostedModule):
         revision: The host's branch, tag or commit on the hub.
         control: Train the control instead: the same calibration, with no gear and no ring.
         bfloat16_linear: Multiply in bfloat16 in the linear layers alone, which some CPUs do faster.
+        sectors: Read only so many chosen runs of the far keys, in place of all of them in gear.
+        local_layers: Leave at least so many layers with no head that reads far.
+        text_length: Tokens of a training text. None: `length`, or with sectors, which are read
+            alike at any length, three times the host's context if that is less.
     """
 
     shared_file = "calibration.ckpt"
@@ -85,11 +94,16 @@ class ContextExtension(HostedModule):
         revision: str | None = None,
         control: bool = False,
         bfloat16_linear: bool = False,
+        sectors: int = 0,
+        local_layers: int = 0,
+        text_length: int | None = None,
     ) -> None:
         counts = {"steps": steps, "select_steps": select_steps, "questions": questions}
         for name, count in counts.items():
             check_whole(f"model.{name}", count)
         check_whole("model.passage", passage, 2)
+        check_whole("model.sectors", sectors, 0)
+        check_whole("model.local_layers", local_layers, 0)
         weights = {"lr": lr, "select_lr": select_lr, "select_penalty": select_penalty}
         weights |= {"text_weight": text_weight, "drift_weight": drift_weight}
         for name, value in weights.items():
@@ -103,7 +117,8 @@ class ContextExtension(HostedModule):
         self.bfloat16_linear = bfloat16_linear
         self.start_from = self._set_calibration_aside(host)
         self.far_share = min(far_share, already := open_share(self.start_from))
-        selecting = select_steps if far_share < already else 0
+        shuts_more = far_share < already or local_layers > shut_layers(self.start_from)
+        selecting = select_steps if shuts_more else 0
         self.plan_phases([("select", selecting, lr), ("calibrate", steps, lr)])
         if rescaled := rescaling(self.source.config):
             raise TamError(
@@ -111,13 +126,21 @@ class ContextExtension(HostedModule):
                 "input's length, and calibration reads a text in pieces. Use --extend alone."
             )
         planned = plan_extension(self.source.config, length, {}, "model.length")
-        changes: dict[str, Any] = {"gear": 1, "wrap": False} if control else {}
-        self.conversions = {i: replace(c, calibrated=True, **changes) for i, c in planned.items()}
+        self.conversions = _calibrated(planned, sectors, control)
+        if local_layers >= len(planned):
+            raise TamError(f"model.local_layers must be below {len(planned)}, not {local_layers}.")
+        self.far_layers = len(planned) - local_layers
         declare_length(self.source.config, length, planned, self.tokenizer)
         trained, collar = trained_length(self.source.config) or 0, planned[min(planned)].collar or 0
 
-        self.length, self.text_weight, self.drift_weight = length, text_weight, drift_weight
-        self.lessons = Lessons(self.tokenizer, length, trained, collar, passage, questions)
+        enough = min(length, 3 * trained) if sectors else length
+        self.length, self.text_length = length, enough if text_length is None else text_length
+        check_size("model.text_length", self.text_length, trained + 1, length)
+        self.text_weight, self.drift_weight = text_weight, drift_weight
+        self.lessons = Lessons(
+            self.tokenizer, self.text_length, trained, collar, passage, questions
+        )
+        self.has_voted = any(".voter." in name for name in self.start_from)
         self.select_lr, self.select_penalty = select_lr, select_penalty
         self.validation = Validation(trained, questions)
         self.reading: Reading | None = None
@@ -129,7 +152,7 @@ class ContextExtension(HostedModule):
         saved = self.source
         if saved.trained:
             self.source = open_model(saved.name, revision=saved.revision)
-        if self.source.conversions or any(".calibration." not in name for name in saved.trained):
+        if self.source.conversions or any(not CALIBRATED.search(name) for name in saved.trained):
             raise TamError(
                 f"model.host {host} is neither an unconverted model nor a checkpoint of "
                 "ContextExtension. To lengthen it without calibration, use --extend."
@@ -141,10 +164,13 @@ class ContextExtension(HostedModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if not isinstance(self.trainer.datamodule, LongTextData):  # type: ignore[attr-defined]
+        if not isinstance(data := self.trainer.datamodule, LongTextData):  # type: ignore[attr-defined]
             raise TamError("ContextExtension needs the data class tam.training.LongTextData.")
         if isinstance(self.trainer.strategy, FSDP2Strategy):
             raise TamError("ContextExtension trains too little to shard. Use strategy ddp.")
+        self.data = data
+        if data.articles:
+            self.lessons.learn_from(data.articles, data.seed)
 
     def configure_model(self) -> None:
         if hasattr(self, "model"):
@@ -157,9 +183,18 @@ class ContextExtension(HostedModule):
             i: copy.deepcopy(attention_of(model, i), dict(shared)) for i in self.conversions
         }
         self.model = convert(model, self.conversions)
-        self.uncalibrated = self._present_weights()
+        self.uncalibrated = {
+            name: x for name, x in self._present_weights().items() if ".voter." not in name
+        }
         self.model.load_state_dict(self.start_from, strict=False)
-        self.heads = HeadChoice(self.calibrations, self.far_share)
+        self.heads = HeadChoice(self.calibrations, self.far_share, self.far_layers)
+
+    def on_fit_start(self) -> None:
+        torus = tori(self.model)[min(self.conversions)]
+        if torus.voter is not None and not self.has_voted:
+            fillers = enumerate(map(torch.tensor, self.data.first_texts(TEXTS)))
+            texts = [self.lessons.text(x, "train", number) for number, x in fillers]
+            fit_voter(self.model.eval(), torus.voter, torus.config.sector_size, texts)
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
@@ -191,8 +226,11 @@ class ContextExtension(HostedModule):
     def training_step(self, batch: Batch) -> dict[str, Tensor]:
         self.model.eval()  # the frozen keys were computed without dropout
         reading = self._reading_of(batch)
-        number = batch_number(self.trainer) * self.trainer.world_size + self.global_rank
-        self.lesson = self.lessons.draw(len(reading.tokens), reading.questions, number)
+        done, world = batch_number(self.trainer), self.trainer.world_size
+        steps = range(
+            (done - done % self.data.steps_per_text) * world, done * world + self.global_rank + 1
+        )
+        self.lesson = self.lessons.draw(len(reading.tokens), reading.questions, steps)
         start, stop, questions = self.lesson
         with torch.no_grad(), self._weights(self.uncalibrated):
             reference = reading.states(start, stop)
@@ -215,13 +253,14 @@ class ContextExtension(HostedModule):
         if text != self.read_as["text"]:
             self.reading, self.read_as = None, {"text": text, "weights": self._present_weights()}
         if self.reading is None:
-            planted = self.lessons.text(batch["tokens"][0], "train", self.rng_seed, *place)
+            number = batch_number(self.trainer) // self.data.steps_per_text
+            planted = self.lessons.text(batch["tokens"][0], "train", number, self.rng_seed, *place)
             reading = Reading(self.model, planted)
             lenses = next(g for g in self.trainer.optimizers[0].param_groups if g["name"] == "lens")
             is_first = "whiteners" not in lenses
             watching: Any = query_moments(self.model) if is_first else nullcontext({})
             with self._weights(self.read_as["weights"]), watching as queries:
-                if is_first or self.lessons.passage < self.length:
+                if is_first or self.lessons.passage < self.text_length:
                     reading.read()
             if is_first:
                 lenses["whiteners"] = whiteners(self.model, queries, reading.stores)
@@ -236,7 +275,7 @@ class ContextExtension(HostedModule):
         present = {p: p.data for p in self.trained_parameters().values()}
         try:
             for name, p in self.trained_parameters().items():
-                p.data = weights[name].to(p.device)
+                p.data = weights.get(name, p.data).to(p.device)
             yield
         finally:
             for p, data in present.items():
@@ -253,7 +292,8 @@ class ContextExtension(HostedModule):
     def validation_step(self, batch: Batch) -> None:
         if self.global_step >= self.phases[-1].stop:
             self.reading = None  # make room for the held-out text's keys and values
-        reading = Reading(self.model, self.lessons.text(batch["tokens"][0], "validation"))
+        number = int(batch["rows"][0])
+        reading = Reading(self.model, self.lessons.text(batch["tokens"][0], "validation", number))
         self.validation.update(reading, float(batch["real"][0]))
 
     def pop_scores(self) -> Scores:
@@ -274,7 +314,7 @@ class ContextExtension(HostedModule):
     def held_out_table(self, stages: Mapping[str, Scores]) -> list[str]:
         if not (shown := {label: stages[x] for x, label in self.stages.items() if x in stages}):
             return ["Nothing was validated, since trainer.limit_val_batches is 0."]
-        return table(self.length, shown)
+        return table(self.text_length, shown)
 
     def save_to_share(self, folder: Path) -> None:
         save_small(self, folder / self.shared_file)
@@ -285,13 +325,28 @@ class ContextExtension(HostedModule):
 
     def on_save_checkpoint(self, content: dict[str, Any]) -> None:
         super().on_save_checkpoint(content)
-        content["read_as"] = self.read_as
+        content["read_as"], content["head_order"] = self.read_as, self.heads.order
 
     def on_load_checkpoint(self, content: dict[str, Any]) -> None:
+        if content[HEADER].get("format_version", 0) < 4:  # it was trained in gear from token 0 on
+            self.conversions = {i: replace(c, exact_length=0) for i, c in self.conversions.items()}
+            for layer, torus in tori(self.model).items():
+                torus.config = self.conversions[layer]
         super().on_load_checkpoint(content)
+        self.has_voted, self.heads.order = True, content.get("head_order", [])
         if "read_as" in content:
             self.reading, self.read_as = None, content["read_as"]
         elif self.trainer.state.fn == "fit":
             raise TamError(
                 "--ckpt_path holds a calibration alone. Resume from the run's last.ckpt."
             )
+
+
+def _calibrated(planned: Conversions, sectors: int, control: bool) -> Conversions:
+    def of(layer: int, config: TorusConfig) -> TorusConfig:
+        config = replace(config, calibrated=True)
+        if control:
+            return replace(config, gear=1, wrap=False)
+        return with_sectors(config, sectors, votes=layer == min(planned)) if sectors else config
+
+    return {layer: of(layer, config) for layer, config in planned.items()}

@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 from tam.attention.cache.store import KVCache
 from tam.attention.geometry.rotary import in_float64, turn
 from tam.attention.modules.calibration import Calibration
+from tam.attention.sectors.reading import offset_of
 from tam.hosts.conversions import tori
 from tam.hosts.rotary import rotary_of
 
@@ -71,9 +72,10 @@ def whiteners(
         if rotary := rotary_of(model, layer):
             # As the text's last query, turned back to position 0, meets them.
             place = stores[layer].length // gear + collar - collar // gear
+            place = offset_of(collar) if torus.config.sectors else place
             keys = turn(keys, -place * in_float64(rotary.inv_freq, keys.device))
-        left, right = _inverse_root(torch.stack(queries[layer]).mean(0)), _second_moment(keys)
-        pairs.append((left, _inverse_root(right).repeat_interleave(len(left) // len(keys), dim=0)))
+        left, right = inverse_root(torch.stack(queries[layer]).mean(0)), _second_moment(keys)
+        pairs.append((left, inverse_root(right).repeat_interleave(len(left) // len(keys), dim=0)))
     return pairs
 
 
@@ -82,7 +84,7 @@ def _second_moment(x: Tensor) -> Tensor:
     return x.mT @ x / x.shape[-2]
 
 
-def _inverse_root(moment: Tensor) -> Tensor:
+def inverse_root(moment: Tensor) -> Tensor:
     """Damped by the median eigenvalue, since the smallest directions are mostly noise."""
     values, vectors = torch.linalg.eigh(moment)
     values = values.clamp(min=0)

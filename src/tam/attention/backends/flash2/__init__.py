@@ -12,7 +12,8 @@ import torch
 
 from tam.attention.backends import sdpa
 from tam.attention.backends.flash2.bands import BandCall, bands_of, calls_for, over
-from tam.attention.geometry.stretches import ENDLESS, Stretch
+from tam.attention.geometry.ring import ENDLESS
+from tam.attention.geometry.stretches import Stretch
 from tam.attention.merge import Attended, end_to_end, unattended
 from tam.support.internals import flash
 

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from tam.attention.geometry.positions import Positions
 from tam.attention.geometry.problem import Problem, StoredKeys
+from tam.attention.geometry.ring import ENDLESS
 from tam.attention.geometry.rotary import turn
-from tam.attention.geometry.stretches import ENDLESS, Stretch
+from tam.attention.geometry.stretches import Stretch
 
 
 class Source(IntEnum):

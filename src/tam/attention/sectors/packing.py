@@ -1,0 +1,59 @@
+"""Sectors in 4 bits. Each channel of a sector has its own range: 5 bits a number at size 32."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+LEVELS = 15
+BYTES_A_NUMBER = 0.5  # the ranges come on top
+
+
+class Packed(NamedTuple):
+    """Keys and values of S sectors, in one row of a batch. It is never changed in place."""
+
+    codes: Tensor  # (G, S, size, W) bytes: a key's level in the low half, a value's in the high
+    ranges: Tensor  # (G, S, 4, W) in float16: the keys' lowest level and step, then the values'
+
+    @staticmethod
+    def of(k: Tensor, v: Tensor) -> "Packed":
+        """From keys and values (G, S, size, W)."""
+        (k_codes, *k_range), (v_codes, *v_range) = _levels(k), _levels(v)
+        return Packed(k_codes | v_codes << 4, torch.cat([*k_range, *v_range], dim=2))
+
+    @property
+    def n_sectors(self) -> int:
+        return self.codes.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.ranges.nbytes
+
+    def then(self, later: "Packed") -> "Packed":
+        return Packed(*(torch.cat(pair, dim=1) for pair in zip(self, later, strict=True)))
+
+    def taken(self, sectors: Tensor | slice) -> "Packed":
+        return Packed(self.codes[:, sectors], self.ranges[:, sectors])
+
+    def unpacked(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        exact = torch.promote_types(dtype, torch.float32)
+        k_low, k_step, v_low, v_step = self.ranges.to(exact).split(1, dim=2)
+        k = (self.codes & LEVELS).to(exact).mul_(k_step).add_(k_low)
+        v = (self.codes >> 4).to(exact).mul_(v_step).add_(v_low)
+        return k.to(dtype), v.to(dtype)
+
+
+def rounded(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """As they would come out of a cache. A gradient passes as if nothing were rounded."""
+    kept = Packed.of(k, v).unpacked(k.dtype)
+    if not (k.requires_grad or v.requires_grad):
+        return kept
+    return kept[0] + (k - k.detach()), kept[1] + (v - v.detach())
+
+
+def _levels(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
+    low, high = x.amin(2, keepdim=True), x.amax(2, keepdim=True)
+    low, step = low.half(), ((high - low) / LEVELS).half()
+    levels = (x - low).div_(step.to(x.dtype).clamp(min=1e-12)).round_().clamp_(0, LEVELS)
+    return levels.to(torch.uint8), low, step

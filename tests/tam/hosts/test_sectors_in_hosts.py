@@ -1,0 +1,72 @@
+"""Models that read chosen sectors. They are in float64, where no rounding can tip a choice."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, DynamicCache
+
+import tam
+import tiny
+from tam.hosts.caches import CACHE, cache_bytes
+from tam.hosts.conversions import conversions, tori
+
+GREEDY = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False, "pad_token_id": 0}
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize("host", [x for x in tiny.HOSTS if x not in ("gpt2", *tiny.EAGER)])
+def test_short_texts_get_the_hosts_logits_and_long_ones_the_same_with_a_cache(host):
+    model, ids = tiny.with_sectors(host), tiny.tokens(2, 250)
+    assert torch.equal(model(ids[:, :128]).logits, tiny.model(host)(ids[:, :128]).logits)
+    mask = (torch.arange(250) >= torch.tensor([[0], [127]])).long()  # this row passes 128 meanwhile
+    out = model.double().generate(
+        ids, attention_mask=mask, prefill_chunk_size=90, output_logits=True,
+        return_dict_in_generate=True, **GREEDY,
+    )  # fmt: skip
+    for row, start in enumerate((0, 127)):
+        want = model(out.sequences[row, None, start:-1], use_cache=False).logits[0, -12:]
+        got = torch.stack(out.logits, dim=1)[row]
+        torch.testing.assert_close(got, want.float(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        {"num_beams": 3},
+        {"prompt_lookup_num_tokens": 5},
+        {"cache_implementation": "dynamic"},
+        {"cache_implementation": "static"},
+    ],
+    ids=str,
+)
+def test_every_way_of_generating_gives_the_uncached_tokens(way):
+    model, ids = tiny.with_sectors("phi").double(), tiny.tokens(1, 170) % 30 + 1
+    want = model.generate(ids, use_cache=False, num_beams=way.get("num_beams", 1), **GREEDY)
+    assert torch.equal(model.generate(ids, **way, **GREEDY), want)
+
+
+def test_all_layers_read_the_sectors_that_the_first_chose():
+    model, ids = tiny.with_sectors("phi"), tiny.tokens(1, 300)
+    for part in tori(model)[0].calibration.reach, tori(model)[1].calibration.offset:
+        part.zero_()  # only the second layer reads far, and only the first votes
+    before = model(ids).logits
+    tori(model)[0].voter.spread.neg_()
+    assert not torch.allclose(model(ids).logits[:, 128:], before[:, 128:], atol=1e-2)
+
+
+def test_an_export_is_the_model_and_a_further_extension_changes_no_layer(tmp_path):
+    model, ids = tiny.with_sectors("phi"), tiny.tokens(1, 300)
+    model.save_pretrained(tmp_path)
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True)
+    assert torch.equal(exported(ids).logits, model(ids).logits)
+    assert conversions(tam.extend(exported, 5000)) == conversions(model)
+
+
+def test_the_cache_is_a_fraction_of_the_hosts():
+    model, ids = tiny.with_sectors("phi", hidden_size=256), tiny.tokens(1, 1500)
+    bounded, whole = (model(ids, **given)[CACHE] for given in ({}, {CACHE: DynamicCache()}))
+    assert cache_bytes(bounded) < cache_bytes(whole) / 3
