@@ -190,6 +190,10 @@ def test_whitened_adam_is_adam_on_the_inner_factor():
         ("--model.far_share 0", "model.far_share must be"),
         ("--model.far_share 0.5 --ckpt_path {run}/last.ckpt", "its far_share is 0.25, not 0.5"),
         ("--model.host {run}/absent.ckpt", "absent.ckpt does not exist"),
+        ("--model.host {run}/last.ckpt --model.sectors 2", "calibrated with model.sectors 0"),
+        ("--model.local_layers 2", "model.local_layers must be below 2"),
+        ("--model.text_length 128", "model.text_length must be"),
+        ("--data.questions_text {run}/text", "needs its questions"),
         ("--ckpt_path {run}/calibration.ckpt", "Resume from the run's last.ckpt"),
     ],
 )
@@ -270,7 +274,7 @@ def test_fewer_heads_can_be_kept_afterwards_and_set_against_the_cache(
     read, tmp_path, asked, refusal
 ):
     path = read[0] / "calibration.ckpt"
-    source, order = open_model(path), read[1].model.heads.order
+    source, order = open_model(path), read[1].model.head_order
     assert by_name(source.trained, "reach").flatten().nonzero()[:, 0].tolist() == sorted(order)
     source.keep_far(0.125, "--far_share")
     assert by_name(source.trained, "reach").flatten().nonzero()[:, 0].tolist() == order[:1]

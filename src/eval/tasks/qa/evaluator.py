@@ -120,7 +120,8 @@ class QA(QASettings, Evaluator):
         branches, ends = [one.branch for one in reading.asked], end_tokens(model, tokenizer)
 
         def decoded(tokens: list[int]) -> str:
-            return tokenizer.decode(tokens, skip_special_tokens=True).lstrip()
+            options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+            return tokenizer.decode(tokens, **options).lstrip()
 
         room = max(len(x.prompt) + max(len(x.answer), self.max_new_tokens) for x in branches)
         text = SharedText(model, reading.tokens, room, track=journal.track)

@@ -23,7 +23,7 @@ class Voter(nn.Module):
         weight[DIRECTION:] = 0
         self.weight = nn.Parameter(weight / width**0.5)
         self.bias = nn.Parameter(F.pad(torch.tensor([3.0]), (DIRECTION + 1, 0)))
-        self.log_sharpness = nn.Parameter(torch.tensor(2.0))
+        self.log_sharpness = nn.Parameter(torch.tensor([2.0]))
         self.spread = nn.Parameter(F.pad(torch.full((2, 1), 0.3), (SPREAD // 2, SPREAD // 2)))
 
     @property

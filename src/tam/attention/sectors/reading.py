@@ -18,7 +18,7 @@ from tam.attention.merge import Attended, end_to_end, unattended
 from tam.attention.sectors.packing import Packed, rounded
 from tam.attention.sectors.votes import NONE
 
-TILE = {"cpu": 32, "cuda": 512}  # queries that meet all of each other's sectors, under a mask
+TILE = {"cpu": 64, "cuda": 512}  # queries that meet all of each other's sectors, under a mask
 LINE = Ring(period=ENDLESS, collar=0, window=-1, wrap=False, causal=True)
 
 

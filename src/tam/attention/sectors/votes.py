@@ -20,7 +20,7 @@ NONE = -1
 
 
 class Rules(NamedTuple):
-    sharpness: Tensor  # (): how fast a match fades as two directions part
+    sharpness: Tensor  # (1,): how fast a match fades as two directions part
     spread: Tensor  # (2, SPREAD): for a match in a sector, and for the best within one of it
 
 

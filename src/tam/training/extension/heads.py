@@ -11,17 +11,12 @@ from tam.attention.modules.calibration import Calibration
 
 
 class HeadChoice:
-    """Heads that are shut when it begins stay shut.
-
-    Attributes:
-        order: Once settled, the KV heads of all layers, counted through, from the most needed on.
-    """
+    """Heads that are shut when it begins stay shut."""
 
     def __init__(
         self, calibrations: Sequence[Calibration], far_share: float, far_layers: int
     ) -> None:
         self.calibrations, self.far_share, self.far_layers = calibrations, far_share, far_layers
-        self.order: list[int] = []
         self.open = [calibration.reach.detach() > 0 for calibration in calibrations]
 
     @property
@@ -36,8 +31,11 @@ class HeadChoice:
         for calibration, may_read in zip(self.calibrations, self.open, strict=True):
             calibration.reach.data.clamp_(0, 1).mul_(may_read.to(calibration.reach))
 
-    def settle(self, adam_state: Mapping[Tensor, Any]) -> None:
-        """Open the top share fully, in the layers with the most reach, and shut the others."""
+    def settle(self, adam_state: Mapping[Tensor, Any]) -> list[int]:
+        """Open the top share fully, in the layers with the most reach, and shut the others.
+
+        Returns the open ones, counted through all layers, from the most needed on.
+        """
         reaches: list[Tensor] = [calibration.reach for calibration in self.calibrations]
         # Heads that tie at 0 or at 1 are told apart by how hard the loss pulls them up.
         push = torch.cat([adam_state[reach]["exp_avg"] for reach in reaches])
@@ -47,17 +45,8 @@ class HeadChoice:
         is_shut[layers[self.far_layers :]] = True
         order = np.lexsort((push.cpu(), -by_layer.flatten(), is_shut.flatten()))
         count = min(max(1, round(self.far_share * len(order))), int((~is_shut).sum()))
-        self.order, kept = order[:count].tolist(), torch.zeros(len(order))
-        kept[self.order] = 1
+        kept = torch.zeros(len(order))
+        kept[order[:count]] = 1
         for reach, chosen in zip(reaches, kept.chunk(len(reaches)), strict=True):
             reach.data.copy_(chosen)
-
-
-def open_share(saved: Mapping[str, Tensor]) -> float:
-    """The share of KV heads that read far in a saved calibration. With none, all do."""
-    reaches = [x for name, x in saved.items() if name.endswith(".reach")]
-    return float((torch.cat(reaches) > 0).float().mean()) if reaches else 1.0
-
-
-def shut_layers(saved: Mapping[str, Tensor]) -> int:
-    return sum(not x.any() for name, x in saved.items() if name.endswith(".reach"))
+        return order[:count].tolist()

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -13,26 +12,23 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
-from tam.attention.config import TorusConfig
 from tam.attention.modules.calibration import Calibration
 from tam.hosts.architectures import attention_of
-from tam.hosts.context import declare_length, trained_length
-from tam.hosts.conversions import Conversions, tori
-from tam.hosts.extend import plan_extension, with_sectors
+from tam.hosts.context import trained_length
+from tam.hosts.conversions import tori
 from tam.hosts.replace import convert
-from tam.hosts.rotary import rescaling
 from tam.hosts.sliding import host_window
 from tam.models.checkpoint import HEADER
 from tam.models.linear import narrow_linear_layers
-from tam.models.opening import open_model
 from tam.support.errors import TamError, check_nonnegative, check_size, check_whole
 from tam.support.internals.lightning import batch_number
 from tam.training.batches import Batch
 from tam.training.extension.callbacks import CalibrationMaps, save_small
 from tam.training.extension.data import LongTextData
-from tam.training.extension.heads import HeadChoice, open_share, shut_layers
+from tam.training.extension.heads import HeadChoice
 from tam.training.extension.lessons import Lessons
 from tam.training.extension.reading import Reading
+from tam.training.extension.start import start_of
 from tam.training.extension.validation import LABELS, Validation, table
 from tam.training.extension.voting import TEXTS, fit_voter
 from tam.training.extension.whitening import WhitenedAdam, query_moments, whiteners
@@ -42,7 +38,6 @@ from tam.training.schedule import Optimizer
 from tam.training.sharding import FSDP2Strategy
 
 RATES = {"log_sharpness": 1.0, "offset": 5.0, "lens": 1.0}  # as multiples of lr
-CALIBRATED = re.compile(r"\.torus\.(calibration|voter)\.")
 
 
 class ContextExtension(HostedModule):
@@ -57,7 +52,7 @@ class ContextExtension(HostedModule):
         far_share: The most KV heads that read far, as a share. Others see collar and anchors alone.
         steps: Steps of calibration.
         lr: Their peak learning rate.
-        select_steps: If `far_share` is below 1, steps before those that choose the heads.
+        select_steps: Where heads are to be shut, steps before those that choose them.
         select_lr: The learning rate of each head's reach in them.
         select_penalty: The weight of the L1 penalty on the mean reach.
         text_weight: The weight of the text's loss, where that of the answers is 1.
@@ -115,24 +110,17 @@ class ContextExtension(HostedModule):
         super().__init__([("calibrate", steps, lr)], optimizer)
         self.open_host(host, revision)
         self.bfloat16_linear = bfloat16_linear
-        self.start_from = self._set_calibration_aside(host)
-        self.far_share = min(far_share, already := open_share(self.start_from))
-        shuts_more = far_share < already or local_layers > shut_layers(self.start_from)
-        selecting = select_steps if shuts_more else 0
-        self.plan_phases([("select", selecting, lr), ("calibrate", steps, lr)])
-        if rescaled := rescaling(self.source.config):
-            raise TamError(
-                f"model.host {host} changes its rotary frequencies ({rescaled.kind!r}) with the "
-                "input's length, and calibration reads a text in pieces. Use --extend alone."
-            )
-        planned = plan_extension(self.source.config, length, {}, "model.length")
-        self.conversions = _calibrated(planned, sectors, control)
-        if local_layers >= len(planned):
-            raise TamError(f"model.local_layers must be below {len(planned)}, not {local_layers}.")
-        self.far_layers = len(planned) - local_layers
-        declare_length(self.source.config, length, planned, self.tokenizer)
-        trained, collar = trained_length(self.source.config) or 0, planned[min(planned)].collar or 0
+        start = start_of(self.source, host, length, sectors, control)
+        self.source, self.conversions, self.start_from, self.head_order = start
+        self.far_share, count = min(far_share, start.open_share), len(start.layers)
+        if local_layers >= count:
+            raise TamError(f"model.local_layers must be below {count}, not {local_layers}.")
+        self.far_layers = count - local_layers
+        shuts_more = far_share < start.open_share or local_layers > start.local_layers
+        self.plan_phases([("select", select_steps * shuts_more, lr), ("calibrate", steps, lr)])
 
+        trained = trained_length(self.source.config) or 0
+        collar = start.layers[min(start.layers)].collar or 0
         enough = min(length, 3 * trained) if sectors else length
         self.length, self.text_length = length, enough if text_length is None else text_length
         check_size("model.text_length", self.text_length, trained + 1, length)
@@ -146,21 +134,6 @@ class ContextExtension(HostedModule):
         self.reading: Reading | None = None
         # Which text that is, and the calibration that it was read with, for an exact resume.
         self.read_as: dict[str, Any] = {"text": None}
-
-    def _set_calibration_aside(self, host: str) -> dict[str, Tensor]:
-        """The saved calibration to start from, if any. `source` is then the plain host."""
-        saved = self.source
-        if saved.trained:
-            self.source = open_model(saved.name, revision=saved.revision)
-        if self.source.conversions or any(not CALIBRATED.search(name) for name in saved.trained):
-            raise TamError(
-                f"model.host {host} is neither an unconverted model nor a checkpoint of "
-                "ContextExtension. To lengthen it without calibration, use --extend."
-            )
-        # A checkpoint from the middle of a choice has reaches between 0 and 1.
-        return {
-            name: x.ceil() if name.endswith(".reach") else x for name, x in saved.trained.items()
-        }
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -195,6 +168,8 @@ class ContextExtension(HostedModule):
             fillers = enumerate(map(torch.tensor, self.data.first_texts(TEXTS)))
             texts = [self.lessons.text(x, "train", number) for number, x in fillers]
             fit_voter(self.model.eval(), torus.voter, torus.config.sector_size, texts)
+            fitted = {name: x.cpu() for name, x in torus.voter.state_dict().items()}
+            torus.voter.load_state_dict(self.trainer.strategy.broadcast(fitted))
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
@@ -287,7 +262,7 @@ class ContextExtension(HostedModule):
         if phase.name == "select":
             self.heads.bound()
             if step == phase.stop:
-                self.heads.settle(self.trainer.optimizers[0].state)
+                self.head_order = self.heads.settle(self.trainer.optimizers[0].state)
 
     def validation_step(self, batch: Batch) -> None:
         if self.global_step >= self.phases[-1].stop:
@@ -325,7 +300,7 @@ class ContextExtension(HostedModule):
 
     def on_save_checkpoint(self, content: dict[str, Any]) -> None:
         super().on_save_checkpoint(content)
-        content["read_as"], content["head_order"] = self.read_as, self.heads.order
+        content["read_as"], content["head_order"] = self.read_as, self.head_order
 
     def on_load_checkpoint(self, content: dict[str, Any]) -> None:
         if content[HEADER].get("format_version", 0) < 4:  # it was trained in gear from token 0 on
@@ -333,20 +308,10 @@ class ContextExtension(HostedModule):
             for layer, torus in tori(self.model).items():
                 torus.config = self.conversions[layer]
         super().on_load_checkpoint(content)
-        self.has_voted, self.heads.order = True, content.get("head_order", [])
+        self.has_voted, self.head_order = True, content.get("head_order", [])
         if "read_as" in content:
             self.reading, self.read_as = None, content["read_as"]
         elif self.trainer.state.fn == "fit":
             raise TamError(
                 "--ckpt_path holds a calibration alone. Resume from the run's last.ckpt."
             )
-
-
-def _calibrated(planned: Conversions, sectors: int, control: bool) -> Conversions:
-    def of(layer: int, config: TorusConfig) -> TorusConfig:
-        config = replace(config, calibrated=True)
-        if control:
-            return replace(config, gear=1, wrap=False)
-        return with_sectors(config, sectors, votes=layer == min(planned)) if sectors else config
-
-    return {layer: of(layer, config) for layer, config in planned.items()}

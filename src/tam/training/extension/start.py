@@ -1,0 +1,72 @@
+"""Where a calibration starts: the plain host, its layers' settings, and any saved calibration."""
+
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tam.attention.config import TorusConfig
+from tam.hosts.context import declare_length
+from tam.hosts.conversions import Conversions
+from tam.hosts.extend import plan_extension, with_sectors
+from tam.hosts.rotary import rescaling
+from tam.models.opening import OpenedModel, open_model
+from tam.support.errors import TamError
+
+CALIBRATED = re.compile(r"\.torus\.(calibration|voter)\.")
+
+
+class Start(NamedTuple):
+    host: OpenedModel
+    layers: Conversions
+    weights: dict[str, Tensor]  # of a saved calibration, or none
+    head_order: list[int]
+
+    @property
+    def reaches(self) -> list[Tensor]:
+        return [x for name, x in self.weights.items() if name.endswith(".reach")]
+
+    @property
+    def open_share(self) -> float:
+        """Of KV heads that read far. With no saved calibration, all do."""
+        shares = [float(x.mean()) for x in self.reaches]
+        return sum(shares) / len(shares) if shares else 1.0
+
+    @property
+    def local_layers(self) -> int:
+        return sum(not x.any() for x in self.reaches)
+
+
+def start_of(saved: OpenedModel, name: str, length: int, sectors: int, control: bool) -> Start:
+    """`saved` is what `name` opens as: a pretrained model, or a calibration of one."""
+    host = open_model(saved.name, revision=saved.revision) if saved.trained else saved
+    if host.conversions or any(not CALIBRATED.search(own) for own in saved.trained):
+        raise TamError(
+            f"model.host {name} is neither an unconverted model nor a checkpoint of "
+            "ContextExtension. To lengthen it without calibration, use --extend."
+        )
+    if rescaled := rescaling(host.config):
+        raise TamError(
+            f"model.host {name} changes its rotary frequencies ({rescaled.kind!r}) with the "
+            "input's length, and calibration reads a text in pieces. Use --extend alone."
+        )
+    had = max((config.sectors for config in saved.conversions.values()), default=0)
+    if saved.trained and bool(had) != bool(sectors and not control):
+        raise TamError(
+            f"model.host {name} was calibrated with model.sectors {had}, and the gear's "
+            "calibration is of no use to sectors, nor theirs to it. Give that value, or its host."
+        )
+    planned = plan_extension(host.config, length, {}, "model.length")
+    declare_length(host.config, length, planned, host.tokenizer)
+
+    def calibrated(layer: int, config: TorusConfig) -> TorusConfig:
+        config = replace(config, calibrated=True)
+        if control:
+            return replace(config, gear=1, wrap=False)
+        return with_sectors(config, sectors, votes=layer == min(planned)) if sectors else config
+
+    # A checkpoint from the middle of a choice has reaches between 0 and 1.
+    weights = {own: x.ceil() if own.endswith(".reach") else x for own, x in saved.trained.items()}
+    layers = {layer: calibrated(layer, config) for layer, config in planned.items()}
+    return Start(host, layers, weights, list(saved.head_order))
