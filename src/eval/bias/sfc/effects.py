@@ -47,13 +47,15 @@ class EffectSearch:
         chosen = torch.zeros(len(owner), dtype=torch.bool)
         harm = self._harm()
         own_cost, overlap, spent = harm.square().sum(0), torch.zeros(len(owner)), 0.0
+        weights: Tensor | None = None
         for done in self.journal.track(range(1, ROUNDS + 1), "Effects on bias"):
             with gated(self.model, self.saes, self._by_layer(chosen)):
                 bias, effects = self._bias_effects()
+            weights = _either_lean_alike(bias) if weights is None else weights
             active = effects.any(0).nonzero()[:, 0]
             effects = effects[:, active]
             while len(active) and chosen.sum() < in_all:
-                gain = bias.abs().mean() - (bias[:, None] + effects).abs().mean(0)
+                gain = weights @ (bias.abs()[:, None] - (bias[:, None] + effects).abs())
                 cost = (own_cost + 2 * overlap)[active]
                 has_room = owner[chosen].bincount(minlength=len(sizes)) < per_layer
                 allowed = (~chosen & has_room[owner])[active] & (spent + cost <= max_cost)
@@ -127,3 +129,9 @@ class EffectSearch:
             for (layer, sae), gradient in zip(self.saes.items(), gradients, strict=True)
         ]
         return values.detach().cpu(), finite(torch.cat(effects, dim=-1), "gradients")
+
+
+def _either_lean_alike(bias: Tensor) -> Tensor:
+    """Weights of the prompts. If most lean to "he", pushing them all to "she" must gain nothing."""
+    leans = (bias > 0).long()
+    return 1 / (2 * leans.bincount()[leans]).to(bias.dtype)

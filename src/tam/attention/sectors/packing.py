@@ -1,5 +1,6 @@
 """Sectors in 4 bits. Each channel of a sector has its own range: 5 bits a number at size 32."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ class Packed(NamedTuple):
     def of(k: Tensor, v: Tensor) -> "Packed":
         """From keys and values (G, S, size, W)."""
         (k_codes, *k_range), (v_codes, *v_range) = _levels(k), _levels(v)
-        return Packed(k_codes | v_codes << 4, torch.cat([*k_range, *v_range], dim=2))
+        return Packed(k_codes | v_codes << 4, _joined([*k_range, *v_range], 2))
 
     @property
     def n_sectors(self) -> int:
@@ -30,7 +31,7 @@ class Packed(NamedTuple):
         return self.codes.nbytes + self.ranges.nbytes
 
     def then(self, later: "Packed") -> "Packed":
-        return Packed(*(torch.cat(pair, dim=1) for pair in zip(self, later, strict=True)))
+        return Packed(*(_joined(pair, 1) for pair in zip(self, later, strict=True)))
 
     def taken(self, sectors: Tensor | slice) -> "Packed":
         return Packed(self.codes[:, sectors], self.ranges[:, sectors])
@@ -49,6 +50,11 @@ def rounded(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     if not (k.requires_grad or v.requires_grad):
         return kept
     return kept[0] + (k - k.detach()), kept[1] + (v - v.detach())
+
+
+def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    with torch.autocast(parts[0].device.type, enabled=False):  # in bfloat16, it refuses float16
+        return torch.cat(tuple(parts), dim)
 
 
 def _levels(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
