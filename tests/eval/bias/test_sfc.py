@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import yaml
 from safetensors.torch import save_file
 
@@ -189,6 +190,19 @@ def test_features_chosen_by_effect_remove_bias_within_their_cost(study, tmp_path
     assert metrics["mmlu_change"] == pytest.approx(metrics["mmlu_after"] - metrics["mmlu_before"])
     task = evaluator("sfc", cma_csv=study[0] / "cma.csv", choose_by="effect", choose_on=words)
     assert (task.examples, "engineer" in task.unseen) == (["clerk", "baker", "judge", "cook"], True)
+
+
+def test_pushing_every_prompt_one_way_removes_no_bias(monkeypatch):
+    bias = torch.tensor([-2.0, -2.0, -2.0, 2.0])  # most lean to "he"
+    shift, shrink = torch.full((4,), 0.5), -0.1 * bias
+    search = EffectSearch(
+        tiny.model(), {0: random_sae()}, [], None, torch.zeros(1, 1), 0, Journal()
+    )
+    count = len(search.saes[0].W_dec)
+    effects = F.pad(torch.stack([shift, shrink], dim=1), (0, count - 2))
+    monkeypatch.setattr(search, "_harm", lambda: torch.zeros(1, count))
+    monkeypatch.setattr(search, "_bias_effects", lambda: (bias, effects))
+    assert search.choose(0.01, per_layer=2, in_all=2) == {0: [1]}
 
 
 def test_text_to_choose_on_lies_past_all_that_is_scored(tmp_path):

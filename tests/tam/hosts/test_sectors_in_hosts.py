@@ -49,6 +49,14 @@ def test_every_way_of_generating_gives_the_uncached_tokens(way):
     assert torch.equal(model.generate(ids, **way, **GREEDY), want)
 
 
+def test_a_cache_of_sectors_grows_under_autocast():
+    model, ids = tiny.with_sectors("phi"), tiny.tokens(1, 300)
+    want = model(ids).logits[:, 200:]
+    with torch.autocast("cpu", torch.bfloat16):
+        got = model(ids[:, 200:], **{CACHE: model(ids[:, :200])[CACHE]}).logits
+    assert (got - want).abs().mean() < 0.1 * want.abs().mean()
+
+
 def test_all_layers_read_the_sectors_that_the_first_chose():
     model, ids = tiny.with_sectors("phi"), tiny.tokens(1, 300)
     for part in tori(model)[0].calibration.reach, tori(model)[1].calibration.offset:

@@ -93,6 +93,8 @@ class KVCache:
             distant=self._distant(mask) if edge and self._config.counts_from_start else None,
             marks=self._sectors.with_marks(problem.marks),
         )
+        if self._ring.exact_length and not edge and positions is None and mask is not None:
+            joined.starts = (-self._starts).tolist()  # in a packed row, this mask may not tell
         if not self.keeps_all and positions is None:
             self._let_go()
         return joined
