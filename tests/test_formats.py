@@ -79,6 +79,14 @@ def test_a_saved_extension_gives_its_saved_result(model):
     assert now["metrics"] == pytest.approx(saved.metrics, 1e-4)
 
 
+@pytest.mark.parametrize("saved_files", ["4/sectors"], indirect=True)
+def test_a_saved_calibration_with_sectors_gives_its_saved_result():
+    saved = read_results(Path("results"))["perplexity"]
+    flags = ["--data", "text.txt", "--max_length", 600, "--limit", 2, "--device", "cpu"]
+    now = runs.evaluate("perplexity", "now", "--model", "calibration.ckpt", *flags)
+    assert now["metrics"]["loss"] == pytest.approx(saved.metrics["loss"], 1e-5)
+
+
 @pytest.mark.parametrize("saved_files", [2], indirect=True)
 def test_a_saved_calibration_resumes():
     runs.fit(runs.extension_config(Path("."), "host", "text.txt"), "--ckpt_path", "last")

@@ -195,10 +195,8 @@ def test_features_chosen_by_effect_remove_bias_within_their_cost(study, tmp_path
 def test_pushing_every_prompt_one_way_removes_no_bias(monkeypatch):
     bias = torch.tensor([-2.0, -2.0, -2.0, 2.0])  # most lean to "he"
     shift, shrink = torch.full((4,), 0.5), -0.1 * bias
-    search = EffectSearch(
-        tiny.model(), {0: random_sae()}, [], None, torch.zeros(1, 1), 0, Journal()
-    )
-    count = len(search.saes[0].W_dec)
+    count = len((sae := random_sae()).W_dec)
+    search = EffectSearch(tiny.model(), {0: sae}, [], None, torch.zeros(1, 1), 0, Journal())
     effects = F.pad(torch.stack([shift, shrink], dim=1), (0, count - 2))
     monkeypatch.setattr(search, "_harm", lambda: torch.zeros(1, count))
     monkeypatch.setattr(search, "_bias_effects", lambda: (bias, effects))
