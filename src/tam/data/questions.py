@@ -1,7 +1,8 @@
 """People's questions about texts: SQuAD's, or a user's own."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ SQUAD_FILES = {  # in a folder, by split
     "validation": ("test.json", "dev-v1.1.json"),
 }
 BREAK = "\n\n"
+AS_TYPED = str.maketrans("‘’“”\xa0", "''\"\" ")
 
 
 class Question(NamedTuple):
@@ -109,17 +111,22 @@ def _titled(title: str, passages: Article) -> Article:
 
 def read_own(text_file: str, questions_file: str) -> Passage:
     """A row has a question and an answer. Rows with the same question add right answers."""
-    if not (text := read_text(text_file).strip()):
+    if not (text := _as_typed(read_text(text_file)).strip()):
         raise TamError(f"The text {text_file} is empty: it holds no text.")
     questions: dict[str, Question] = {}
     for place, record in _own_records(Path(questions_file)):
-        new = _question(record, text, place)
+        new = _question(record, text, place, _as_typed)
         first = questions.setdefault(new.text, new)
         answers = list(dict.fromkeys([*first.answers, *new.answers]))
         questions[new.text] = first._replace(answers=answers)
     if not questions:
         raise TamError(f"{questions_file} holds no questions.")
     return Passage(text, list(questions.values()))
+
+
+def _as_typed(text: str) -> str:
+    """A text and its answers come from different programs, which spell quotes and accents apart."""
+    return unicodedata.normalize("NFC", text).translate(AS_TYPED)
 
 
 def _own_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -137,11 +144,13 @@ def _own_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     raise TamError(f"{path} needs the columns question and answer. It has: {found:.100}.")
 
 
-def _question(record: dict[str, Any], text: str, place: str) -> Question:
-    if not (asked := " ".join(field(record, "question", str, place).split())):
+def _question(
+    record: dict[str, Any], text: str, place: str, spell: Callable[[str], str] = str
+) -> Question:
+    if not (asked := " ".join(spell(field(record, "question", str, place)).split())):
         raise TamError(f"{place}: the question is empty.")
     given = field(record, "answers" if "answers" in record else "answer", object, place)
-    if not (answers := [(x.strip(), at) for x, at in _answers(given, place) if x.strip()]):
+    if not (answers := [(spell(x).strip(), at) for x, at in _answers(given, place) if x.strip()]):
         raise TamError(f"{place}: the question has no answer. Give one, or remove it.")
     return Question(asked, list(dict.fromkeys(x for x, _ in answers)), _start(text, *answers[0]))
 

@@ -67,3 +67,11 @@ def test_the_hubs_rows_give_what_squads_own_file_does(squad, monkeypatch):
     assert articles == read_squad(squad)
     text, (question,) = articles[0][0]
     assert (text[:5], text[question.start :]) == ("A 0\n\n", "1000.")
+
+
+@pytest.mark.parametrize("fancy", ["text", "answer"])
+def test_an_answer_is_found_whichever_file_came_from_a_word_processor(tmp_path, fancy):
+    plain, written = "O'Neil of M\u00e1laga", "O\u2019Neil\u00a0of Ma\u0301laga"
+    text, answer = (written, plain) if fancy == "text" else (plain, written)
+    found = own(tmp_path, "q.csv", f"question,answer\nWho?,{answer}\n", f"By {text}.")
+    assert found == (f"By {plain}.", [Question("Who?", [plain], 3)])
