@@ -93,12 +93,13 @@ def test_a_saved_calibration_resumes():
     assert list(runs.scalars(".", "train/answer_loss")) == [6, 7]
 
 
-def test_the_shipped_calibration_is_small_and_covers_all_of_phi():
-    path = runs.ROOT / "checkpoints/extended/phi-1_5.ckpt"
+@pytest.mark.parametrize(("name", "length"), [("phi-1_5", 16384), ("phi-1_5_gear", 8192)])
+def test_a_shipped_calibration_is_small_and_covers_all_of_phi(name, length):
+    path = runs.ROOT / f"checkpoints/extended/{name}.ckpt"
     content = read_checkpoint(path)
     header, weights = content[HEADER], trained_state(content)
     assert path.stat().st_size <= 8e6
-    assert (header["host"]["name"], header["length"]) == ("microsoft/phi-1_5", 8192)
+    assert (header["host"]["name"], header["length"]) == ("microsoft/phi-1_5", length)
     lenses = [x for name, x in weights.items() if name.endswith(".lens")]
     assert [x.shape for x in lenses] == [(32, 64, 64)] * 24
     assert every(x.isfinite().all() and x.any() for x in weights.values())
