@@ -43,7 +43,7 @@ class SectorStore:
 
     def before(self, position: int) -> list[Packed]:
         """The sectors that end before it, and the one that it is in."""
-        return [x.taken(slice(self._begun(position))) for x in self.rows]
+        return [x.first(self._begun(position)) for x in self.rows]
 
     def with_marks(self, new: Tensor | None) -> Tensor | None:
         """Take in these, and give all."""
@@ -63,9 +63,7 @@ class SectorStore:
         """`firsts` are the positions at which the recent keys now begin."""
         if self._marks is not None:
             self._marks.cut_last(count)
-        self.rows = [
-            x.taken(slice(self._begun(at))) for x, at in zip(self.rows, firsts, strict=False)
-        ]
+        self.rows = [x.first(self._begun(at)) for x, at in zip(self.rows, firsts, strict=False)]
 
     def select(self, rows: Tensor) -> None:
         if self._marks is not None:

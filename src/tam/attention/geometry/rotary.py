@@ -58,7 +58,7 @@ def turn(x: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles.cos().to(x.device, exact), angles.sin().to(x.device, exact)
     a, b, rest = x[..., :planes], x[..., planes : 2 * planes], x[..., 2 * planes :]
     if x.dtype == exact and not torch.is_grad_enabled():  # in place, with no temporaries
-        out = x.expand(*torch.broadcast_shapes(a.shape, cos.shape)[:-1], -1)
+        out = x.expand(*torch.broadcast_tensors(a, cos)[0].shape[:-1], -1)
         out = out.clone(memory_format=torch.contiguous_format)
         out[..., :planes].mul_(cos).addcmul_(b, sin, value=-1)
         out[..., planes : 2 * planes].mul_(cos).addcmul_(a, sin)

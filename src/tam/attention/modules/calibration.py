@@ -31,7 +31,8 @@ class Calibration(nn.Module):
         reach = self.reach if self.learns_reach else self.reach.detach()
         sharpness = self.log_sharpness.exp()
         with torch.autocast(q.device.type, enabled=False):
-            if torch.is_grad_enabled() or not q.is_cpu or reach.all():  # asking would stall a GPU
+            # Picking heads would stall a GPU, and costs more than it saves on one query.
+            if torch.is_grad_enabled() or not q.is_cpu or q.shape[2] == 1 or reach.all():
                 far_q = _corrected(q, angles, sharpness, self.lens)
             else:  # the other heads' far queries are never used
                 heads = reach.repeat_interleave(len(sharpness) // len(reach)).nonzero()[:, 0]

@@ -33,8 +33,11 @@ class Packed(NamedTuple):
     def then(self, later: "Packed") -> "Packed":
         return Packed(*(_joined(pair, 1) for pair in zip(self, later, strict=True)))
 
-    def taken(self, sectors: Tensor | slice) -> "Packed":
-        return Packed(self.codes[:, sectors], self.ranges[:, sectors])
+    def first(self, count: int) -> "Packed":
+        return Packed(self.codes[:, :count], self.ranges[:, :count])
+
+    def taken(self, sectors: Tensor) -> "Packed":
+        return Packed(*(x.index_select(1, sectors) for x in self))  # 20 times as fast as indexing
 
     def unpacked(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         exact = torch.promote_types(dtype, torch.float32)
