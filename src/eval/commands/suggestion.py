@@ -17,8 +17,8 @@ from tam.training.summary import program
 
 def how_to_evaluate(module: LightningModule, data: WindowData, checkpoint: Path) -> list[str]:
     if isinstance(module, ContextExtension):
-        task, flags = "recall", ["--probes", "facts", "--documents", "1"]
-        flags += ["--lengths", str(module.length)]
+        task, *flags = ["qa"] if module.data.articles else ["recall", "--probes", "facts"]
+        flags += ["--documents", "1", "--lengths", str(module.length)]
     else:
         task, *flags = _evaluation(data)
     command = shlex.join([task, "--model", str(checkpoint), *flags])
