@@ -8,6 +8,8 @@ model:
     far_share: 0.5
     select_steps: 24
     steps: 36
+    passage: 128
+    bfloat16_linear: false # true is faster on a CPU with bfloat16 instructions
 data:
   class_path: tam.training.LongTextData
   init_args:
@@ -18,7 +20,7 @@ data:
 checkpoint:
   every_n_steps: 12
 trainer:
-  precision: 32-true # on a CPU with bfloat16 instructions, bf16-mixed is faster
+  precision: 32-true
   gradient_clip_val: null # the raw gradient's norm says little about a whitened step
   log_every_n_steps: 1
   callbacks:

@@ -21,6 +21,7 @@ from tam.hosts.sliding import global_layers, lift_window
 from tam.support.errors import MAX_LENGTH, TamError, check_whole
 
 ANCHORS = 64
+COLLAR_SHARE = 0.75  # of the period, with sectors: they need no room among the offsets
 
 
 def extend(
@@ -83,8 +84,14 @@ def plan_extension(
 
 def with_sectors(config: TorusConfig, sectors: int, votes: bool) -> TorusConfig:
     """A layer's settings from `plan_extension`, with chosen sectors in place of its gear."""
-    size = max(1, min(config.sector_size, (config.collar or 0) // 4))
+    size = max(1, min(config.sector_size, (config.collar or 0) // 4, (config.period or 0) // 16))
     return replace(config, calibrated=True, gear=1, sectors=sectors, sector_size=size, votes=votes)
+
+
+def without_sectors(config: TorusConfig, length: int) -> TorusConfig:
+    """What `extend` alone makes of such a layer, for `length` tokens."""
+    plain = replace(config, calibrated=False, sectors=0, votes=False, collar=None)
+    return _in_gear(plain, length, config.period or length)
 
 
 def _in_gear(config: TorusConfig, length: int, trained: int) -> TorusConfig:

@@ -19,6 +19,7 @@ SECTORS = TorusConfig(
     depth=1, lambda_distance=0, calibrated=True, period=64, collar=16, anchors=3, exact_length=24,
     sectors=2, sector_size=4, votes=True,
 )  # fmt: skip
+OFFSETS = {12: 1, 16: 2, 48: 2}  # of the sectors, by collar
 FREQUENCIES = torch.tensor([0.9, 0.1], dtype=torch.float64)
 
 
@@ -85,7 +86,7 @@ def naive(torus, q, k, v):
                 in_sixteen_levels(x[:, runs, :]).flatten(1, 2)[:, far] for x in (plain_k, values)
             )
             raw, extra = (
-                scores(x, far_k, [config.collar // 8] * len(far))
+                scores(x, far_k, [OFFSETS[config.collar]] * len(far))
                 for x in (plain_q[:, i], (plain_q[:, i, None] @ own.lens)[:, 0])
             )
             level, alpha = s.logsumexp(-1, keepdim=True), own.log_sharpness.exp()[:, None]
@@ -97,9 +98,10 @@ def naive(torus, q, k, v):
 
 
 @pytest.mark.parametrize("backend", ["sdpa", "chunked"])
-@pytest.mark.parametrize("exact", [0, 24])
-def test_outputs_and_gradients_follow_the_definition(backend, exact):
-    torus, *inputs = drawn(replace(SECTORS, backend=backend, exact_length=exact), 90)
+@pytest.mark.parametrize(("exact", "collar"), [(0, 16), (24, 16), (24, 12), (64, 48)])
+def test_outputs_and_gradients_follow_the_definition(backend, exact, collar):
+    config = replace(SECTORS, backend=backend, exact_length=exact, collar=collar, sector_size=3)
+    torus, *inputs = drawn(config, 90)
     wanted = [*(x.requires_grad_() for x in inputs), *list(torus.calibration.parameters())[:3]]
     got, want = torus(*inputs, inv_freq=FREQUENCIES)[0][0], naive(torus, *(x[0] for x in inputs))
     torch.testing.assert_close(got, want)

@@ -1,6 +1,7 @@
 """Calibration, from `train.py fit` to every place that its checkpoint goes."""
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import runs
 import tam
 import tiny
 from eval import cli as eval_cli
+from eval.commands.suggestion import how_to_evaluate
 from tam.attention.modules.voter import Voter
 from tam.hosts.conversions import tori
 from tam.models.lengths import usable_length
@@ -18,6 +20,7 @@ from tam.support.modes import swapped
 from tam.training import cli
 from tam.training.extension import lessons
 from tam.training.extension.asked import PEOPLE
+from tam.training.extension.reading import Reading
 from tam.training.extension.whitening import WhitenedAdam
 
 
@@ -191,6 +194,8 @@ def test_whitened_adam_is_adam_on_the_inner_factor():
         ("--model.far_share 0.5 --ckpt_path {run}/last.ckpt", "its far_share is 0.25, not 0.5"),
         ("--model.host {run}/absent.ckpt", "absent.ckpt does not exist"),
         ("--model.host {run}/last.ckpt --model.sectors 2", "calibrated with model.sectors 0"),
+        ("--model.collar_share 0.5", "model.collar_share needs model.sectors"),
+        ("--model.collar_share 1 --model.sectors 2", "model.collar_share must be"),
         ("--model.local_layers 2", "model.local_layers must be below 2"),
         ("--model.text_length 128", "model.text_length must be"),
         ("--data.questions_text {run}/text", "needs its questions"),
@@ -253,6 +258,11 @@ def test_peoples_questions_point_at_their_answers_and_none_is_asked_twice_too_so
     assert (len(first), sum(x in first for x in second) < len(second)) == (9, True)
 
 
+def test_a_run_with_questions_suggests_asking_some(read):
+    module = read[1].model
+    assert " qa --model c.ckpt " in "".join(how_to_evaluate(module, module.data, Path("c.ckpt")))
+
+
 def test_a_run_with_sectors_resumes_and_its_checkpoint_answers(read, tmp_path, hosts, text, asked):
     config = runs.extension_config(tmp_path, hosts("phi"), text)
     flags = [*asked, "--model.length", 4000, "--model.text_length", 900]
@@ -262,6 +272,31 @@ def test_a_run_with_sectors_resumes_and_its_checkpoint_answers(read, tmp_path, h
     flags = ["--model", tmp_path / "calibration.ckpt", "--data", asked[-1], "--lengths", 2000]
     result = runs.evaluate("qa", tmp_path, *flags, "--documents", 1, "--questions", 5)
     assert (result["n"], result["model"]["layers"]["1"]["sectors"]) == (5, 3)
+
+
+def test_sectors_are_held_to_the_extended_host_on_plain_text(read, hosts):
+    module = read[1].model
+    text = module.lessons.text(torch.tensor(module.data.held_out[0]), "validation", 0)
+    reading = Reading(module.model, text)
+    own = Reading(module.model, text).read()
+    reading.read_in_gear()
+    extended = tam.extend(tam.load(hosts("phi"))[0], len(text.tokens))
+    wanted = extended.base_model(reading.tokens[None]).last_hidden_state[0]
+    torch.testing.assert_close(reading.in_gear, wanted)
+    assert not torch.allclose(own, wanted, atol=1e-3)
+    torch.testing.assert_close(reading.read(), own)  # the sectors are back
+
+
+def test_a_collar_is_chosen_and_a_run_that_goes_on_keeps_it(read, tmp_path, hosts, text, asked):
+    def collars(finished):
+        return {torus.config.collar for torus in tori(finished.model.model).values()}
+
+    assert collars(read[1]) == {96}
+    config = runs.extension_config(tmp_path, hosts("phi"), text, limit_val_batches=0)
+    flags = [*asked, "--model.length", 900, "--model.text_length", 900, "--model.steps", 1]
+    assert collars(runs.fit(config, *flags, "--model.collar_share", 0.5)) == {64}
+    flags += ["--model.host", tmp_path / "calibration.ckpt"]
+    assert collars(runs.fit(config, *flags, "--trainer.default_root_dir", tmp_path / "on")) == {64}
 
 
 def test_whole_layers_can_be_left_local(tmp_path, hosts, text):

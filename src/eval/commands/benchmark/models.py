@@ -16,7 +16,7 @@ from eval.tasks.longcontext.baselines import baseline
 from tam.attention.config import TorusConfig
 from tam.hosts.context import known_offsets, trained_length
 from tam.hosts.conversions import conversions, tori
-from tam.hosts.extend import extend, with_sectors
+from tam.hosts.extend import COLLAR_SHARE, extend, with_sectors
 from tam.hosts.replace import replace_attention
 from tam.hosts.sliding import global_layers, lift_window
 from tam.support.errors import TamError
@@ -58,7 +58,8 @@ def contenders(
         extended[name] = extend(twin, length)
         _open_every(extended[name], step)
     same = next(iter(conversions(twin).values()))
-    extended[SECTORS] = _with_sectors(host, length, replace(same, backend="sdpa"))
+    wider = replace(same, backend="sdpa", collar=int(COLLAR_SHARE * period))
+    extended[SECTORS] = _with_sectors(host, length, wider)
     rival = _twin(host)
     baseline("self_extend", [same.gear, same.collar], host.config).apply(rival)
     return {HOST: host, "Self-Extend": rival, **extended}

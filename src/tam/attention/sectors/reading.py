@@ -1,7 +1,7 @@
 """Attention over the sectors that each query has chosen.
 
-Every chosen key lies at one offset, an eighth of the collar. A host attends most, and copies best,
-at short offsets, and a key carries the order of its own neighbours with it.
+Every chosen key lies at one short offset. A host attends most, and copies best, at short offsets,
+and a key carries the order of its own neighbours with it.
 """
 
 from collections.abc import Callable
@@ -22,8 +22,8 @@ TILE = {"cpu": 64, "cuda": 512}  # queries that meet all of each other's sectors
 LINE = Ring(period=ENDLESS, collar=0, window=-1, wrap=False, causal=True)
 
 
-def offset_of(collar: int) -> int:
-    return collar // 8
+def offset_of(ring: Ring) -> int:
+    return min(ring.collar // 8, ring.period // 32)
 
 
 def in_sectors(
@@ -42,7 +42,7 @@ def attend(problem: Problem, groups: Groups, score: Callable[[Stretch], Attended
         return unattended(q)
     i = at.tensor()[:, -problem.n_queries :].expand(len(q), -1)
     if (inv_freq := problem.inv_freq) is not None:
-        steps = offset_of(problem.ring.collar) - i.to(inv_freq)
+        steps = offset_of(problem.ring) - i.to(inv_freq)
         q = turn(q, steps[:, None, None, None, :, None] * inv_freq)
     starts = at.starts * (len(q) // len(at.starts))
     rows = (

@@ -56,7 +56,7 @@ class ContextExtension(HostedModule):
         select_lr: The learning rate of each head's reach in them.
         select_penalty: The weight of the L1 penalty on the mean reach.
         text_weight: The weight of the text's loss, where that of the answers is 1.
-        drift_weight: The weight of the divergence from the uncalibrated model on that text.
+        drift_weight: The weight of the divergence on that text from the uncalibrated gear.
         passage: Tokens of text in a step. `length` trains on whole sequences, which needs a GPU.
         questions: Questions in a step.
         optimizer: Adam and the shape of the schedule.
@@ -67,6 +67,8 @@ class ContextExtension(HostedModule):
         local_layers: Leave at least so many layers with no head that reads far.
         text_length: Tokens of a training text. None: `length`, or with sectors, which are read
             alike at any length, three times the host's context if that is less.
+        collar_share: With sectors, the share of the host's context that every head sees as it is.
+            Less is faster, and worse on plain text. None: 0.75, or that of a saved calibration.
     """
 
     shared_file = "calibration.ckpt"
@@ -92,6 +94,7 @@ class ContextExtension(HostedModule):
         sectors: int = 0,
         local_layers: int = 0,
         text_length: int | None = None,
+        collar_share: float | None = None,
     ) -> None:
         counts = {"steps": steps, "select_steps": select_steps, "questions": questions}
         for name, count in counts.items():
@@ -105,12 +108,18 @@ class ContextExtension(HostedModule):
             check_nonnegative(f"model.{name}", value)
         if not 0 < far_share <= 1:
             raise TamError(f"model.far_share must be above 0 and at most 1, not {far_share}.")
+        if collar_share is not None and not sectors:
+            raise TamError("model.collar_share needs model.sectors. The gear's collar is fixed.")
+        if collar_share is not None and not 0.125 <= collar_share < 1:
+            raise TamError(
+                f"model.collar_share must be at least 0.125 and below 1, not {collar_share}."
+            )
         if optimizer.weight_decay:
             raise TamError("A calibration takes no weight decay. Set optimizer.weight_decay to 0.")
         super().__init__([("calibrate", steps, lr)], optimizer)
         self.open_host(host, revision)
         self.bfloat16_linear = bfloat16_linear
-        start = start_of(self.source, host, length, sectors, control)
+        start = start_of(self.source, host, length, sectors, control, collar_share)
         self.source, self.conversions, self.start_from, self.head_order = start
         self.far_share, count = min(far_share, start.open_share), len(start.layers)
         if local_layers >= count:
@@ -207,8 +216,11 @@ class ContextExtension(HostedModule):
         )
         self.lesson = self.lessons.draw(len(reading.tokens), reading.questions, steps)
         start, stop, questions = self.lesson
-        with torch.no_grad(), self._weights(self.uncalibrated):
-            reference = reading.states(start, stop)
+        if reading.in_gear is not None:
+            reference = reading.in_gear[start:stop]
+        else:
+            with torch.no_grad(), self._weights(self.uncalibrated):
+                reference = reading.states(start, stop)
         hidden, answered = reading.passage(start, stop, questions)
         text, drift = reading.loss_and_drift(hidden, reference, start)
         answers, reach = answered.losses.mean(), self.heads.mean_reach
@@ -231,6 +243,8 @@ class ContextExtension(HostedModule):
             number = batch_number(self.trainer) // self.data.steps_per_text
             planted = self.lessons.text(batch["tokens"][0], "train", number, self.rng_seed, *place)
             reading = Reading(self.model, planted)
+            if any(x.sectors for x in self.conversions.values()):
+                reading.read_in_gear()
             lenses = next(g for g in self.trainer.optimizers[0].param_groups if g["name"] == "lens")
             is_first = "whiteners" not in lenses
             watching: Any = query_moments(self.model) if is_first else nullcontext({})

@@ -9,7 +9,7 @@ from torch import Tensor
 from tam.attention.config import TorusConfig
 from tam.hosts.context import declare_length
 from tam.hosts.conversions import Conversions
-from tam.hosts.extend import plan_extension, with_sectors
+from tam.hosts.extend import COLLAR_SHARE, plan_extension, with_sectors
 from tam.hosts.rotary import rescaling
 from tam.models.opening import OpenedModel, open_model
 from tam.support.errors import TamError
@@ -38,7 +38,10 @@ class Start(NamedTuple):
         return sum(not x.any() for x in self.reaches)
 
 
-def start_of(saved: OpenedModel, name: str, length: int, sectors: int, control: bool) -> Start:
+def start_of(
+    saved: OpenedModel, name: str, length: int, sectors: int, control: bool,
+    collar_share: float | None,
+) -> Start:  # fmt: skip
     """`saved` is what `name` opens as: a pretrained model, or a calibration of one."""
     host = open_model(saved.name, revision=saved.revision) if saved.trained else saved
     if host.conversions or any(not CALIBRATED.search(own) for own in saved.trained):
@@ -62,6 +65,11 @@ def start_of(saved: OpenedModel, name: str, length: int, sectors: int, control: 
 
     def calibrated(layer: int, config: TorusConfig) -> TorusConfig:
         config = replace(config, calibrated=True)
+        if sectors and collar_share is None and layer in saved.conversions:
+            config = replace(config, collar=saved.conversions[layer].collar)
+        elif sectors:
+            collar = int((collar_share or COLLAR_SHARE) * (config.period or 0))
+            config = replace(config, collar=collar)
         if control:
             return replace(config, gear=1, wrap=False)
         return with_sectors(config, sectors, votes=layer == min(planned)) if sectors else config

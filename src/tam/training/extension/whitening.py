@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tam.attention.cache.store import KVCache
+from tam.attention.geometry.ring import Ring
 from tam.attention.geometry.rotary import in_float64, turn
 from tam.attention.modules.calibration import Calibration
 from tam.attention.sectors.reading import offset_of
@@ -72,7 +73,7 @@ def whiteners(
         if rotary := rotary_of(model, layer):
             # As the text's last query, turned back to position 0, meets them.
             place = stores[layer].length // gear + collar - collar // gear
-            place = offset_of(collar) if torus.config.sectors else place
+            place = offset_of(Ring.of(torus.config, True)) if torus.config.sectors else place
             keys = turn(keys, -place * in_float64(rotary.inv_freq, keys.device))
         left, right = inverse_root(torch.stack(queries[layer]).mean(0)), _second_moment(keys)
         pairs.append((left, inverse_root(right).repeat_interleave(len(left) // len(keys), dim=0)))
