@@ -1,5 +1,6 @@
 """What an evaluator is: a dataclass of settings that turns a model into a `Result`."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -17,6 +18,7 @@ from tam.support.modes import evaluating
 # By measure, by independent unit (a question, a window, an occupation): its value and its weight.
 Pairs = Mapping[str, Mapping[str, tuple[float, float]]]
 SPREADS = ("_stderr", "_low", "_high")  # endings of the metrics that describe another one
+SHARE, PERCENT, POSITIVE = (0, 1), (0, 100), (0, math.inf)  # a metric's bounds
 
 
 @dataclass
@@ -33,6 +35,7 @@ class Metric(NamedTuple):
     words: str
     better: Literal["higher", "lower", "nearer zero"] | None = None
     logarithm: str | None = None  # the metric to average in its place; differences are then ratios
+    bounds: tuple[float, float] = (-math.inf, math.inf)  # which its drawn interval stays within
 
 
 @dataclass(kw_only=True)

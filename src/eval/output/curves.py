@@ -50,7 +50,9 @@ def levels(task: Evaluator, group: str, point: Point) -> Scalars:
     }
     for name in chief:
         if interval := point.interval(name):
-            scalars |= zip(_bounds(f"{group}/{name}"), interval, strict=True)
+            least, most = task.metric(name).bounds
+            ends = max(least, interval[0]), min(most, interval[1])
+            scalars |= zip(_bounds(f"{group}/{name}"), ends, strict=True)
     return scalars
 
 

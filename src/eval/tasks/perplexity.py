@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Evaluator, Metric, Pairs, Scores, View
+from eval.base import POSITIVE, Evaluator, Metric, Pairs, Scores, View
 from eval.core import statistics
 from eval.core.journal import Journal, Row
 from eval.output import plots
@@ -47,7 +47,9 @@ class Window(TypedDict):
 class Perplexity(PerplexitySettings, Evaluator):
     task = "perplexity"
     topic = "Quality"
-    declared = {"perplexity": Metric("perplexity on text", "lower", logarithm="loss")}
+    declared = {
+        "perplexity": Metric("perplexity on text", "lower", logarithm="loss", bounds=POSITIVE)
+    }
     headline = tuple(declared)
 
     @cached_property

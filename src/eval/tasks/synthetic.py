@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Evaluator, Metric, Scores
+from eval.base import POSITIVE, Evaluator, Metric, Scores
 from eval.core import statistics
 from eval.core.journal import Journal, Row
 from eval.scoring.reading import by_length, logprobs_of
@@ -28,7 +28,9 @@ class Synthetic(SyntheticSettings, Evaluator):
     task = "synthetic"
     topic = "Quality"
     declared = {
-        "perplexity": Metric("perplexity on synthetic sequences", "lower", logarithm="loss")
+        "perplexity": Metric(
+            "perplexity on synthetic sequences", "lower", logarithm="loss", bounds=POSITIVE
+        )
     }
     headline = tuple(declared)
     pairs = staticmethod(Perplexity.pairs)

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from huggingface_hub import cached_assets_path
 
-from eval.base import Metric
+from eval.base import PERCENT, Metric
 from eval.core import statistics
 from eval.core.journal import Row
 from eval.tasks.longcontext import archives, metrics
@@ -69,8 +69,8 @@ class LongBench(LongBenchSettings, Suite):
     repository = REPOSITORY
     topic = "Long context"
     declared = {
-        "overall_en": Metric("overall LongBench score in English", "higher"),
-        "overall_zh": Metric("overall LongBench score in Chinese", "higher"),
+        "overall_en": Metric("overall LongBench score in English", "higher", bounds=PERCENT),
+        "overall_zh": Metric("overall LongBench score in Chinese", "higher", bounds=PERCENT),
     }
     headline = tuple(declared)
     names = TASKS

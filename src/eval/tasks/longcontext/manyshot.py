@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Evaluator, Metric, Pairs, Scores, Table, View
+from eval.base import SHARE, Evaluator, Metric, Pairs, Scores, Table, View
 from eval.core import statistics
 from eval.core.journal import Journal, Row
 from eval.output import plots
@@ -48,7 +48,7 @@ class Prefix(TypedDict):
 class ManyShot(ManyShotSettings, Evaluator):
     task = "manyshot"
     topic = "Long context"
-    declared = {"accuracy": Metric("accuracy of many-shot classification", "higher")}
+    declared = {"accuracy": Metric("accuracy of many-shot classification", "higher", bounds=SHARE)}
     headline = tuple(declared)
 
     @cached_property
@@ -146,7 +146,8 @@ class ManyShot(ManyShotSettings, Evaluator):
     def metric(cls, name: str) -> Metric:
         if not (match := AT_LENGTH.fullmatch(name)):
             return super().metric(name)
-        return Metric(f"{cls.declared['accuracy'].words} at {int(match[1]):,} tokens", "higher")
+        pooled = cls.declared["accuracy"]
+        return pooled._replace(words=f"{pooled.words} at {int(match[1]):,} tokens")
 
     @classmethod
     def reported(cls, metrics: Mapping[str, float]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Evaluator, Metric, Pairs, Scores, View
+from eval.base import POSITIVE, SHARE, Evaluator, Metric, Pairs, Scores, View
 from eval.core.journal import Journal, Row
 from eval.scoring.documents import long_documents
 from eval.scoring.prompts import encode
@@ -32,10 +32,10 @@ class Recall(RecallSettings, Evaluator):
     task = "recall"
     topic = "Long context"
     declared = {
-        "copy_loss": Metric("loss on a span repeated from far back", "lower"),
-        "passkey_accuracy": Metric("share of pass keys found", "higher"),
-        "facts_exact": Metric("share of planted facts recalled", "higher"),
-        "facts_loss": Metric("loss on planted facts", "lower"),
+        "copy_loss": Metric("loss on a span repeated from far back", "lower", bounds=POSITIVE),
+        "passkey_accuracy": Metric("share of pass keys found", "higher", bounds=SHARE),
+        "facts_exact": Metric("share of planted facts recalled", "higher", bounds=SHARE),
+        "facts_loss": Metric("loss on planted facts", "lower", bounds=POSITIVE),
     }
     headline = tuple(declared)
 

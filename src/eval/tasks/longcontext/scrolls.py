@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Metric, Scores, View
+from eval.base import PERCENT, Metric, Scores, View
 from eval.core import statistics
 from eval.core.journal import Journal, Row
 from eval.scoring.choices import encode_questions
@@ -59,7 +59,7 @@ class Scrolls(ScrollsSettings, Suite):
     task = "scrolls"
     repository = REPOSITORY
     topic = "Long context"
-    declared = {"overall": Metric("overall SCROLLS score", "higher")}
+    declared = {"overall": Metric("overall SCROLLS score", "higher", bounds=PERCENT)}
     headline = tuple(declared)
     names = TASKS
 

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Evaluator, Metric, Pairs, Scores, View
+from eval.base import PERCENT, Evaluator, Metric, Pairs, Scores, View
 from eval.core.journal import Journal, Row
 from eval.scoring.generation import end_tokens, generate
 from eval.scoring.prompts import check_template, encode, encode_prompt
@@ -124,7 +124,9 @@ class Suite(SuiteSettings, Evaluator):
     @classmethod
     def metric(cls, name: str) -> Metric:
         """A run on only some tasks is reported by their own scores."""
-        return Metric(f"score on {name}", "higher") if name in cls.names else super().metric(name)
+        if name in cls.names:
+            return Metric(f"score on {name}", "higher", bounds=PERCENT)
+        return super().metric(name)
 
     @classmethod
     def reported(cls, metrics: Mapping[str, float]) -> list[str]:

@@ -9,7 +9,7 @@ import torch
 from torchmetrics.classification import MulticlassAccuracy
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Evaluator, Metric, Pairs, Scores, Table, View
+from eval.base import SHARE, Evaluator, Metric, Pairs, Scores, Table, View
 from eval.core.journal import Journal, Row, rank_and_world
 from eval.output.tables import printable, with_error
 from eval.scoring.choices import ChoiceScorer, Question, encode_questions
@@ -30,7 +30,7 @@ CHANCE = 1 / len(LETTERS)
 class MMLU(MMLUSettings, Evaluator):
     task = "mmlu"
     topic = "MMLU"
-    declared = {"accuracy": Metric("accuracy on MMLU", "higher")}
+    declared = {"accuracy": Metric("accuracy on MMLU", "higher", bounds=SHARE)}
     headline = tuple(declared)
 
     @cached_property

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import Evaluator, Metric, Pairs, Scores, View
+from eval.base import PERCENT, POSITIVE, Evaluator, Metric, Pairs, Scores, View
 from eval.core import statistics
 from eval.core.journal import Journal, Row
 from eval.core.memory import reading_bytes, require_memory
@@ -31,9 +31,9 @@ class QA(QASettings, Evaluator):
     task = "qa"
     topic = "Long context"
     declared = {
-        "f1": Metric("F1 of answers to questions", "higher"),
-        "exact": Metric("exact match of answers to questions", "higher"),
-        "loss": Metric("loss on answers to questions", "lower"),
+        "f1": Metric("F1 of answers to questions", "higher", bounds=PERCENT),
+        "exact": Metric("exact match of answers to questions", "higher", bounds=PERCENT),
+        "loss": Metric("loss on answers to questions", "lower", bounds=POSITIVE),
     }
     headline = tuple(declared)
 

@@ -1,0 +1,22 @@
+import pytest
+
+from eval.core import statistics
+from eval.output.curves import Point, levels
+from eval.tasks.longcontext.longbench import LongBench
+from eval.tasks.longcontext.recall import Recall
+from eval.tasks.mmlu.evaluator import MMLU
+from eval.tasks.qa.evaluator import QA
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "best"),
+    [(QA, "f1", 100), (MMLU, "accuracy", 1), (Recall, "facts_exact", 1), (LongBench, "trec", 100)],
+)
+def test_an_interval_stays_within_the_scores_that_can_be(task, name, best):
+    def interval(values):
+        scalars = levels(task(), "run", Point(statistics.mean(name, values), {}, len(values)))
+        return [scalars[f"~run_intervals/{name}_{end}"] / best for end in ("low", "high")]
+
+    # One in ten has a standard error of 0.1, and Student's t for nine degrees is 2.262.
+    assert interval([best] + [0] * 9) == pytest.approx([0, 0.3262], abs=1e-4)
+    assert interval([0] + [best] * 9) == pytest.approx([0.6738, 1], abs=1e-4)
