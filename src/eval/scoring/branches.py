@@ -141,7 +141,7 @@ class SharedText:
             and (shared_window(model.config) or math.inf) > self.longest + PIECE
             and all(BACKENDS[x.backend].takes_any_mask for x in layers)
             # Sectors are runs of columns, so none that gets a vote may reach into the branches.
-            and all(room <= (x.collar or 0) // 2 for x in layers if x.sectors)
+            and all(room <= x.sector_gap // 2 for x in layers if x.sectors)
         )
 
     def _groups(self, sizes: Sequence[int]) -> list[list[int]]:

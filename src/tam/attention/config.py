@@ -117,6 +117,12 @@ class TorusConfig:
         return self.gear > 1 or self.anchors > 0 or self.calibrated or self.exact_length > 0
 
     @property
+    def sector_gap(self) -> int:
+        """The least offset of a key that is read in a sector. A long collar shows it as well."""
+        quarter = (self.period or DEFAULT_PERIOD) // 4
+        return min(self.collar or 0, max(quarter, 2 * self.sector_size))
+
+    @property
     def is_line(self) -> bool:
         """True with one platter, no penalty and no ring: ordinary attention, or a baseline."""
         return (self.depth, self.lambda_distance, self.wrap) == (1, 0, False)

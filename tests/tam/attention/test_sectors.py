@@ -20,6 +20,7 @@ SECTORS = TorusConfig(
     sectors=2, sector_size=4, votes=True,
 )  # fmt: skip
 OFFSETS = {12: 1, 16: 2, 48: 2}  # of the sectors, by collar
+GAPS = {12: 12, 16: 16, 48: 16}  # the least offset of a key in a sector, by collar
 FREQUENCIES = torch.tensor([0.9, 0.1], dtype=torch.float64)
 
 
@@ -37,9 +38,10 @@ def naive_choice(torus, v, i):
     config, voter, size = torus.config, torus.voter, torus.config.sector_size
     raw = v.transpose(0, 1).flatten(1) @ voter.weight.T + voter.bias
     direction = raw[:, :-2] / raw[:, :-2].norm(dim=1, keepdim=True)
-    tally = [0.0] * ((i - config.collar) // size + 1)
+    gap = GAPS[config.collar]
+    tally = [0.0] * ((i - gap) // size + 1)
     for t in range(max(0, i - 47), i + 1):
-        known = max(0, (t + 1 - config.collar // 2) // size)
+        known = max(0, (t + 1 - gap // 2) // size)
         cosines = (direction[: known * size] @ direction[t]).view(known, size).amax(1)
         match = dict(enumerate(((cosines - 1) * voter.log_sharpness.exp()).exp().tolist()))
         wide = {s: max(match.get(s + d, 0) for d in (-1, 0, 1)) for s in match}
@@ -79,9 +81,8 @@ def naive(torus, q, k, v):
         with torch.no_grad():
             chosen = [] if is_early else naive_choice(torus, v, i)
         runs = [list(range(x * size, (x + 1) * size)) for x in chosen]
-        if far := [
-            n for n, j in enumerate(j for run in runs for j in run) if j <= i and j not in near
-        ]:
+        readable = range(config.anchors, i - GAPS[config.collar] + 1)
+        if far := [n for n, j in enumerate(j for run in runs for j in run) if j in readable]:
             far_k, far_v = (
                 in_sixteen_levels(x[:, runs, :]).flatten(1, 2)[:, far] for x in (plain_k, values)
             )
@@ -98,7 +99,7 @@ def naive(torus, q, k, v):
 
 
 @pytest.mark.parametrize("backend", ["sdpa", "chunked"])
-@pytest.mark.parametrize(("exact", "collar"), [(0, 16), (24, 16), (24, 12), (64, 48)])
+@pytest.mark.parametrize(("exact", "collar"), [(0, 16), (24, 16), (24, 12), (64, 48), (0, 48)])
 def test_outputs_and_gradients_follow_the_definition(backend, exact, collar):
     config = replace(SECTORS, backend=backend, exact_length=exact, collar=collar, sector_size=3)
     torus, *inputs = drawn(config, 90)
@@ -110,10 +111,15 @@ def test_outputs_and_gradients_follow_the_definition(backend, exact, collar):
 
 
 @settings(max_examples=40)
-@given(st.integers(0, 999), st.sampled_from([0, 3, 41, 70, 99]), st.sampled_from([0, 24]))
+@given(
+    st.integers(0, 999),
+    st.sampled_from([0, 3, 41, 70, 99]),
+    st.sampled_from([(0, 16), (24, 16), (0, 48), (64, 48)]),
+)
 @torch.no_grad()
-def test_padding_pieces_and_single_tokens_change_nothing(seed, padding, exact):
-    torus, *inputs = drawn(replace(SECTORS, exact_length=exact), 100, batch=2, seed=seed)
+def test_padding_pieces_and_single_tokens_change_nothing(seed, padding, lengths):
+    config = replace(SECTORS, exact_length=lengths[0], collar=lengths[1])
+    torus, *inputs = drawn(config, 100, batch=2, seed=seed)
     mask = torch.arange(100) >= torch.tensor([0, padding])[:, None, None, None]
     at = (torch.arange(100) - torch.tensor([[0], [padding]])).clamp(min=0)
     rng, cache, pieces = random.Random(seed), KVCache(torus.config), []

@@ -46,6 +46,7 @@ class Ring(NamedTuple):
     exact_length: int = 0
     sectors: int = 0
     sector_size: int = 1
+    sector_gap: int = 0
 
     @staticmethod
     def of(config: TorusConfig, causal: bool) -> "Ring":
@@ -60,7 +61,7 @@ class Ring(NamedTuple):
         gear = ENDLESS if config.sectors else config.gear  # the anchors stay just behind the collar
         return Ring(
             period, collar, window, config.wrap, causal, gear, config.anchors,
-            config.exact_length, config.sectors, config.sector_size,
+            config.exact_length, config.sectors, config.sector_size, config.sector_gap,
         )  # fmt: skip
 
     @property

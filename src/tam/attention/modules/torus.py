@@ -114,7 +114,7 @@ class Torus(nn.Module):
 
     def _sectors(self, problem: Problem, mask: Tensor | None, ballot: Ballot | None) -> Tensor:
         ballot, ring = {} if ballot is None else ballot, problem.ring
-        alike = (ring.sectors, ring.sector_size, ring.collar)
+        alike = (ring.sectors, ring.sector_size, ring.sector_gap)
         if self.voter is not None and problem.marks is not None:
             ballot[alike] = self.voter.choose(problem, problem.marks, mask)
         if alike not in ballot:

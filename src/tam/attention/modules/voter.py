@@ -53,7 +53,7 @@ class Voter(nn.Module):
             with torch.autocast(marks.device.type, enabled=False):
                 chosen[row, real] = votes.choose(
                     marked[start:], at, seen, min(n_queries, len(at)), self.rules,
-                    count=ring.sectors, size=ring.sector_size, collar=ring.collar,
+                    count=ring.sectors, size=ring.sector_size, gap=ring.sector_gap,
                 )  # fmt: skip
         return chosen
 

@@ -69,7 +69,7 @@ def _row(
             continue
         j = own[:, None] * ring.sector_size + torch.arange(ring.sector_size)
         is_chosen = (chosen[row, rows, :, None] == own).any(1)[..., None]
-        is_far = (j >= ring.anchors) & (j <= i[rows, None, None] - ring.collar)
+        is_far = (j >= ring.anchors) & (j <= i[rows, None, None] - ring.sector_gap)
         visible = (is_chosen & is_far).flatten(1).to(q.device)
         if mask is not None:
             columns = j.flatten() + (mask.shape[-1] - problem.n_keys - first)

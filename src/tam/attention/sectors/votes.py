@@ -27,7 +27,7 @@ class Rules(NamedTuple):
 @torch.no_grad()
 def choose(
     marks: Tensor, at: Tensor, seen: Tensor | None, n_queries: int, rules: Rules, *,
-    count: int, size: int, collar: int,
+    count: int, size: int, gap: int,
 ) -> Tensor:  # fmt: skip
     """(Nq, count) on the CPU: the sectors of the last tokens of one row, filled up with `NONE`.
 
@@ -37,16 +37,16 @@ def choose(
         seen: (Nq, N), which of them each query may see.
         n_queries: Nq.
         rules: A voter's.
-        count: Sectors to choose, of those that begin beyond a query's collar.
+        count: Sectors to choose, of those that begin `gap` before a query, or earlier.
         size: Tokens in a sector.
-        collar: A token votes for the sectors that end half a collar before it, or earlier.
+        gap: A token votes for the sectors that end half of this before it, or earlier.
     """
     chosen, first = torch.full((n_queries, count), NONE), len(at) - n_queries
     directions = marks[:, :DIRECTION]
     for start in range(0, n_queries, QUERIES_AT_ONCE):
         rows = slice(start, start + QUERIES_AT_ONCE)
         i = at[first:][rows]
-        if (known := (int(i.max()) + 1 - collar // 2) // size) <= 0:
+        if (known := (int(i.max()) + 1 - gap // 2) // size) <= 0:
             continue
         voters = ((at > i.min() - VOTERS) & (at <= i.max())).nonzero()[:, 0]
         back = i[:, None] - at[voters]
@@ -54,9 +54,9 @@ def choose(
         if seen is not None:
             takes_part &= seen[rows][:, voters]
         likeness = nearest(directions[voters], directions[: known * size], size)
-        cast = votes(likeness, (at[voters] + 1 - collar // 2) // size, rules)
+        cast = votes(likeness, (at[voters] + 1 - gap // 2) // size, rules)
         tally = say(marks[voters], takes_part) @ cast
-        best = _best(tally, (i - collar) // size + 1, count)
+        best = _best(tally, (i - gap) // size + 1, count)
         chosen[rows, : best.shape[1]] = best.cpu()
     return chosen
 

@@ -42,7 +42,7 @@ class Lessons:
     tokenizer: PreTrainedTokenizerBase
     length: int
     trained_length: int
-    collar: int
+    gap: int  # tokens between a question and what it asks about, at least
     passage: int  # tokens
     questions: int
     runs: dict[Split, list[Run]] = field(default_factory=dict)
@@ -92,16 +92,14 @@ class Lessons:
     def draw(self, total: int, questions: list[Question], steps: range) -> Lesson:
         """For the last of a text's `steps` so far. Questions that were asked least come first."""
         known = sorted(question.known_at for question in questions)
-        enough = known[: self.questions][-1] + self.collar
+        enough = known[: self.questions][-1] + self.gap
         earliest = min(total, max(enough, self.trained_length + self.passage))
         is_planted = np.array([question.probe != PEOPLE for question in questions])
         times = np.zeros(len(questions))
         for step in steps:
             rng = np.random.default_rng([total, step])
             stop = total - round(step * GOLDEN % 1 * (total - earliest))
-            far = np.flatnonzero(
-                [x.known_at <= max(known[0], stop - self.collar) for x in questions]
-            )
+            far = np.flatnonzero([x.known_at <= max(known[0], stop - self.gap) for x in questions])
             far = far[np.argsort(times[far] + rng.random(len(far)))]
             planted, people = far[is_planted[far]], far[~is_planted[far]]
             people = people[: self.questions - round(PLANTED_SHARE * self.questions)]

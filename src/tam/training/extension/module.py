@@ -129,14 +129,13 @@ class ContextExtension(HostedModule):
         self.plan_phases([("select", select_steps * shuts_more, lr), ("calibrate", steps, lr)])
 
         trained = trained_length(self.source.config) or 0
-        collar = start.layers[min(start.layers)].collar or 0
+        first = start.layers[min(start.layers)]
+        gap = first.sector_gap if first.sectors else first.collar or 0
         enough = min(length, 3 * trained) if sectors else length
         self.length, self.text_length = length, enough if text_length is None else text_length
         check_size("model.text_length", self.text_length, trained + 1, length)
         self.text_weight, self.drift_weight = text_weight, drift_weight
-        self.lessons = Lessons(
-            self.tokenizer, self.text_length, trained, collar, passage, questions
-        )
+        self.lessons = Lessons(self.tokenizer, self.text_length, trained, gap, passage, questions)
         self.has_voted = any(".voter." in name for name in self.start_from)
         self.select_lr, self.select_penalty = select_lr, select_penalty
         self.validation = Validation(trained, questions)
