@@ -38,6 +38,22 @@ def half_width(stderr: float, n: int) -> float:
     return float(stats.t.ppf(0.975, n - 1)) * stderr if n > 1 else 0.0
 
 
+def interval(
+    score: float, stderr: float, n: int, bounds: tuple[float, float]
+) -> tuple[float, float]:
+    """A mean's 95% interval, within the bounds of its values.
+
+    Where all the examples agree, as when every answer is wrong, Student's has no width. Clopper and
+    Pearson's limit then gives the share of others that might lie at either bound.
+    """
+    least, most = bounds
+    if stderr == 0 and np.isfinite(bounds).all():
+        unseen = 1 - 0.025 ** (1 / n)
+        return score - unseen * (score - least), score + unseen * (most - score)
+    margin = half_width(stderr, n)
+    return max(least, score - margin), min(most, score + margin)
+
+
 def bootstrap(
     name: str,
     values: ArrayLike,

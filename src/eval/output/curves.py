@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch.utils.tensorboard import SummaryWriter
 
 from eval.base import Evaluator, Pairs, Scores
+from eval.core import statistics
 from eval.core.paired import difference
-from eval.core.statistics import half_width
 
 Scalars = dict[str, float]  # by tag
 
@@ -28,13 +28,13 @@ class Point(NamedTuple):
         }
         return Point(scores.metrics, pairs, scores.n)
 
-    def interval(self, name: str) -> tuple[float, float] | None:
+    def interval(self, name: str, bounds: tuple[float, float]) -> tuple[float, float] | None:
         if f"{name}_low" in self.metrics:
             return self.metrics[f"{name}_low"], self.metrics[f"{name}_high"]
         if f"{name}_stderr" not in self.metrics:
             return None
-        margin = half_width(self.metrics[f"{name}_stderr"], len(self.pairs.get(name, ())) or self.n)
-        return self.metrics[name] - margin, self.metrics[name] + margin
+        n = len(self.pairs.get(name, ())) or self.n
+        return statistics.interval(self.metrics[name], self.metrics[f"{name}_stderr"], n, bounds)
 
 
 def chief_metrics(task: Evaluator, metrics: Mapping[str, float]) -> list[str]:
@@ -49,9 +49,7 @@ def levels(task: Evaluator, group: str, point: Point) -> Scalars:
         for name in task.listed(point.metrics)
     }
     for name in chief:
-        if interval := point.interval(name):
-            least, most = task.metric(name).bounds
-            ends = max(least, interval[0]), min(most, interval[1])
+        if ends := point.interval(name, task.metric(name).bounds):
             scalars |= zip(_bounds(f"{group}/{name}"), ends, strict=True)
     return scalars
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from eval.base import Table
+from eval.base import PERCENT, Table
 from eval.core.journal import Row
-from eval.core.statistics import half_width
+from eval.core.statistics import interval
 from eval.output import plots
 from eval.output.tables import with_error
 
@@ -70,8 +70,7 @@ def draw(rows: list[Row], metrics: Mapping[str, float]) -> Figure:
     for group, answers in grouped(rows).items():
         if group.within:
             f1 = metrics[f"f1{group.ending}"]
-            margin = half_width(metrics.get(f"f1{group.ending}_stderr", 0), len(answers))
-            point = (group.within, f1, max(0, f1 - margin), min(100, f1 + margin))
-            points.setdefault(f"{group.length:,} tokens", []).append(point)
+            ends = interval(f1, metrics.get(f"f1{group.ending}_stderr", 0), len(answers), PERCENT)
+            points.setdefault(f"{group.length:,} tokens", []).append((group.within, f1, *ends))
     series = {name: plots.Series(*zip(*own, strict=True)) for name, own in points.items()}
     return plots.lines(series, "F1 by the answer's distance", "tokens back, at most", "F1", "x")
