@@ -35,7 +35,7 @@ class Metric(NamedTuple):
     words: str
     better: Literal["higher", "lower", "nearer zero"] | None = None
     logarithm: str | None = None  # the metric to average in its place; differences are then ratios
-    bounds: tuple[float, float] = (-math.inf, math.inf)  # which its drawn interval stays within
+    bounds: tuple[float, float] = (-math.inf, math.inf)  # which its interval stays within
 
 
 @dataclass(kw_only=True)

@@ -135,7 +135,7 @@ def change(before: Seeds, after: Seeds, key: str) -> Change | None:
     if found is None or found.n < 2:
         gain = float(np.mean(list(new.values())) - np.mean(list(old.values())))
         found = found or Difference(other.document["n"], gain, None, None, None, None, "none")
-        margins += [_example_margin(before, name), _example_margin(after, name)]
+        margins += [_example_margins(runs, name).max() for runs in (before, after)]
     if any(margins):
         margin = float(np.linalg.norm([found.margin, *margins]))
         found = found._replace(low=found.mean - margin, high=found.mean + margin)
@@ -147,9 +147,10 @@ def change(before: Seeds, after: Seeds, key: str) -> Change | None:
 def level(runs: Seeds, key: str) -> Level:
     metric = class_of(first_of(runs).task).metric(key)
     values = list(_values(runs, name := metric.logarithm or key).values())
-    margin = np.hypot(_margin(values), _example_margin(runs, name))
-    bounds = np.mean(values) + margin * np.array([0, -1, 1])
-    return Level(*(np.exp(bounds) if metric.logarithm else bounds).tolist())
+    bounds = (-np.inf, np.inf) if metric.logarithm else metric.bounds
+    below, above = np.hypot(_margin(values), _example_margins(runs, name, bounds))
+    ends = np.clip(np.mean(values) + np.array([0, -below, above]), *bounds)
+    return Level(*(np.exp(ends) if metric.logarithm else ends).tolist())
 
 
 def chance_of(saved: Saved, key: str) -> float | None:
@@ -197,12 +198,19 @@ def _margin(values: list[float]) -> float:
     return statistics.half_width(statistics.mean("x", values).get("x_stderr", 0.0), len(values))
 
 
-def _example_margin(runs: Seeds, name: str) -> float:
-    def margin(run: Saved) -> float:
-        n = len(pairs_of(run).get(name, ())) or run.document["n"]
-        return statistics.half_width(run.metrics.get(f"{name}_stderr", 0.0), n)
+def _example_margins(
+    runs: Seeds, name: str, bounds: tuple[float, float] = (-np.inf, np.inf)
+) -> np.ndarray:
+    """How far the interval over examples reaches below the score, and above it."""
 
-    return float(np.mean([margin(run) for run in runs.values()]))
+    def margins(run: Saved) -> tuple[float, float]:
+        if (stderr := run.metrics.get(f"{name}_stderr")) is None:
+            return 0.0, 0.0
+        score, n = run.metrics[name], len(pairs_of(run).get(name, ())) or run.document["n"]
+        low, high = statistics.interval(score, stderr, n, bounds)
+        return score - low, high - score
+
+    return np.mean([margins(run) for run in runs.values()], axis=0)
 
 
 def _mean_units(runs: Seeds, name: str) -> Units:

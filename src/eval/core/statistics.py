@@ -17,7 +17,8 @@ def mean(
     """`name` and `name_stderr` of a weighted mean, with the examples as the independent units."""
     x = np.asarray(values, dtype=float)
     w = np.ones_like(x) if weights is None else np.asarray(weights, dtype=float)
-    average = float(np.average(x, weights=w))
+    # Equal values must show no spread at all, and their average may be rounded.
+    average = float(x[0] if len(np.unique(x)) == 1 else np.average(x, weights=w))
     if len(x) < 2:
         return {name: average}
     spread = np.square(w * (x - average)).sum() * len(x) / (len(x) - 1)

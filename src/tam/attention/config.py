@@ -118,9 +118,9 @@ class TorusConfig:
 
     @property
     def sector_gap(self) -> int:
-        """The least offset of a key that is read in a sector. A long collar shows it as well."""
-        quarter = (self.period or DEFAULT_PERIOD) // 4
-        return min(self.collar or 0, max(quarter, 2 * self.sector_size))
+        """The least offset of a key that is read far. With sectors, a long collar shows it too."""
+        collar, quarter = self.collar or 0, (self.period or DEFAULT_PERIOD) // 4
+        return min(collar, max(quarter, 2 * self.sector_size)) if self.sectors else collar
 
     @property
     def is_line(self) -> bool:

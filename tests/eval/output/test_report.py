@@ -100,6 +100,32 @@ def test_a_run_that_is_worse_than_guessing_wins_nothing():
     assert parts.rows == [("Depth (deep against shallow)", None, None, "1 of 1")]
 
 
+def mmlu_with(accuracy, stderr, n):
+    metrics = {"accuracy": accuracy, "accuracy_stderr": stderr}
+    result = Saved(Path(), {"task": "mmlu", "metrics": metrics, "settings": {}, "n": n})
+    result.samples = []
+    return {0: result}
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "stderr", "expected"),
+    [(0, 0, (0, 0, 0.3085)), (1, 0, (1, 0.6915, 1)), (0.1, 0.1, (0.1, 0, 0.3262))],
+)
+def test_a_score_has_an_interval_with_width_and_within_its_bounds(accuracy, stderr, expected):
+    found = paired.level(mmlu_with(accuracy, stderr, 10), "accuracy")
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_two_right_answers_of_two_may_be_guesses():
+    assert paired.guesses(mmlu_with(1, 0, 2), "accuracy")
+    assert not paired.guesses(mmlu_with(1, 0, 10), "accuracy")
+
+
+def test_equal_differences_give_no_interval_however_they_round():
+    before, after = ({str(i): (x, 1.0) for i in range(3)} for x in (0.0, 0.1))
+    assert paired.difference(before, after)[1:5] == (0.1, None, None, None)
+
+
 def test_the_verdict_counts_every_run_against_the_one_with_as_much_training():
     _, runs, parts, _ = toy_verdict(vocab_size=100)
     assert runs.columns == ("measure", "better", "worse", "unclear")

@@ -129,8 +129,7 @@ class ContextExtension(HostedModule):
         self.plan_phases([("select", select_steps * shuts_more, lr), ("calibrate", steps, lr)])
 
         trained = trained_length(self.source.config) or 0
-        first = start.layers[min(start.layers)]
-        gap = first.sector_gap if first.sectors else first.collar or 0
+        gap = start.layers[min(start.layers)].sector_gap
         enough = min(length, 3 * trained) if sectors else length
         self.length, self.text_length = length, enough if text_length is None else text_length
         check_size("model.text_length", self.text_length, trained + 1, length)
