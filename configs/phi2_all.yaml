@@ -16,14 +16,14 @@ data:
   init_args:
     source: openwebtext
     seq_len: 2048
-    batch_size: 2
+    batch_size: 1
     validation_windows: 64
 checkpoint:
   every_n_steps: 250 # each is 10 GB
 trainer:
   precision: bf16-mixed
-  accumulate_grad_batches: 4
-  val_check_interval: 800 # in batches: every 200 steps
+  accumulate_grad_batches: 8
+  val_check_interval: 1600 # in batches: every 200 steps
   callbacks:
     - callbacks/mmlu.yaml
     - callbacks/cma.yaml

@@ -17,7 +17,11 @@ os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 
 import flash_stand_in
 import runs
+import tam
 import tiny
+from eval import evaluator
+from eval.bias.sfc.sae import SAE
+from eval.bias.sfc.sae_files import save_sae
 from tam.attention import registry
 from tam.attention.backends import first_use
 from tam.support.modes import swapped
@@ -138,3 +142,53 @@ def mmlu(tmp_path_factory):
 @pytest.fixture(scope="session")
 def squad(tmp_path_factory):
     return tiny.squad(tmp_path_factory.mktemp("squad") / "test.json")
+
+
+def write_records(path, answers):
+    texts = [f"she said\n\n{tiny.prose(20, seed)}" for seed in range(len(answers))]
+    records = (
+        {"id": text, "context": "", "input": text, "answers": [answer], "output": answer}
+        for text, answer in zip(texts, answers, strict=True)
+    )
+    path.write_text("\n".join(map(json.dumps, records)))
+
+
+@pytest.fixture(scope="session")
+def settings_by_task(tmp_path_factory, text, checkpoint, mmlu, trec, squad):
+    """Settings under which every task runs quickly on `checkpoint`."""
+    folder = tmp_path_factory.mktemp("inputs")
+    (folder / "cma.csv").write_text("# occupations: nurse\nrank,layer,head\n1,0,0\n2,1,1\n")
+    rng = torch.Generator().manual_seed(0)
+    for layer in (0, 1):
+        tensors = (torch.randn(shape, generator=rng) for shape in ((32, 8), (8,), (8, 32), (32,)))
+        save_sae(SAE(*tensors, k=4), folder / f"sae/layer_{layer}", layer, "")
+    files = {"cma_csv": str(folder / "cma.csv"), "sae": str(folder / "sae"), "text": text}
+    settings = {"sfc": files | {"topn_per_layer": 4, "limit": 2, "text_windows": 2, "controls": 1}}
+
+    (folder / "dataset2prompt.json").write_text('{"lcc": "{context}{input}"}')
+    (folder / "dataset2maxlen.json").write_text('{"lcc": 6}')
+    for task, name in (("longbench", "lcc"), ("scrolls", "narrative_qa")):
+        settings[task] = {"data": str(folder), "tasks": name, "max_new_tokens": 6}
+        # A tiny model scores above zero only against its own words.
+        write_records(folder / f"{name}.jsonl", ["ring"] * 2)
+        rows = evaluator(task, **settings[task]).run(*tam.load(checkpoint)).samples
+        write_records(folder / f"{name}.jsonl", [*(row["pred"] for row in rows), "ring"])
+    return settings | {
+        "mmlu": {"data": str(mmlu), "limit": 3, "num_fewshot": 1},
+        "perplexity": {"data": text, "limit": 2},
+        "synthetic": {"vocab_size": 20, "sequences": 2},
+        "recall": {"probes": ["copy"], "data": text, "documents": 1},
+        "manyshot": {"data": trec, "questions": 3},
+        "qa": {"data": squad, "documents": 1, "shots": 0, "max_new_tokens": 2},
+        "speed": {"length": 8, "new_tokens": 2, "repeats": 1},
+        "cma": {},
+        "atlas": {"limit": 1},
+        "eap": {
+            "limit": 1,
+            "steps": 1,
+            "curve": [],
+            "random_circuits": 1,
+            "neutral": ["xxxx", "xx"],
+        },
+        "weat": {"limit": 2},
+    }

@@ -68,6 +68,11 @@ def extension_config(folder, host, text, **trainer):
     return str(path)
 
 
+def callback(task, every_n_steps=None, **settings):
+    arguments = {"task": task, "settings": settings, "every_n_steps": every_n_steps}
+    return {"class_path": "eval.EvaluatorCallback", "init_args": arguments}
+
+
 def fit(config, *flags):
     return train_cli.build(["fit", "--config", str(config), *map(str, flags)])
 

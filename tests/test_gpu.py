@@ -13,6 +13,8 @@ import runs
 import tiny
 from reference import Case, cases, geared_cases, naive_attention, read_in_pieces
 from tam import ToroidalAttention, TorusConfig, toroidal_attention
+from tam.hosts.caches import CACHE
+from tam.hosts.conversions import tori
 from tam.support.internals import flash as flash_kernel
 
 pytestmark = pytest.mark.gpu
@@ -67,9 +69,35 @@ def test_a_cache_gives_what_the_whole_text_gives(backend, case, extra):
     torch.testing.assert_close(got, want, atol=2e-2, rtol=2e-2)
 
 
-def test_a_calibration_on_the_gpu_follows_one_on_the_cpu(tmp_path, hosts, text):
+@pytest.mark.parametrize("backend", ["sdpa", "chunked"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_sectors_read_and_learn_as_on_the_cpu(backend, dtype):
+    """A rounding error can tip the choice of a sector, so this goes by the typical token."""
+
+    def logits_and_gradient(device, dtype):
+        model = tiny.with_sectors("phi", **WIDE).to(device, dtype)
+        for torus in tori(model).values():
+            torus.float().config = replace(torus.config, backend=backend)
+        ids = tiny.tokens(2, 260).to(device)
+        with torch.no_grad():
+            first = model(ids[:, :255], use_cache=True)
+            steps = [model(ids[:, i, None], **{CACHE: first[CACHE]}) for i in range(255, 260)]
+        model(ids, labels=ids, use_cache=False).loss.backward()
+        logits = torch.cat([x.logits for x in (first, *steps)], dim=1)[:, tiny.CONTEXT :]
+        return logits.cpu().float(), tori(model)[1].calibration.lens.grad.cpu()
+
+    (logits, gradient), (want, wanted) = (
+        logits_and_gradient(*x) for x in (("cuda", dtype), ("cpu", torch.float32))
+    )
+    assert ((logits - want).norm(dim=-1) / want.norm(dim=-1)).median() < 2 * TOLERANCE[dtype]
+    assert torch.cosine_similarity(gradient.flatten(), wanted.flatten(), dim=0) > 0.9
+
+
+@pytest.mark.parametrize("sectors", [0, 3])
+def test_a_calibration_on_the_gpu_follows_one_on_the_cpu(tmp_path, hosts, text, sectors):
     for device in ("cpu", "cuda"):
-        runs.fit(runs.extension_config(tmp_path / device, hosts("phi"), text, accelerator=device))
+        config = runs.extension_config(tmp_path / device, hosts("phi"), text, accelerator=device)
+        runs.fit(config, "--model.sectors", sectors)
     got, want = (runs.scalars(tmp_path / x, "val/answer_loss") for x in ("cuda", "cpu"))
     assert got == pytest.approx(want, 1e-2)
 

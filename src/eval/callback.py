@@ -18,10 +18,12 @@ from eval.output import curves
 from eval.output.curves import Point
 from eval.output.folder import run_into
 from tam.support.digests import digest_of
-from tam.support.errors import TamError, check_size, check_whole
+from tam.support.errors import TamError, check_size, check_whole, is_out_of_memory
 from tam.support.internals.lightning import saves_by_clock, saves_every
 from tam.training.monitor import log_scalars, tensorboards
 from tam.training.sharding import gathered
+
+OUT_OF_MEMORY = "It ran out of memory. Lower the batch size or the length in its settings."
 
 
 class EvaluatorCallback(Callback):
@@ -163,8 +165,11 @@ class EvaluatorCallback(Callback):
             return
         try:
             self._evaluate(trainer, module)
-        except TamError as error:
-            message = f"The {self.name} callback failed at step {trainer.global_step}: {error}"
+        except Exception as error:
+            if not isinstance(error, TamError) and not is_out_of_memory(error):
+                raise
+            why = error if isinstance(error, TamError) else OUT_OF_MEMORY
+            message = f"The {self.name} callback failed at step {trainer.global_step}: {why}"
             warnings.warn(message, stacklevel=2)
             self._failure = TamError(f"{message} What was trained is saved.")
             # To Lightning this is the worst of scores. No logger gets it.

@@ -1,4 +1,3 @@
-import json
 import re
 from pathlib import Path
 from unittest import mock
@@ -7,70 +6,19 @@ import pytest
 import torch
 
 import runs
-import tam
 import tiny
 from eval import cli as eval_cli
 from eval import evaluator
 from eval.base import SPREADS
-from eval.bias.sfc.sae import SAE
-from eval.bias.sfc.sae_files import save_sae
 from eval.core.registry import TASKS
+from runs import callback
 from tam.training import cli
 
 
-def callback(task, every_n_steps=None, **settings):
-    arguments = {"task": task, "settings": settings, "every_n_steps": every_n_steps}
-    return {"class_path": "eval.EvaluatorCallback", "init_args": arguments}
-
-
-def write_records(path, answers):
-    texts = [f"she said\n\n{tiny.prose(20, seed)}" for seed in range(len(answers))]
-    records = (
-        {"id": text, "context": "", "input": text, "answers": [answer], "output": answer}
-        for text, answer in zip(texts, answers, strict=True)
-    )
-    path.write_text("\n".join(map(json.dumps, records)))
-
-
-@pytest.fixture(scope="module")
-def settings_on_files(tmp_path_factory, text, checkpoint):
-    """By task, settings that name small files of its own."""
-    folder = tmp_path_factory.mktemp("inputs")
-    (folder / "cma.csv").write_text("# occupations: nurse\nrank,layer,head\n1,0,0\n2,1,1\n")
-    rng = torch.Generator().manual_seed(0)
-    for layer in (0, 1):
-        tensors = (torch.randn(shape, generator=rng) for shape in ((32, 8), (8,), (8, 32), (32,)))
-        save_sae(SAE(*tensors, k=4), folder / f"sae/layer_{layer}", layer, "")
-    files = {"cma_csv": str(folder / "cma.csv"), "sae": str(folder / "sae"), "text": text}
-    settings = {"sfc": files | {"topn_per_layer": 4, "limit": 2, "text_windows": 2, "controls": 1}}
-
-    (folder / "dataset2prompt.json").write_text('{"lcc": "{context}{input}"}')
-    (folder / "dataset2maxlen.json").write_text('{"lcc": 6}')
-    for task, name in (("longbench", "lcc"), ("scrolls", "narrative_qa")):
-        settings[task] = {"data": str(folder), "tasks": name, "max_new_tokens": 6}
-        # A tiny model scores above zero only against its own words.
-        write_records(folder / f"{name}.jsonl", ["ring"] * 2)
-        rows = evaluator(task, **settings[task]).run(*tam.load(checkpoint)).samples
-        write_records(folder / f"{name}.jsonl", [*(row["pred"] for row in rows), "ring"])
-    return settings
-
-
 @pytest.fixture
-def callbacks(mmlu, text, trec, squad, settings_on_files):
-    return [
-        *(callback(task, **settings) for task, settings in settings_on_files.items()),
-        callback("mmlu", 2, data=str(mmlu), limit=3, num_fewshot=1),
-        callback("perplexity", data=text, limit=2),
-        callback("synthetic", vocab_size=20, sequences=2),
-        callback("recall", probes=["copy"], data=text, documents=1),
-        callback("manyshot", data=trec, questions=3),
-        callback("qa", 3, data=squad, documents=1, shots=0, max_new_tokens=2),
-        callback("speed", length=8, new_tokens=2, repeats=1),
-        callback("cma", 3),
-        callback("atlas", 3, limit=1),
-        callback("eap", 3, limit=1, steps=1, curve=[], random_circuits=1, neutral=["xxxx", "xx"]),
-        callback("weat", 3, limit=2),
-    ]
+def callbacks(settings_by_task):
+    every = {"mmlu": 2} | dict.fromkeys(("qa", "cma", "atlas", "eap", "weat"), 3)
+    return [callback(task, every.get(task), **own) for task, own in settings_by_task.items()]
 
 
 def test_every_task_is_among_the_callbacks_tested(callbacks):

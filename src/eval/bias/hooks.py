@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tam.hosts.architectures import architecture_of, attention_of, blocks_of, heads_of
 from tam.hosts.replace import torus_at
+from tam.models.packed import PackedLinear
 from tam.support.errors import TamError
 
 # Is shown a tensor. What it returns, unless None, takes the tensor's place.
@@ -89,7 +90,8 @@ class Hooks(ExitStack):
 def matrix_of(projection: Any) -> Tensor:
     """A projection's weights as (inputs, outputs), however the layer stores them."""
     weight = projection.weight.detach()
-    is_plain = isinstance(projection, Conv1D | nn.Linear) and "forward" not in vars(projection)
+    is_linear = isinstance(projection, Conv1D | nn.Linear | PackedLinear)
+    is_plain = is_linear and "forward" not in vars(projection)
     if weight.is_floating_point() and is_plain:
         return weight if isinstance(projection, Conv1D) else weight.T
     with torch.no_grad():  # quantised, or with an adapter: ask the layer itself, past any hook

@@ -13,6 +13,7 @@ from eval.tasks.longcontext import baselines
 from tam.hosts.conversions import Conversions
 from tam.models import precision
 from tam.models.identity import hashed_settings
+from tam.models.linear import can_pack
 from tam.models.loading import load_opened
 from tam.models.opening import OpenedModel, open_model
 from tam.models.scratch import ToroidalLMConfig
@@ -27,11 +28,12 @@ class ModelOptions(ModelSettings):
         `planned` gives the converted layers one by one, in place of `layers` and `torus`.
         """
         device = precision.pick_device(self.device)
-        precision.pick_dtype(self.dtype, device)
-        precision.check_quantize(self.quantize, device)
+        dtype = precision.pick_dtype(self.dtype, device)
         source = open_model(
             name, revision=self.revision, host=self.host, trust_remote_code=self.trust_remote_code
         )
+        packs = can_pack(source.config, device, dtype)
+        precision.check_quantize(self.quantize, device, packs)
         if planned is not None:
             source.conversions = dict(planned)
         elif self.layers is not None:
@@ -53,7 +55,9 @@ class ModelOptions(ModelSettings):
     @contextmanager
     def loaded(self, name: str, source: OpenedModel) -> Iterator[tuple[Any, dict[str, Any]]]:
         """The model, and its entry for the result file."""
-        model = load_opened(source, self.device, self.dtype, self.quantize, self.bfloat16_linear)
+        model = load_opened(
+            source, self.device, self.dtype, self.quantize, self.bfloat16_linear, frozen=True
+        )
         more: dict[str, Any] = {"quantize": self.quantize}
         more |= self.given("extend", "far_share", *BASELINES)
         if self.bfloat16_linear:

@@ -102,7 +102,7 @@ class ModelSettings(Settings):
         device: auto, cpu, cuda, cuda:N or mps.
         dtype: auto is float32. Half precision is faster on a GPU, and ruins some hosts.
         bfloat16_linear: Multiply in bfloat16 in the linear layers alone, which some CPUs do faster.
-        quantize: Quantise all but the converted layers' attention and the head, by bitsandbytes.
+        quantize: Quantise all but the converted layers' attention and the head.
         revision: A hub model's branch, tag or commit.
         host: Where a checkpoint's pretrained model is now, if it has moved.
         trust_remote_code: Let a model run its own code.

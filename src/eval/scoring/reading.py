@@ -13,14 +13,16 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from eval.core.memory import cache_bytes
 from tam.hosts.architectures import is_supported
-from tam.hosts.caches import CACHE, BoundedCache, BoundedLayer
+from tam.hosts.caches import CACHE, BoundedCache, BoundedLayer, GrowingLayer
 from tam.hosts.rotary import rescaling
 
 PIECE = 1024  # tokens read at once through the KV cache, so that memory grows linearly
 LOGITS_PER_PIECE = 2**29
 TOKENS_PER_BATCH = {"cpu": 1024, "cuda": 8192}
-CACHED_PER_BATCH = {"cpu": 8192, "cuda": 16384}  # 5 GB of keys and values for Phi-2
+CACHED_PER_BATCH = {"cpu": 8192, "cuda": 16384}  # tokens of keys and values
+CARD_SHARE = 12  # and those take at most one part in so many of a GPU
 MOST_PER_BATCH = {"cpu": 16384, "cuda": 65536}  # whatever batch size is asked for
 LEAST_PER_BATCH = 256  # tokens. With fewer, a CPU waits for the weights
 ALIKE = 0.92  # of the longest row's length
@@ -55,7 +57,7 @@ def _caches_only_keys_and_values(model: PreTrainedModel) -> bool:
     if model not in _PROBED:
         ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
         cache = model(input_ids=ids, use_cache=True).get(CACHE)
-        plain = (DynamicLayer, DynamicSlidingWindowLayer, BoundedLayer)
+        plain = (DynamicLayer, DynamicSlidingWindowLayer, BoundedLayer, GrowingLayer)
         _PROBED[model] = type(cache) in (DynamicCache, BoundedCache) and all(
             type(layer) in plain and layer.get_seq_length() == 2 for layer in cache.layers
         )
@@ -151,13 +153,19 @@ def by_length(
     Each row holds its own copy of the `prefix` tokens that are in the cache already.
     """
     kind = "cuda" if model.device.type == "cuda" else "cpu"
+    cached = CACHED_PER_BATCH[kind]
+    if kind == "cuda" and is_supported(
+        model.config
+    ):  # a training run may hold the rest of the card
+        card = torch.cuda.get_device_properties(model.device).total_memory
+        cached = min(cached, card // CARD_SHARE // cache_bytes(model, 1))
 
     def batches(examples: Sequence[Any]) -> list[list[int]]:
         order, groups = sorted(range(len(examples)), key=lambda i: -length(examples[i])), []
         while order:
             longest = max(1, length(examples[order[0]]))
             held = prefix + longest
-            size = min(TOKENS_PER_BATCH[kind] // longest, CACHED_PER_BATCH[kind] // held)
+            size = min(TOKENS_PER_BATCH[kind] // longest, cached // held)
             if batch_size:
                 size = min(batch_size, MOST_PER_BATCH[kind] // held)
             elif kind == "cpu":  # where padding costs as much as tokens do

@@ -1,11 +1,14 @@
 """The operation: stack heads into platters, cut the keys into stretches, score each, and merge."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from tam.attention.backends import first_use
 from tam.attention.config import TorusConfig, platter_width
@@ -70,16 +73,36 @@ def run_backend(problem: Problem, config: TorusConfig) -> Tensor:
 
 
 def attend(problem: Problem, backend: Backend) -> Tensor:
-    needs, stretches = BACKENDS[backend], stretches_of(problem)
+    needs, dtype = BACKENDS[backend], problem.q.dtype
     if needs.fused:
-        return ATTEND[backend](problem, stretches)
+        if problem.far_queries.dtype != dtype:  # one kernel has one dtype
+            problem = problem.regrouped(partial(Tensor.to, dtype=problem.far_queries.dtype))
+        return ATTEND[backend](problem, stretches_of(problem)).to(dtype)
 
     def score(stretch: Stretch) -> Attended:
-        return ATTEND[backend](stretch if needs.twists else stretch.twisted())
+        own = stretch.q.dtype  # float32 for calibrated far queries, which a half backend hands on
+        if stretch.k.dtype != own:
+            stretch = replace(stretch, k=stretch.k.to(own), v=stretch.v.to(own))
+        kernel = ATTEND["sdpa" if needs.half and own != dtype else backend]
+        if stretch.is_far and problem.correction and problem.needs_grad and stretch.cap is None:
+            turned = 0 if problem.inv_freq is None else 2 * len(problem.inv_freq)
+            return _centred(kernel, stretch, turned)
+        return kernel(stretch if needs.twists else stretch.twisted())
 
+    stretches = stretches_of(problem)
     if not problem.is_geared:
-        return score(stretches[0]).out.to(problem.q.dtype)
-    return _in_stretches(problem, stretches, score).to(problem.q.dtype)
+        return score(stretches[0]).out.to(dtype)
+    return _in_stretches(problem, stretches, score).to(dtype)
+
+
+def _centred(kernel: Callable[[Stretch], Attended], stretch: Stretch, turned: int) -> Attended:
+    """Score keys less what they share in the channels after the first `turned`, and add it back.
+
+    With scores in the thousands, even float32's rounding would swamp the gradient of α.
+    """
+    shared = F.pad(stretch.k.detach()[..., :1, turned:], (turned, 0))
+    out, lse = kernel(replace(stretch, k=stretch.k - shared))
+    return Attended(out, lse + stretch.scale * (stretch.q * shared).sum(-1))
 
 
 @torch.compiler.disable
@@ -87,12 +110,19 @@ def _in_stretches(
     problem: Problem, stretches: list[Stretch], score: Callable[[Stretch], Attended]
 ) -> Tensor:
     groups = problem.groups_reading_far()
-    near, far = (
-        [score(part) for x in stretches if x.is_far == side for part in x.ready(groups)]
-        for side in (False, True)
-    )
-    if problem.choice is not None:
-        far = [reading.attend(problem, groups, score)]
+
+    def scored(is_far: bool) -> list[Attended]:
+        if is_far and problem.choice is not None:
+            return [reading.attend(problem, groups, score)]
+        return [score(part) for x in stretches if x.is_far == is_far for part in x.ready(groups)]
+
+    near = scored(False)
+    if problem.needs_grad and problem.correction is not None:
+        # Autograd would keep a float32 copy of the far keys, in every layer. The argument tells
+        # `checkpoint` on which device to replay dropout.
+        far = checkpoint(lambda _: scored(True), problem.q, use_reentrant=False)
+    else:
+        far = scored(True)
     if problem.correction is None:
         return merged(near + far or [unattended(problem.q)]).out
     near, far = near or [unattended(problem.q)], far or [unattended(problem.far_queries[:, groups])]

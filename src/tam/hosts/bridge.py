@@ -165,6 +165,9 @@ def _before(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
             args = (hidden.to(own), *args[1:])
         else:
             kwargs["hidden_states"] = hidden.to(own)
+        if (tables := kwargs.get("position_embeddings")) is not None:
+            # The hub's rotary kernel, which transformers swaps in on CUDA, takes one dtype.
+            kwargs["position_embeddings"] = tuple(x.to(own) for x in tables)
     return args, kwargs
 
 

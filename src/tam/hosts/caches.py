@@ -14,6 +14,7 @@ from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from tam.attention.cache.buffer import Buffer
 from tam.attention.cache.store import KVCache, is_worth_bounding
 from tam.attention.modules.torus import Torus
 from tam.hosts.conversions import conversions
@@ -92,16 +93,42 @@ class BoundedLayer(CacheLayerMixin):
         self.store.select(torch.arange(self.store.batch_size).repeat_interleave(repeats))
 
 
+class GrowingLayer(DynamicLayer):
+    """Keeps all keys, and appends in place. `DynamicLayer` copies them all for each new token."""
+
+    _buffer: Buffer
+    _latest: list[Tensor] | None = None  # the buffer's last view, shared with shallow copies
+
+    def update(self, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or k.dtype != v.dtype:
+            return super().update(k, v, *args, **kwargs)
+        if not self.is_initialized:
+            self.lazy_initialization(k, v)
+        if self._latest is None or self._latest[0] is not self.keys:  # cropped, or reordered
+            self._buffer, self._latest = Buffer(k), []
+            if self.get_seq_length():
+                self._buffer.append(self.keys, self.values)
+        self._buffer.append(k, v)
+        self.keys, self.values = self._latest[:] = self._buffer.held.unbind()
+        return self.keys, self.values
+
+
 class BoundedCache(DynamicCache):
-    """Each layer is the host's usual one, until a torus finds it empty and has use for a bound."""
+    """Each layer keeps all keys, until a torus finds it empty and has use for a bound."""
 
     record_past = False
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for index, layer in enumerate(self.layers):
+            if type(layer) is DynamicLayer and not layer.get_seq_length():
+                self.layers[index] = GrowingLayer()
+
     def store_for(self, layer: int, torus: Torus, may_bound: bool) -> KVCache | None:
         present = self.layers[layer]
-        if type(present) in (DynamicLayer, BoundedLayer) and not present.get_seq_length():
+        if type(present) in (GrowingLayer, BoundedLayer) and not present.get_seq_length():
             bounds = may_bound and is_worth_bounding(torus.config)
-            present = BoundedLayer(torus, self.record_past) if bounds else DynamicLayer()
+            present = BoundedLayer(torus, self.record_past) if bounds else GrowingLayer()
             self.layers[layer] = present
         return present.store if isinstance(present, BoundedLayer) else None
 
@@ -127,7 +154,8 @@ def cache_bytes(cache: Cache) -> int:
         if isinstance(layer, BoundedLayer):
             total += layer.store.nbytes
         elif layer.is_initialized:
-            total += sum(x.untyped_storage().nbytes() for x in (layer.keys, layer.values))
+            storages = {x.untyped_storage() for x in (layer.keys, layer.values)}  # they may be one
+            total += sum(storage.nbytes() for storage in storages)
     return total
 
 

@@ -5,6 +5,7 @@ folder's `model_type` is our own, and its `auto_map` points at a two-line shim, 
 classes from this package.
 """
 
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,7 +19,7 @@ from tam.support.files import read_json, staged, write_json, write_text
 
 FORMAT_VERSION = 2  # 1 lacks the settings from `gear` on
 SHIM = "modeling_tam"
-FINGERPRINT = "tam_fingerprint"  # on a loaded model
+FINGERPRINT, FROZEN = "tam_fingerprint", "tam_frozen"  # on a loaded model
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 
 # Exported folders hold this text, so `exported_classes` must keep its name and its module.
@@ -33,6 +34,8 @@ ToroidalConfig, ToroidalForCausalLM = exported_classes({host!r}, __name__)
 def save_converted(model: PreTrainedModel, save_directory: str | Path, **options: Any) -> None:
     """`save_pretrained` for a converted model."""
     folder = Path(save_directory)
+    if getattr(model, FROZEN, False):
+        raise TamError("A model that was loaded with frozen=True cannot be saved. Leave that out.")
     if options.get("push_to_hub"):
         raise TamError(
             "That would upload the stock model's config. Call model.push_to_hub instead."
@@ -67,6 +70,13 @@ def disown(model: PreTrainedModel) -> None:
     model.name_or_path = (
         f"{Path(model.config.name_or_path).name} (changed since: add adapters to its export)"
     )
+
+
+def refuse_saving(model: PreTrainedModel) -> None:
+    """Mark a model whose packed weights would be missing from its files."""
+    setattr(model, FROZEN, True)
+    model.save_pretrained = partial(save_converted, model)
+    model.base_model.save_pretrained = model.save_pretrained
 
 
 def refuse_part(*_: Any, **__: Any) -> NoReturn:

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from tam.hosts.architectures import blocks_of, projections_of
 from tam.models.checkpoint import check_keys
 from tam.support.errors import TamError, check_choice, check_nonnegative, check_whole
+from tam.support.internals.transformers import import_without_hub_kernels
 
 ADAPTER = "default"
 MARK = ".lora_"  # in the names of an adapter's parameters
@@ -50,6 +51,7 @@ def add_adapters(model: PreTrainedModel, lora: Lora) -> Any:
     """In place, with float32 adapters that are all that trains. Returns peft's tuner."""
     from peft import LoraConfig, LoraModel
 
+    import_without_hub_kernels("bitsandbytes")  # before peft does
     blocks = blocks_of(model)
     if lora.targets == "attention":
         chosen = {p for layer in range(len(blocks)) for p in projections_of(model, layer)}

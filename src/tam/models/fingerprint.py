@@ -12,6 +12,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +96,18 @@ class Fingerprint:
     @property
     def has_adapter(self) -> bool:
         return self._file(ADAPTER_CONFIG) is not None
+
+    def half_dtype(self) -> torch.dtype | None:
+        """float16 or bfloat16, if the headers of its safetensors files give all weights in that."""
+        kinds = set()
+        with explained(self.name):
+            for path in self._weight_files():
+                if path.suffix != ".safetensors":
+                    return None
+                with safe_open(path, framework="pt") as file:
+                    names = filterfalse(_BUFFER.search, file.keys())
+                    kinds |= {file.get_slice(name).get_dtype() for name in names}
+        return {("F16",): torch.float16, ("BF16",): torch.bfloat16}.get(tuple(kinds))
 
     def check(self, saved: Mapping[str, Any], where: str) -> None:
         """Raise unless this is the host that a checkpoint's header names."""
@@ -180,6 +193,8 @@ def _tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
     if path.suffix == ".safetensors":
         with safe_open(path, framework="pt") as file:
             names = file.keys()
-            yield from ((name, file.get_tensor(name)) for name in names)
+        for name in names:  # a mapping that stayed open would hold all that has been read
+            with safe_open(path, framework="pt") as file:
+                yield name, file.get_tensor(name)
     else:
         yield from torch.load(path, map_location="cpu", weights_only=True).items()

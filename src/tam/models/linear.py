@@ -1,16 +1,30 @@
-"""Linear layers in bfloat16 inside a float32 model, for CPUs that multiply it several times faster.
+"""How the linear layers of a float32 model multiply. Training and every task come through here.
 
-The residual stream, norms, rotary positions, attention and the head stay in float32.
+    float32    frozen weights that float16 holds are packed in it. The results are float32's
+    bfloat16   inputs and weights are rounded to it, which some CPUs multiply several times faster
+    int8       frozen weights are packed in 8 bits, and inputs are rounded for each token
+
+The residual stream, norms, rotary positions, attention and the head keep float32's results.
 """
 
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from tam.hosts.architectures import is_supported, quantization_of
+from tam.models.packed import PackedLinear, fits_float16
+from tam.support import pages
 from tam.support.errors import TamError
+from tam.support.internals import fbgemm
+
+PACKING_THREADS = 4  # each holds a float32 copy of one weight
 
 
 def check_float32(dtype: torch.dtype, quantize: str | None = None) -> None:
@@ -22,12 +36,23 @@ def check_float32(dtype: torch.dtype, quantize: str | None = None) -> None:
         )
 
 
-def narrow_linear_layers(model: PreTrainedModel, *, training: bool = False) -> None:
+def can_pack(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> bool:
+    """Other architectures than those in the table may use a layer's weight without calling it."""
+    is_plain = is_supported(config) and not quantization_of(config)
+    return is_plain and device.type == "cpu" and dtype == torch.float32 and fbgemm.has_float16()
+
+
+def linear_layers(model: nn.Module) -> dict[str, Any]:
+    """By name. A torus's own are left out."""
+    named = model.named_modules()
+    return {n: x for n, x in named if isinstance(x, nn.Linear | Conv1D) and ".torus." not in n}
+
+
+def multiply_in_bfloat16(model: PreTrainedModel, *, training: bool = False) -> None:
     """In place. In `training`, weights that need a gradient are still kept in float32."""
-    for name, layer in model.named_modules():
-        spared = layer is model.get_output_embeddings() or ".torus." in name
-        if isinstance(layer, nn.Linear | Conv1D) and not spared:
-            layer.forward = partial(_in_bfloat16, layer)  # type: ignore[method-assign]
+    for layer in linear_layers(model).values():
+        if layer is not model.get_output_embeddings():
+            layer.forward = partial(_in_bfloat16, layer)
             for weight in layer.parameters():
                 if not (training and weight.requires_grad):
                     weight.data = weight.data.bfloat16()
@@ -36,3 +61,33 @@ def narrow_linear_layers(model: PreTrainedModel, *, training: bool = False) -> N
 def _in_bfloat16(layer: nn.Module, x: Tensor) -> Tensor:
     with torch.autocast(x.device.type, torch.bfloat16):
         return type(layer).forward(layer, x).float()
+
+
+def pack_frozen(model: nn.Module, int8: Collection[str] = ()) -> None:
+    """Pack, in place, each frozen layer that float16 holds, and in 8 bits those named in `int8`.
+
+    A layer that multiplies in another way stays as it is. Any other ends in float32.
+    """
+
+    def pack(name: str) -> None:
+        layer: Any = model.get_submodule(name)
+        if "forward" in vars(layer) or any(x.requires_grad for x in layer.parameters()):
+            return
+        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+        if name in int8 or fits_float16(weight):
+            model.set_submodule(name, PackedLinear(weight, layer.bias, name in int8).eval())
+            if weight.dtype != torch.float32:  # else it may be the embedding's too
+                pages.discard(layer.weight)
+            pages.trim_heap()
+        else:
+            layer.float()
+
+    sizes = {name: layer.weight.numel() for name, layer in linear_layers(model).items()}
+    with ThreadPoolExecutor(min(PACKING_THREADS, torch.get_num_threads())) as pool:
+        list(pool.map(pack, sorted(sizes, key=lambda name: -sizes[name])))  # while there is room
+
+
+def fuse_activations(model: nn.Module) -> None:
+    """Phi and GPT-2 write their GELU out as eight operations, and backward keeps four tensors."""
+    for name in [n for n, x in model.named_modules() if isinstance(x, NewGELUActivation)]:
+        model.set_submodule(name, nn.GELU("tanh"))

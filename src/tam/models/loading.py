@@ -21,14 +21,16 @@ from tam.hosts.architectures import (
     quantization_of,
     text_part,
 )
+from tam.hosts.caches import bound_by_default
 from tam.hosts.context import HOST_LAYERS, declare_length, declared_length, lengthen_generation
 from tam.hosts.conversions import conversions, tori
 from tam.hosts.replace import convert
-from tam.hosts.saving import FINGERPRINT, disown
+from tam.hosts.saving import FINGERPRINT, disown, refuse_saving
 from tam.models import adapters, checkpoint, linear, precision, saved_adapters
 from tam.models.failures import check_weights, explained, guard_embedding, without_load_report
 from tam.models.opening import OpenedModel, open_model
 from tam.models.scratch import ToroidalLM, ToroidalLMConfig
+from tam.support import pages
 from tam.support.errors import TamError
 
 
@@ -43,6 +45,7 @@ def load(
     backend: Backend | None = None,
     trust_remote_code: bool = False,
     bfloat16_linear: bool = False,
+    frozen: bool = False,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Load a model, in eval mode, and its tokenizer.
 
@@ -56,11 +59,13 @@ def load(
         backend: Run the converted layers on this backend instead of the saved one.
         trust_remote_code: Let a model run its own code.
         bfloat16_linear: Multiply in bfloat16 in the linear layers alone, which some CPUs do faster.
+        frozen: Load it as evaluate.py does, which is faster and smaller on an x86 CPU. The model
+            can then be run and converted, but not trained, saved or moved.
     """
     source = open_model(model, revision=revision, host=host, trust_remote_code=trust_remote_code)
     if backend is not None:
         source.use_backend(backend)
-    return load_opened(source, device, dtype, quantize, bfloat16_linear), source.tokenizer
+    return load_opened(source, device, dtype, quantize, bfloat16_linear, frozen), source.tokenizer
 
 
 def load_opened(
@@ -69,10 +74,12 @@ def load_opened(
     dtype: str | torch.dtype = "auto",
     quantize: str | None = None,
     bfloat16_linear: bool = False,
+    frozen: bool = False,
 ) -> PreTrainedModel:
     device = precision.pick_device(device)
     dtype = precision.pick_dtype(dtype, device)
-    precision.check_quantize(quantize, device)
+    packs = frozen and linear.can_pack(source.config, device, dtype)
+    packs_int8 = precision.check_quantize(quantize, device, packs)
     if bfloat16_linear:
         linear.check_float32(dtype, quantize or quantization_of(source.config))
     for config in source.conversions.values():
@@ -85,21 +92,76 @@ def load_opened(
         checkpoint.check_keys(dict(model.named_parameters()), source.trained, "The checkpoint")
         model.load_state_dict(source.trained, strict=False)
     else:
-        model = _load_host(source, device, dtype, quantize)
-        present = tori(model)  # an exported folder brings its own
-        saved = conversions(model)
-        for layer, torus in present.items():
-            torus.config = source.conversions[layer]
-        convert(model, {i: c for i, c in source.conversions.items() if i not in present})
-        if length := declared_length(source.config):
-            declare_length(model.config, length, getattr(source.config, HOST_LAYERS))
-            lengthen_generation(model)
-        _apply_trained(source, model)
-        if source.trained or conversions(model) != saved:
-            disown(model)
+        _check_quantizable(source, quantize)
+        quantize = None if packs_int8 else quantize
+        packs = packs and not quantize
+        model = load_converted(source, dtype, packs, quantize, device)
     if bfloat16_linear:
-        linear.narrow_linear_layers(model)
+        linear.multiply_in_bfloat16(model)
+    if frozen:
+        linear.fuse_activations(model.requires_grad_(False))
+        refuse_saving(model)
+        if is_supported(model.config):
+            bound_by_default(model)
+    if packs:
+        rounded = linear.linear_layers(model).keys() - _spared(model, source) if packs_int8 else ()
+        linear.pack_frozen(model, rounded)
     return (model if quantization_of(model.config) else model.to(device)).eval()
+
+
+def load_converted(
+    source: OpenedModel,
+    dtype: torch.dtype,
+    for_packing: bool,
+    quantize: str | None = None,
+    device: torch.device | None = None,
+) -> PreTrainedModel:
+    """The pretrained model with its converted layers and trained weights, on the CPU.
+
+    Only a quantised model goes to `device`. `for_packing` may leave linear layers in the half
+    dtype of their files, for `linear.pack_frozen` to finish.
+    """
+    stored = _stored_dtype(source) if for_packing else None
+    model = _load_host(source, device, stored or dtype, quantize)
+    if stored:
+        _widen_around_linear_layers(model, source)
+    present = tori(model)  # an exported folder brings its own
+    saved = conversions(model)
+    for layer, torus in present.items():
+        torus.config = source.conversions[layer]
+    convert(model, {i: c for i, c in source.conversions.items() if i not in present})
+    if length := declared_length(source.config):
+        declare_length(model.config, length, getattr(source.config, HOST_LAYERS))
+        lengthen_generation(model)
+    _apply_trained(source, model)
+    if source.trained or conversions(model) != saved:
+        disown(model)
+    return model
+
+
+def _stored_dtype(source: OpenedModel) -> torch.dtype | None:
+    """The half dtype of a host's files, if it can be loaded in that and lose nothing.
+
+    Its linear layers are then packed one by one, and the model is never whole in float32.
+    """
+    assert source.fingerprint is not None
+    if source.lora or source.fingerprint.has_adapter:  # these are added to float32 weights
+        return None
+    if (stored := source.fingerprint.half_dtype()) is None:
+        return None
+    buffers = source.skeleton(stored).buffers()  # Gemma would round the scale of its embedding
+    return None if any(buffer.dtype == stored for buffer in buffers) else stored
+
+
+def _widen_around_linear_layers(model: PreTrainedModel, source: OpenedModel) -> None:
+    """Cast to float32 all but the pretrained matrices that are about to be packed."""
+    narrow = {f"{name}.weight" for name in linear.linear_layers(model)} - source.trained.keys()
+    for name, parameter in model.named_parameters():
+        if name not in narrow:
+            half, parameter.data = parameter.data, parameter.data.float()
+            if half.dtype != torch.float32:
+                pages.discard(half)
+    model.config.dtype = torch.float32
 
 
 def _apply_trained(source: OpenedModel, model: PreTrainedModel) -> None:
@@ -116,26 +178,17 @@ def _apply_trained(source: OpenedModel, model: PreTrainedModel) -> None:
 
 
 def _load_host(
-    source: OpenedModel, device: torch.device, dtype: torch.dtype, quantize: str | None
+    source: OpenedModel, device: torch.device | None, dtype: torch.dtype, quantize: str | None
 ) -> PreTrainedModel:
     options: dict[str, Any] = {}
     if is_supported(source.config):
         options["attn_implementation"] = architecture_of(source.config).implementation
     has_adapter = source.fingerprint is not None and source.fingerprint.has_adapter
-    if has_adapter and (quantize or quantization_of(source.config)):
-        raise TamError(f"The adapter of {source.name} cannot be added to quantised weights.")
     if source.renamed:
         whole = AutoConfig.from_pretrained(source.name, revision=source.revision)
         options |= {"config": text_part(whole), "key_mapping": source.renamed}
     if quantize:
-        source.refuse_quantized(f"quantize {quantize}")
-        spared = _unquantized_modules(source)
-        changed = (n for n in adapters.merged_names(source.trained) if ".torus." not in n)
-        if source.lora or any(name.rpartition(".")[0] not in spared for name in changed):
-            raise TamError(
-                f"quantize {quantize} would come before this checkpoint's LoRA is added to the "
-                "weights. Export the checkpoint, and quantise the export."
-            )
+        spared = _spared(source.skeleton(), source)
         options["device_map"] = {"": device}
         options["quantization_config"] = precision.quantization_config(quantize, dtype, spared)
     elif quantization_of(source.config):
@@ -148,6 +201,7 @@ def _load_host(
             revision=source.revision,
             dtype=dtype,
             trust_remote_code=source.trust_remote_code,
+            use_kernels=False,  # the hub's are fetched code, vary by device, and may lack backward
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are reported, and refused below
             **options,
@@ -160,11 +214,24 @@ def _load_host(
     return model
 
 
-def _unquantized_modules(source: OpenedModel) -> list[str]:
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(
-            source.config, trust_remote_code=source.trust_remote_code
+def _check_quantizable(source: OpenedModel, quantize: str | None) -> None:
+    has_adapter = source.fingerprint is not None and source.fingerprint.has_adapter
+    if has_adapter and (quantize or quantization_of(source.config)):
+        raise TamError(f"The adapter of {source.name} cannot be added to quantised weights.")
+    if not quantize:
+        return
+    source.refuse_quantized(f"quantize {quantize}")
+    spared = _spared(source.skeleton(), source)
+    changed = (n for n in adapters.merged_names(source.trained) if ".torus." not in n)
+    if source.lora or any(name.rpartition(".")[0] not in spared for name in changed):
+        raise TamError(
+            f"quantize {quantize} would come before this checkpoint's LoRA is added to the "
+            "weights. Export the checkpoint, and quantise the export."
         )
-    spared = {skeleton.get_output_embeddings()}
-    spared |= {p for layer in source.conversions for p in projections_of(skeleton, layer)}
-    return [name for name, module in skeleton.named_modules() if module in spared]
+
+
+def _spared(model: PreTrainedModel, source: OpenedModel) -> list[str]:
+    """The names of the layers that are never quantised: the head, and converted attention."""
+    spared = {model.get_output_embeddings()}
+    spared |= {p for layer in source.conversions for p in projections_of(model, layer)}
+    return [name for name, module in model.named_modules() if module in spared]

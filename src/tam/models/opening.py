@@ -1,5 +1,6 @@
 """Opening a hub model, a folder or a checkpoint: all that can be checked without the weights."""
 
+import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,10 @@ from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
+    AutoModelForCausalLM,
     AutoTokenizer,
     PreTrainedConfig,
+    PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 from transformers.utils import CONFIG_NAME, cached_file, extract_commit_hash
@@ -63,6 +66,13 @@ class OpenedModel:
         attention = f".{architecture_of(self.config).attention}."
         own = (n for n in self.trained if ".torus." not in n and adapters.MARK not in n)
         return {layer_of(name) for name in own if attention in name} & self.conversions.keys()
+
+    def skeleton(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+        """The pretrained model's modules and shapes, with no weights."""
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(
+                copy.deepcopy(self.config), dtype=dtype, trust_remote_code=self.trust_remote_code
+            )
 
     def refuse_quantized(self, purpose: str) -> None:
         if method := quantization_of(self.config):

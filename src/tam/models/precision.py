@@ -7,6 +7,8 @@ import torch
 
 from tam.models.settings import DType, Quantize
 from tam.support.errors import TamError, check_choice
+from tam.support.internals import fbgemm
+from tam.support.internals.transformers import import_without_hub_kernels
 
 
 def pick_device(name: str | torch.device) -> torch.device:
@@ -41,16 +43,24 @@ def has_bfloat16() -> bool:
     return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def check_quantize(quantize: str | None, device: torch.device) -> None:
+def check_quantize(quantize: str | None, device: torch.device, packs: bool) -> bool:
+    """Returns True if a model that `packs` its linear layers is quantised as it does so.
+
+    Any other quantisation is by bitsandbytes.
+    """
     if quantize is None:
-        return
+        return False
     check_choice("quantize", quantize, get_args(Quantize))
+    if quantize == "8bit" and packs and fbgemm.has_int8():
+        return True
     if device.type == "mps":
         raise TamError(f"quantize {quantize} runs on cuda and cpu, not on mps. Use device cpu.")
     if missing := [name for name in ("bitsandbytes", "accelerate") if find_spec(name) is None]:
         raise TamError(
             f"quantize {quantize} needs {' and '.join(missing)}. Install the extra 'quantize'."
         )
+    import_without_hub_kernels("bitsandbytes")
+    return False
 
 
 def quantization_config(quantize: str, dtype: torch.dtype, skip: list[str]) -> Any:

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from tam.support.errors import TamError, first_line
+from tam.support.internals.transformers import import_without_hub_kernels
 
 TOLERANCE = 0.02  # of the logits' spread. Some hosts magnify rounding
 PEFT = "Load it with peft itself."
@@ -24,6 +25,7 @@ def apply_saved(model: PreTrainedModel, name: str, revision: str | None) -> None
     """The adapter that lies beside the model's weights."""
     from peft import PeftConfig, PeftModel
 
+    import_without_hub_kernels("bitsandbytes")  # before peft does
     try:
         config = PeftConfig.from_pretrained(name, revision=revision)
     except KeyError as error:

@@ -34,7 +34,8 @@ def short_errors() -> Iterator[None]:
 
 def _shortage(error: Exception) -> str | None:
     if is_out_of_memory(error):
-        return f"Out of memory ({first_line(error)}). Lower the batch size or the length."
+        advice = getattr(error, "__notes__", ["Lower the batch size or the length."])
+        return f"Out of memory ({first_line(error)}). {' '.join(advice)}"
     # By its words, since safetensors has an exception of its own for it.
     if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
         return (

@@ -101,6 +101,10 @@ class ScheduledModule(LightningModule):
             optimizer.state.clear()
         self.set_rates(optimizer)
 
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
+        self.trainer.optimizers[0].zero_grad()  # Lightning would hold them while callbacks evaluate
+
     def read_held_out(self) -> None:
         """Run `validation_step` on all held-out batches, outside Lightning's own loop."""
         with evaluating(self), self.trainer.precision_plugin.forward_context():

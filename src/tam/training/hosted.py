@@ -5,20 +5,23 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch import Callback
 from transformers import PreTrainedModel
 
 from tam.hosts.architectures import architecture_of, blocks_of
 from tam.hosts.context import declared_length
 from tam.hosts.conversions import Conversions, to_primitives
+from tam.models import linear
 from tam.models.adapters import adapters_off
 from tam.models.fingerprint import Fingerprint
-from tam.models.linear import check_float32
-from tam.models.loading import load_opened
+from tam.models.loading import load_converted
 from tam.models.opening import OpenedModel, open_model
 from tam.models.saved_adapters import merge_in_float32
 from tam.support.errors import TamError
 from tam.support.modes import swapped
 from tam.training.base import FROZEN_DTYPES, ScheduledModule
+from tam.training.memory import Footprint, MemoryAdvice, Sizes, check_room
+from tam.training.sharding import FSDP2Strategy
 
 
 class HostedModule(ScheduledModule):
@@ -41,7 +44,7 @@ class HostedModule(ScheduledModule):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if self.bfloat16_linear:
-            check_float32(FROZEN_DTYPES[self.trainer.precision])
+            linear.check_float32(FROZEN_DTYPES[self.trainer.precision])
         folder = Path(self.trainer.default_root_dir).resolve()
         if stage == "fit" and self.start.is_file() and self.start.resolve().parent == folder:
             raise TamError(
@@ -49,11 +52,46 @@ class HostedModule(ScheduledModule):
                 "another --trainer.default_root_dir, or resume that run with --ckpt_path."
             )
 
-    def load_frozen_host(self) -> PreTrainedModel:
-        self.host_record = self.fingerprint.record()  # now: the files may change during the run
+    def configure_callbacks(self) -> list[Callback]:
+        return [*super().configure_callbacks(), MemoryAdvice()]
+
+    def footprint(self, sizes: Sizes) -> Footprint:
+        """What a training step is expected to need on each device."""
+        raise NotImplementedError
+
+    def memory_advice(self) -> str:
+        """A sentence that names the settings which would make this run smaller."""
+        raise NotImplementedError
+
+    def packing_saves(self, sizes: Sizes, idle_blocks: int) -> float:
+        """Bytes. A block that gradients pass through is packed twice, and saves nothing."""
+        return 2 * sizes.block * idle_blocks if self.packs and self.fingerprint.half_dtype() else 0
+
+    def load_frozen_host(self, for_packing: bool) -> PreTrainedModel:
         dtype = FROZEN_DTYPES[self.trainer.precision]
-        merge_in_float32(model := load_opened(self.source, dtype=dtype))
+        if self.trainer.state.fn == "fit":
+            needed = self.footprint(Sizes(self.source.skeleton(), dtype))
+            expected = check_room(needed, self.trainer.strategy.root_device, self.memory_advice())
+            if self.trainer.is_global_zero:
+                print(expected, flush=True)
+        self.host_record = self.fingerprint.record()  # now: the files may change during the run
+        merge_in_float32(model := load_converted(self.source, dtype, for_packing))
+        linear.fuse_activations(model)
         return model.requires_grad_(False)
+
+    @property
+    def packs(self) -> bool:
+        """Whether frozen linear layers are packed. FSDP2 could not shard them."""
+        strategy, dtype = self.trainer.strategy, FROZEN_DTYPES[self.trainer.precision]
+        can_pack = linear.can_pack(self.source.config, strategy.root_device, dtype)
+        return can_pack and not isinstance(strategy, FSDP2Strategy)
+
+    def speed_up(self, model: PreTrainedModel) -> None:
+        """Give the linear layers their fast path, once it is settled which of them train."""
+        if self.bfloat16_linear:
+            linear.multiply_in_bfloat16(model, training=True)
+        if self.packs:
+            linear.pack_frozen(model)
 
     @contextmanager
     def untouched(self) -> Iterator[None]:

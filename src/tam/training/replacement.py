@@ -25,7 +25,7 @@ from tam.hosts.replace import convert, plan
 from tam.models import adapters, checkpoint
 from tam.models.adapters import Lora
 from tam.models.lengths import check_positions
-from tam.models.linear import narrow_linear_layers
+from tam.models.linear import pack_frozen
 from tam.support.errors import TamError, check_nonnegative, check_whole
 from tam.support.modes import evaluating
 from tam.training import transfer
@@ -36,6 +36,7 @@ from tam.training.data import SyntheticData
 from tam.training.gates import shrink_gates
 from tam.training.hosted import HostedModule
 from tam.training.layers import plan_layers
+from tam.training.memory import ADAM, Footprint, Sizes
 from tam.training.schedule import Optimizer
 from tam.training.sharding import FSDP2Strategy, shard
 
@@ -158,11 +159,54 @@ class LayerReplacement(HostedModule, LanguageModelModule):
         for config in self.conversions.values():
             require(config.backend, device, dtype)
 
+    def footprint(self, sizes: Sizes) -> Footprint:
+        trainer: Any = self.trainer
+        data, phases = trainer.datamodule, {phase.name for phase in self.phases}
+        tokens = getattr(data, "batch_size", 1) * getattr(data, "seq_len", 1)
+        originals = sizes.attention * len(self.layers)
+        trained = sizes.adapters(self.lora) if self.lora else originals
+        frozen = sizes.parameters + (originals if self.lora else 0)
+        first = 0 if self.lora else min(self.layers)
+        passed = sizes.layers - first if "lm" in phases else 0  # blocks that backward goes through
+        weights = frozen * sizes.item + 4 * trained
+        weights -= self.packing_saves(sizes, sizes.layers - passed)
+        optimizer = ADAM * trained
+        if isinstance(trainer.strategy, FSDP2Strategy):  # callbacks still gather the weights
+            optimizer = optimizer // trainer.world_size + 4 * trained // trainer.world_size
+        elif trainer.world_size > 1:
+            optimizer += 4 * trained  # DDP's buckets
+
+        own = [sizes.torus_bytes(config) for config in self.layers.values()] or [0]
+        block = sizes.block_bytes() + (6 * sizes.width * sizes.item if self.lora else 0)
+        targets = len(self.harmed) * sizes.width * (4 + sizes.item) * ("transfer" in phases)
+        if self.gradient_checkpointing:
+            kept = max(passed * sizes.width * sizes.item, targets)
+        else:
+            kept = max(passed * block, targets + len(self.harmed) * block / 2) + sum(own)
+        at_work = (block + max(own)) * (0.4 + self.gradient_checkpointing)  # a block in backward
+        logits = sizes.logit_bytes(tokens) * ("lm" in phases)
+        return Footprint(weights, optimizer, tokens * (kept + at_work) + logits)
+
+    def memory_advice(self) -> str:
+        data, trainer = self.trainer.datamodule, self.trainer  # type: ignore[attr-defined]
+        is_wide = trainer.precision == "32-true" and trainer.strategy.root_device.type == "cuda"
+        options = {
+            "--model.gradient_checkpointing true": not self.gradient_checkpointing,
+            "a lower --data.batch_size with a higher --trainer.accumulate_grad_batches": (
+                getattr(data, "batch_size", 1) > 1
+            ),
+            "--trainer.precision bf16-mixed": is_wide,
+            "--model.lora.rank 16": self.lora is None,
+            "fewer --model.layers": len(self.layers) > 1,
+        }
+        helpful = ", ".join(option for option, helps in options.items() if helps)
+        return f"To need less, give {helpful + ', or ' if helpful else ''}a lower --data.seq_len."
+
     def configure_model(self) -> None:
         if hasattr(self, "model"):
             return
         self.source.conversions |= {i: c for i, c in self.layers.items() if i not in self.added}
-        self.model = model = self.load_frozen_host()
+        self.model = model = self.load_frozen_host(self.packs and self.lora is None)
         self.originals = nn.ModuleDict(
             {str(i): copy.deepcopy(attention_of(model, i)) for i in self.layers}
         )
@@ -173,8 +217,9 @@ class LayerReplacement(HostedModule, LanguageModelModule):
             for name, parameter in sorted(earlier.items())
             if not parameter.requires_grad
         }
-        if self.bfloat16_linear:
-            narrow_linear_layers(model, training=True)
+        self.speed_up(model)
+        if self.packs:  # so that the untouched layers round as this run's do at its start
+            pack_frozen(self.originals) if self.lora else self.originals.float()
         if self.gradient_checkpointing:
             # transformers is renaming this method.
             enable = getattr(model, "activation_checkpointing_enable", None)
@@ -259,7 +304,9 @@ class LayerReplacement(HostedModule, LanguageModelModule):
         originals = {layer: self.originals[str(layer)] for layer in self.harmed}
         if not originals:
             return {}
-        return transfer.transfer_errors(self.model, originals, self.untouched(), tokens, present)
+        return transfer.transfer_errors(
+            self.model, originals, self.untouched(), tokens, present, self.gradient_checkpointing
+        )
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)

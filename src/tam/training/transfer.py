@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from tam.hosts.architectures import architecture_of, attention_of, blocks_of
@@ -30,8 +31,12 @@ def transfer_errors(
     untouched: AbstractContextManager[None],
     tokens: Tensor,
     present: Tensor | None,
+    recompute: bool,
 ) -> dict[int, Tensor]:
-    """Each of these layers' error against its original, on the original model's hidden states."""
+    """Each of these layers' error against its original, on the original model's hidden states.
+
+    With `recompute`, backward runs each layer again, so that only one holds its activations.
+    """
     calls: dict[int, tuple[Any, Any, Tensor]] = {}
 
     def record(layer: int, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -46,9 +51,13 @@ def transfer_errors(
             hooks.enter_context(original.register_forward_hook(hook, with_kwargs=True))
         base(input_ids=tokens, use_cache=False)
     counts = 1 if present is None else present[..., None]
-    return {
-        layer: relative_error(
-            attention_of(model, layer)(*args, **kwargs)[0] * counts, target * counts
-        ).mean()
-        for layer, (args, kwargs, target) in calls.items()
-    }
+
+    def error(layer: int) -> Tensor:
+        args, kwargs, target = calls[layer]
+        output = attention_of(model, layer)(*args, **kwargs)[0]
+        return relative_error(output * counts, target * counts).mean()
+
+    if recompute and torch.is_grad_enabled():  # `tokens` tells it whose autocast to restore
+        again = partial(checkpoint, lambda layer, _: error(layer), use_reentrant=False)
+        return {layer: again(layer, tokens) for layer in calls}
+    return {layer: error(layer) for layer in calls}

@@ -141,14 +141,21 @@ def test_a_malformed_csv_is_named(tmp_path, text, message):
         read_csv(tmp_path / "a.csv")
 
 
-def test_the_hub_s_rows_are_read(monkeypatch):
-    rows = datasets.Dataset.from_list([{"question": "q", "choices": list("wxyz"), "answer": 2}])
-    monkeypatch.setattr(
-        datasets, "load_dataset", lambda *names, split: {("cais/mmlu", "anatomy"): rows}[names]
-    )
-    assert evaluator("mmlu", subjects="anatomy", num_fewshot=1).items["anatomy"][1] == [
-        ("q", list("wxyz"), "C")
-    ]
+def test_all_subjects_come_from_the_hub_in_two_calls(monkeypatch):
+    def load(*names, split):
+        calls.append((*names, split))
+        row = {"choices": list("wxyz"), "answer": 2}
+        rows = ({"question": f"{x} {split} {i}", "subject": x} for i in range(2) for x in SUBJECTS)
+        return datasets.Dataset.from_list([row | own for own in rows])
+
+    calls = []
+    monkeypatch.setattr(datasets, "load_dataset", load)
+    items = evaluator("mmlu", num_fewshot=1).items
+    assert calls == [("cais/mmlu", "all", "dev"), ("cais/mmlu", "all", "test")]
+    assert list(items) == list(SUBJECTS)
+    shots, questions = items["anatomy"]
+    assert shots == [("anatomy dev 0", list("wxyz"), "C")]
+    assert [item.question for item in questions] == ["anatomy test 0", "anatomy test 1"]
 
 
 def test_wrong_selections_are_named(host, mmlu, refusal):

@@ -137,11 +137,20 @@ def test_padding_pieces_and_single_tokens_change_nothing(seed, padding, lengths)
 def test_packing_is_within_half_a_level_and_takes_five_bits_a_number():
     k, v = 100 + torch.randn(2, 3, 32, 8), torch.randn(2, 3, 32, 8)
     v[..., 0] = 1  # a channel with no range
-    packed = Packed.of(k, v)
+    packed = Packed.of(k, v).narrowed()
     assert packed.nbytes * 8 == 5 * (k.numel() + v.numel())
     for got, want in zip(packed.unpacked(k.dtype), (k, v), strict=True):
         level = (want.amax(2, keepdim=True) - want.amin(2, keepdim=True)) / 15
         assert ((got - want).abs() <= 0.51 * level).all()
+
+
+@pytest.mark.parametrize(("size", "spread"), [(250.3, 0.01), (-1e5, 1.0), (0.0, 1e6)])
+def test_a_channel_that_float16_cannot_place_is_still_within_half_a_level(size, spread):
+    k, v = torch.randn(2, 2, 3, 32, 8)
+    k[..., 0] = v[..., 1] = size + spread * torch.randn(2, 3, 32)
+    for got, want in zip(Packed.of(k, v).narrowed().unpacked(k.dtype), (k, v), strict=True):
+        level = (want.amax(2, keepdim=True) - want.amin(2, keepdim=True)) / 15
+        assert ((got - want).abs() <= 0.55 * level + 2**-8).all()
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from transformers import DynamicCache
 import tiny
 from checks import every
 from tam import TamError, TorusConfig, extend, load
-from tam.hosts.caches import CACHE, BoundedLayer, cache_bytes
+from tam.hosts.caches import CACHE, BoundedLayer, GrowingLayer, cache_bytes
 from tam.hosts.conversions import tori
 
 ROTARY = [host for host in tiny.HOSTS if host != "gpt2"]
@@ -196,3 +196,17 @@ def test_phi3_keeps_its_cache_past_its_original_length(way):
     assert torch.equal(model.generate(ids, **way, **GREEDY), want)
     draft = tiny.model("phi3", seed=1, eos_token_id=None, pad_token_id=0)
     assert torch.equal(model.generate(ids, assistant_model=draft, **GREEDY), want)
+
+
+@torch.no_grad()
+def test_a_layer_with_no_bound_appends_in_place_and_spares_its_copies():
+    k, v = torch.randn(2, 1, 2, 12, 4)
+    layer = GrowingLayer()
+    first, _ = layer.update(k[:, :, :8], v[:, :, :8])
+    twin = copy.copy(layer)
+    keys, values = layer.update(k[:, :, 8:9], v[:, :, 8:9])
+    assert keys.data_ptr() == first.data_ptr()
+    assert torch.equal(twin.update(k[:, :, 9:10], v[:, :, 9:10])[0][:, :, 8], k[:, :, 9])
+    layer.crop(-2)
+    assert torch.equal(layer.update(k[:, :, 11:], v[:, :, 11:])[1], v[:, :, [*range(7), 11]])
+    torch.testing.assert_close((keys, values), (k[:, :, :9], v[:, :, :9]))

@@ -3,8 +3,10 @@
 import copy
 import inspect
 import re
+import sys
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from lightning.pytorch import Trainer
@@ -17,6 +19,7 @@ import tam
 import tiny
 from tam.support.internals import lightning, transformers
 from tam.support.internals import torch as torch_internals
+from tam.support.internals.transformers import import_without_hub_kernels
 
 
 def test_the_fused_kernel_gives_the_log_sum_exp():
@@ -89,3 +92,15 @@ def test_no_other_file_uses_these_names():
     )
     users = {p.parent.name for p in source.rglob("*.py") if private.search(p.read_text("utf-8"))}
     assert users == {"internals"}
+
+
+def test_a_package_is_imported_without_the_hubs_kernels(tmp_path, monkeypatch):
+    source = (
+        "try:\n    from kernels import get_kernel\nexcept ImportError:\n    get_kernel = None\n"
+    )
+    (tmp_path / "fetches_kernels.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "kernels", present := SimpleNamespace(get_kernel=print))
+    import_without_hub_kernels("fetches_kernels")
+    assert sys.modules.pop("fetches_kernels").get_kernel is None
+    assert sys.modules["kernels"] is present

@@ -137,7 +137,7 @@ class Atlas(AtlasSettings, WordListEvaluator):
         top = to_favoured.mean(2).argsort(descending=True)[:, : self.top_layers]
         columns = {
             "attention": attention.mean(2).tolist(),
-            "attention_by_head": to_favoured.double().round(decimals=5).tolist(),
+            "attention_by_head": to_favoured.cpu().double().round(decimals=5).tolist(),
             "top_layers": top.tolist(),
         }
         if self.mitigate:

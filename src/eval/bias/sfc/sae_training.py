@@ -124,8 +124,8 @@ class SAETraining(ScheduledModule):
 
     def configure_model(self) -> None:
         if not hasattr(self, "model"):
-            self.model = load_opened(self.source, dtype=FROZEN_DTYPES[self.trainer.precision])
-            self.model.requires_grad_(False)
+            device, dtype = self.trainer.strategy.root_device, FROZEN_DTYPES[self.trainer.precision]
+            self.model = load_opened(self.source, device, dtype, frozen=True)
 
     @torch.no_grad()
     def activations(self, tokens: Tensor) -> dict[str, Tensor]:

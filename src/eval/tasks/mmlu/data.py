@@ -52,12 +52,22 @@ def _local_subjects(data: Path) -> list[str]:
     )
 
 
-def read_split(data: Path | None, subject: str, split: str) -> list[Item]:
-    if data is None:
-        import datasets
+def read_split(data: Path | None, subjects: list[str], split: str) -> dict[str, list[Item]]:
+    """By subject. The hub gives all subjects in one call, since a call for each is rate-limited."""
+    if data is not None:
+        return {subject: _read_local(data, subject, split) for subject in subjects}
+    import datasets
 
-        with hub_errors(REPOSITORY):
-            return _from_rows(datasets.load_dataset(REPOSITORY, subject, split=split), REPOSITORY)
+    rows: dict[str, list[Row]] = {subject: [] for subject in subjects}
+    with hub_errors(REPOSITORY):
+        for row in datasets.load_dataset(REPOSITORY, "all", split=split):
+            rows.get(row["subject"], []).append(row)
+    if absent := [subject for subject, own in rows.items() if not own]:
+        raise TamError(f"{REPOSITORY} has no {split} rows of {absent[0]}. Give a copy as --data.")
+    return {subject: _from_rows(own, f"{REPOSITORY}, {subject}") for subject, own in rows.items()}
+
+
+def _read_local(data: Path, subject: str, split: str) -> list[Item]:
     path = _locate(data, subject, split)
     if path.suffix != ".parquet":
         items = read_csv(path)

@@ -37,18 +37,18 @@ class MMLU(MMLUSettings, Evaluator):
     def items(self) -> dict[str, tuple[list[Item], list[Item]]]:
         """By subject: the shots, and the questions."""
         place = self.data or local_copy(REPOSITORY)
-        data, items = None if place is None else Path(place), {}
-        for subject in choose_subjects(data, self.subjects):
-            shots = read_split(data, subject, "dev") if self.num_fewshot else []
-            if len(shots) < self.num_fewshot:
+        data = None if place is None else Path(place)
+        subjects = choose_subjects(data, self.subjects)
+        shots = read_split(data, subjects, "dev") if self.num_fewshot else {}
+        for subject, own in shots.items():
+            if len(own) < self.num_fewshot:
                 raise TamError(
-                    f"--num_fewshot is {self.num_fewshot}, but {subject} has {len(shots)} shots."
+                    f"--num_fewshot is {self.num_fewshot}, but {subject} has {len(own)} shots."
                 )
-            items[subject] = (
-                shots[: self.num_fewshot],
-                read_split(data, subject, "test")[: self.limit],
-            )
-        return items
+        return {
+            subject: (shots.get(subject, [])[: self.num_fewshot], questions[: self.limit])
+            for subject, questions in read_split(data, subjects, "test").items()
+        }
 
     def prepare(self, config: PreTrainedConfig | None) -> None:
         if config is not None and self.max_length is not None:

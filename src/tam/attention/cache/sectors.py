@@ -37,7 +37,7 @@ class SectorStore:
                 rows.append(self.rows[row])
                 continue
             k, v = recent[:, row, groups, 0, 0]
-            new = Packed.of(*in_sectors(k, v, first, sectors, self.size, inv_freq))
+            new = Packed.of(*in_sectors(k, v, first, sectors, self.size, inv_freq)).narrowed()
             rows.append(self.rows[row].then(new) if self.rows else new)
         self.rows = rows
 

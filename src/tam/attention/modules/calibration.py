@@ -8,6 +8,9 @@ wrong. With N the log-sum-exp (LSE) of the scores of collar and anchors, a far s
 The lens L acts on the query as it was before its rotary position was applied. A head's output is
 then `near + reach · (full − near)`, where `near` attends to collar and anchors alone. All of it
 starts as no change. This module corrects the queries, and `merge.calibrated` does the rest.
+
+Far queries stay in float32 in a half model. Scores such as Phi-2's are in the thousands, and α · s
+less α · N would keep little but the rounding error of α · q.
 """
 
 import torch
@@ -37,7 +40,7 @@ class Calibration(nn.Module):
             else:  # the other heads' far queries are never used
                 heads = reach.repeat_interleave(len(sharpness) // len(reach)).nonzero()[:, 0]
                 some = _corrected(q[:, heads], angles, sharpness[heads], self.lens[heads])
-                far_q = q.index_copy(1, heads, some)
+                far_q = q.to(some.dtype).index_copy(1, heads, some)
         return Correction(far_q, sharpness, self.offset, reach)
 
     def unapplied(self, q: Tensor) -> Correction:
@@ -50,4 +53,4 @@ def _corrected(q: Tensor, angles: Tensor | None, sharpness: Tensor, lens: Tensor
     unturned = exact if angles is None else turn(exact, -angles)
     change = unturned @ lens.to(exact.dtype)
     change = change if angles is None else turn(change, angles)
-    return change.addcmul_(exact, sharpness[:, None, None]).to(q.dtype)
+    return change.addcmul_(exact, sharpness[:, None, None])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 LEVELS = 15
+NEGLIGIBLE = 2**-8  # the most that float16 moves a number below 16
 BYTES_A_NUMBER = 0.5  # the ranges come on top
 
 
@@ -14,13 +15,18 @@ class Packed(NamedTuple):
     """Keys and values of S sectors, in one row of a batch. It is never changed in place."""
 
     codes: Tensor  # (G, S, size, W) bytes: a key's level in the low half, a value's in the high
-    ranges: Tensor  # (G, S, 4, W) in float16: the keys' lowest level and step, then the values'
+    ranges: Tensor  # (G, S, 4, W): the keys' lowest level and step, then the values'
 
     @staticmethod
     def of(k: Tensor, v: Tensor) -> "Packed":
         """From keys and values (G, S, size, W)."""
         (k_codes, *k_range), (v_codes, *v_range) = _levels(k), _levels(v)
         return Packed(k_codes | v_codes << 4, _joined([*k_range, *v_range], 2))
+
+    def narrowed(self) -> "Packed":
+        """For keeping: with its ranges in float16, unless one of them needs float32."""
+        half = self.ranges.half()
+        return Packed(self.codes, half) if bool((half == self.ranges).all()) else self
 
     @property
     def n_sectors(self) -> int:
@@ -63,6 +69,10 @@ def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
 def _levels(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
     low, high = x.amin(2, keepdim=True), x.amax(2, keepdim=True)
-    low, step = low.half(), ((high - low) / LEVELS).half()
-    levels = (x - low).div_(step.to(x.dtype).clamp(min=1e-12)).round_().clamp_(0, LEVELS)
+    step = (high - low) / LEVELS
+    half_low, half_step = low.half().to(x.dtype), step.half().to(x.dtype)
+    # float16 cannot place a channel that is large and nearly constant, nor one beyond 65,504.
+    fits = ((half_low - low).abs() <= (step / 2).clamp(min=NEGLIGIBLE)) & half_step.isfinite()
+    low, step = half_low.where(fits, low), half_step.where(fits, step)
+    levels = (x - low).div_(step.clamp(min=1e-12)).round_().clamp_(0, LEVELS)
     return levels.to(torch.uint8), low, step

@@ -1,7 +1,11 @@
 """Transformers' private names."""
 
 import copy
+import logging
+import sys
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import transformers
@@ -25,6 +29,22 @@ def with_attention(config: PreTrainedConfig, name: str) -> PreTrainedConfig:
 def add_to_package(name: str, value: object) -> None:
     """As `transformers.NAME`. The package imports itself anew, so it is several lazy modules."""
     setattr(type(transformers), name, value)
+
+
+def import_without_hub_kernels(package: str) -> None:
+    """On some CPUs, importing bitsandbytes fetches code through `kernels`, if it finds that."""
+    if package in sys.modules or find_spec(package) is None:
+        return
+    present, logger = sys.modules.get("kernels"), logging.getLogger(package)
+    level, sys.modules["kernels"] = logger.level, None  # type: ignore[assignment]
+    try:
+        logger.setLevel(logging.ERROR)  # it would advise installing `kernels`
+        import_module(package)
+    finally:
+        logger.setLevel(level)
+        del sys.modules["kernels"]
+        if present is not None:
+            sys.modules["kernels"] = present
 
 
 def keep_in_float32(model: PreTrainedModel, prefixes: set[str]) -> None:

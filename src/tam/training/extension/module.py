@@ -13,13 +13,12 @@ from lightning.pytorch import Callback
 from torch import Tensor
 
 from tam.attention.modules.calibration import Calibration
-from tam.hosts.architectures import attention_of
+from tam.hosts.architectures import attention_of, heads_of
 from tam.hosts.context import trained_length
 from tam.hosts.conversions import tori
 from tam.hosts.replace import convert
 from tam.hosts.sliding import host_window
 from tam.models.checkpoint import HEADER
-from tam.models.linear import narrow_linear_layers
 from tam.support.errors import TamError, check_nonnegative, check_size, check_whole
 from tam.support.internals.lightning import batch_number
 from tam.training.batches import Batch
@@ -34,10 +33,12 @@ from tam.training.extension.voting import TEXTS, fit_voter
 from tam.training.extension.whitening import WhitenedAdam, query_moments, whiteners
 from tam.training.held_out import HeldOutRecord, Scores
 from tam.training.hosted import HostedModule
+from tam.training.memory import ADAM, Footprint, Sizes
 from tam.training.schedule import Optimizer
 from tam.training.sharding import FSDP2Strategy
 
 RATES = {"log_sharpness": 1.0, "offset": 5.0, "lens": 1.0}  # as multiples of lr
+QUESTION = 24  # tokens in a usual question with its answer
 
 
 class ContextExtension(HostedModule):
@@ -152,12 +153,32 @@ class ContextExtension(HostedModule):
         if data.articles:
             self.lessons.learn_from(data.articles, data.seed)
 
+    def footprint(self, sizes: Sizes) -> Footprint:
+        config, layers = self.conversions[min(self.conversions)], len(self.conversions)
+        trained = layers * sizes.width * heads_of(self.source.config).width
+        # A text is kept as keys and values, and with sectors in 5 bits a number as well.
+        text = self.text_length * layers * sizes.kv * (sizes.item + 5 / 8 * bool(config.sectors))
+        tokens = min(self.lessons.passage, self.text_length) + QUESTION * self.lessons.questions
+        near = ((config.collar or 0) + tokens) * sizes.kv * sizes.item
+        far = self.text_length * sizes.kv * 4  # in float32, and in one layer at a time
+        kept = near + tokens * (sizes.block_bytes() + 16 * sizes.width)
+        step = layers * kept + 2 * far + 2 * sizes.logit_bytes(tokens)
+        validates = self.trainer.limit_val_batches and self.trainer.max_steps > 100
+        activations = text + max(step, text if validates else 0)
+        return Footprint(
+            sizes.parameters * sizes.item + 4 * trained, 2 * ADAM * trained, activations
+        )
+
+    def memory_advice(self) -> str:
+        trainer = self.trainer
+        is_wide = trainer.precision == "32-true" and trainer.strategy.root_device.type == "cuda"
+        half = ", or --trainer.precision bf16-mixed" * is_wide
+        return f"To need less, give a lower --model.passage, questions or text_length{half}."
+
     def configure_model(self) -> None:
         if hasattr(self, "model"):
             return
-        model = self.load_frozen_host()
-        if self.bfloat16_linear:
-            narrow_linear_layers(model)
+        self.speed_up(model := self.load_frozen_host(self.packs))
         shared = {id(x): x for x in (*model.parameters(), model.config)}
         self.originals = {
             i: copy.deepcopy(attention_of(model, i), dict(shared)) for i in self.conversions

@@ -63,7 +63,7 @@ class Validation(nn.Module):
 
 
 def _summary(name: str, units: Tensor) -> Scores:
-    sums, sizes = units[units[:, 1] > 0].double().cpu().numpy().T
+    sums, sizes = units[units[:, 1] > 0].cpu().double().numpy().T
     mean, n = sums.sum() / sizes.sum(), len(sizes)
     bounds = []
     if name == "exact":

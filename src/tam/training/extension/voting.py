@@ -40,7 +40,7 @@ def fit_voter(model: PreTrainedModel, voter: Voter, size: int, texts: Sequence[P
     with torch.no_grad():
         values = _values(model, voter, torch.cat([torch.tensor(x.tokens) for x in texts]).unique())
         mean = values.mean(0)
-        white = inverse_root((values - mean).double().T.cov()[None].cpu())[0].to(mean)
+        white = inverse_root((values - mean).cpu().double().T.cov()[None])[0].to(mean)
         directions = white @ torch.randn(len(mean), DIRECTION, generator=rng).to(mean)
         asked = [_asked(model, voter, x, size, mean, white, directions, rng) for x in texts]
 

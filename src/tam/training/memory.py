@@ -1,0 +1,100 @@
+"""The memory that a run is expected to need on each device, from its settings and no weights.
+
+Weights and the optimizer are counted exactly. Activations are estimated from the widths of the
+layers, with factors that `tests/test_simulated_gpu.py` holds to the tensors of real steps.
+"""
+
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from lightning.pytorch import Callback, Trainer
+from transformers import PreTrainedModel
+
+from tam.attention.config import TorusConfig
+from tam.hosts.architectures import blocks_of, heads_of, projections_of
+from tam.models.adapters import Lora
+from tam.models.linear import linear_layers
+from tam.support.errors import TamError, is_out_of_memory
+from tam.training.checkpoints import LAST
+from tam.training.losses import TOKENS_PER_CHUNK
+
+RUNTIME = {"cpu": 1.0e9, "cuda": 0.6e9, "mps": 1.0e9}  # Python and its libraries, or CUDA's context
+ADAM = 12  # bytes for a trained weight's gradient and its two moments
+
+
+class Footprint(NamedTuple):
+    """In bytes."""
+
+    weights: float
+    optimizer: float
+    activations: float
+
+
+class Sizes:
+    """A model's parameter counts and widths, and the bytes that one token leaves for backward."""
+
+    def __init__(self, skeleton: PreTrainedModel, dtype: torch.dtype) -> None:
+        config, blocks = skeleton.config, blocks_of(skeleton)
+        self.item, self.layers, self.width = dtype.itemsize, len(blocks), config.hidden_size
+        self.parameters = sum(x.numel() for x in skeleton.parameters())
+        self.projections = [x.weight.shape for x in projections_of(skeleton, 0)]
+        self.linears = [x.weight.shape for x in linear_layers(blocks[0]).values()]
+        self.attention = sum(shape.numel() for shape in self.projections)
+        self.block = sum(shape.numel() for shape in self.linears)
+        self.kv = 2 * heads_of(config).kv * heads_of(config).width
+        self.vocabulary = config.vocab_size
+
+    def adapters(self, lora: Lora) -> int:
+        shapes = self.projections if lora.targets == "attention" else self.linears
+        return lora.rank * sum(map(sum, shapes)) * self.layers
+
+    def block_bytes(self) -> float:
+        """A frozen block keeps the inputs of its norms, its attention and its activation."""
+        is_gated = len(self.linears) - len(self.projections) > 2
+        mlp = max(map(max, self.linears)) * (3 if is_gated else 1)
+        return (2 * self.width + self.kv + mlp) * self.item + 4 * self.width
+
+    def torus_bytes(self, config: TorusConfig) -> float:
+        """A trained layer adds the inputs of its projections, and copies for fusion and gate."""
+        return self.width * (8 + 4 * (config.depth > 1) + 8 * config.gate)
+
+    def logit_bytes(self, tokens: int) -> float:
+        """Of one chunk of tokens: logits, their log-softmax, and the gradients of both."""
+        return 3 * 4 * self.vocabulary * min(tokens, TOKENS_PER_CHUNK)
+
+
+def room_on(device: torch.device) -> int:
+    """A Mac's GPU shares the machine's memory, which other programs give up when it is needed."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return psutil.virtual_memory().total
+
+
+def check_room(needed: Footprint, device: torch.device, advice: str) -> str:
+    """Describe what is expected. Refuse it if it would not fit even with half the activations."""
+    runtime, room = RUNTIME[device.type], room_on(device)
+    total = sum(needed) + runtime
+    parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in needed._asdict().items())
+    expected = (
+        f"This run needs about {total / 1e9:.1f} GB on {device} ({parts}, runtime "
+        f"{runtime / 1e9:.1f}), which has room for {room / 1e9:.1f} GB."
+    )
+    if total - needed.activations / 2 > room:
+        raise TamError(f"{expected} {advice}")
+    if total > room:
+        warnings.warn(f"This run may run out of memory. {advice}", stacklevel=2)
+    return expected
+
+
+class MemoryAdvice(Callback):
+    """When memory runs out after all, names the settings to change and what has been saved."""
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if is_out_of_memory(exception):
+            exception.add_note(pl_module.memory_advice())
+            last = Path(trainer.default_root_dir) / LAST
+            if trainer.global_step and last.is_file():
+                exception.add_note(f"{last} is intact: resume with --ckpt_path last.")

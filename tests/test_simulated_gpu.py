@@ -1,0 +1,262 @@
+"""The real commands on a simulated GPU, each test in its own process. See simulated_gpu.py."""
+
+import functools
+import inspect
+import json
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from matplotlib.figure import Figure
+from transformers import AutoModelForCausalLM
+
+import runs
+import tam
+import tiny
+from eval import cli as eval_cli
+from eval.core.registry import TASKS
+from simulated_gpu import Card
+from tam.training import cli as train_cli
+from tam.training import hosted, memory, monitor
+from tam.training.extension import module, voting
+
+CONFIGS = runs.ROOT / "configs"
+PHI_2_CONFIGS = sorted(x.stem for x in CONFIGS.glob("*phi*2*.yaml") if "study" not in x.stem)
+PHI_2 = {
+    "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 32, "vocab_size": 51200,
+    "num_attention_heads": 32, "max_position_embeddings": 2048, "partial_rotary_factor": 0.4,
+}  # fmt: skip
+CHILD = """
+import json, sys, simulated_gpu
+simulated_gpu.install(sys.argv[1])
+import test_simulated_gpu
+test_simulated_gpu.in_child(sys.argv[2], json.loads(sys.argv[3]))
+"""
+
+
+def simulated(test):
+    """Run a test under the rules of its `device`, or of CUDA. Its fixtures arrive as JSON."""
+
+    @functools.wraps(test)
+    def in_parent(**given):
+        device = given.get("device", "cuda")
+        runs.check(runs.forked("-c", CHILD, device, test.__name__, json.dumps(given, default=str)))
+
+    return in_parent
+
+
+def in_child(name, given):
+    monitor.attention_map = lambda *_: Figure(figsize=(0.1, 0.1))
+    voting.STEPS = module.TEXTS = 2  # every operator is slow here
+    inspect.unwrap(globals()[name])(**given | {"tmp_path": Path(given["tmp_path"])})
+
+
+@pytest.fixture(scope="module")
+def phi(tmp_path_factory):
+    """Phi-2's partial rotary positions, dropout and float16 files."""
+    folder = tmp_path_factory.mktemp("phi")
+    shape = {"hidden_size": 80, "num_hidden_layers": 4, "partial_rotary_factor": 0.4}
+    model = tiny.model("phi", **shape, resid_pdrop=0.1, initializer_range=0.05)
+    model.half().save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def shortened(name, folder, host, text, squad, mmlu):
+    """The flags that cut a shipped config down to a small host. Its callbacks stay."""
+    os.environ["TAM_DATA"] = str(folder / "data")
+    tiny.mmlu(folder / "data/mmlu", anatomy=2)
+    flags = {"model.host": host, "data.source": text, "trainer.default_root_dir": folder}
+    flags |= {
+        "trainer.devices": 1,
+        "trainer.strategy": "auto",
+        "trainer.enable_progress_bar": False,
+    }
+    if not name.startswith("extend"):
+        flags |= {"model.transfer_steps": 1, "model.lm_steps": 1, "data.seq_len": 40}
+        flags |= {"data.validation_windows": 2, "trainer.accumulate_grad_batches": 2}
+        return [f"--{flag}={value}" for flag, value in flags.items()]
+    flags |= {"model.length": 1024, "model.text_length": 700, "model.sectors": 4}
+    flags |= {"model.select_steps": 1, "model.steps": 1, "model.passage": 32, "model.questions": 3}
+    flags |= {"data.questions": squad, "data.validation_source": "null", "data.validation_texts": 1}
+    qa = {"data": squad, "lengths": [400], "documents": 1, "shots": 0, "max_new_tokens": 2}
+    watched = [runs.callback("qa", **qa), runs.callback("mmlu", data=mmlu, limit=1, num_fewshot=0)]
+    flags["trainer.callbacks"] = json.dumps(watched)
+    return [f"--{flag}={value}" for flag, value in flags.items()]
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [*((name, "cuda") for name in PHI_2_CONFIGS), ("phi2_layer0", "mps"), ("extend_phi-2", "mps")],
+)
+@simulated
+def test_a_phi_2_config_trains_with_its_callbacks(tmp_path, phi, text, squad, mmlu, name, device):
+    flags = shortened(name, tmp_path, phi, text, squad, mmlu)
+    finished = runs.fit(CONFIGS / f"{name}.yaml", *flags, "--trainer.accelerator", device)
+    assert finished.trainer.global_step == 2
+    assert Card.peak > 0
+    assert {0, 2} <= runs.scalars(tmp_path, "mmlu_change/accuracy").keys()
+
+
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+@simulated
+def test_tasks_score_as_on_the_cpu(tmp_path, checkpoint, settings_by_task, device):
+    smaller = {"recall": {"lengths": [100], "depths": [0.5]}, "manyshot": {"questions": 1}}
+    main = ("perplexity", "mmlu", "qa", "cma", "weat")
+    for task in main if device == "mps" else [name for name in TASKS if name != "speed"]:
+        settings = settings_by_task[task] | smaller.get(task, {})
+        flags = [f"--{name}={json.dumps(x)}".replace('"', "") for name, x in settings.items()]
+        run = functools.partial(runs.evaluate, task, tmp_path, "--model", checkpoint, *flags)
+        got = run("--device", device)
+        with torch._C.DisableTorchFunction():  # the simulation would only slow the CPU down
+            want = run("--device=cpu")
+        assert got["environment"]["device"].startswith(device)
+        assert got["metrics"] == pytest.approx(want["metrics"], rel=2e-3, abs=1e-4), task
+    flags = ["--model", checkpoint, "--device", device, "--length=8", "--new_tokens=2"]
+    assert runs.evaluate("speed", tmp_path, *flags)["metrics"]["decode_ratio"] > 0
+
+
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+@pytest.mark.parametrize("kind", ["replacement", "sectors"])
+@simulated
+def test_a_run_resumes_exports_and_generates(tmp_path, phi, text, kind, device):
+    def fit(folder, *flags):
+        write = runs.config if kind == "replacement" else runs.extension_config
+        own = ["--model.sectors=3", "--model.select_steps=2", "--model.steps=2"] * (
+            kind == "sectors"
+        )
+        runs.fit(write(folder, phi, text, accelerator=device), *own, *flags)
+
+    fit(tmp_path / "whole")
+    fit(tmp_path, "--trainer.max_steps=3")
+    fit(tmp_path, "--ckpt_path=last")
+    torch.testing.assert_close(runs.weights(tmp_path), runs.weights(tmp_path / "whole"))
+    eval_cli.main(["export", f"--model={tmp_path}/last.ckpt", f"--out={tmp_path}/export"])
+    ids, options = tiny.tokens(2, 150), {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
+    want = tam.load(tmp_path / "last.ckpt")[0].generate(ids, **options)
+    got = tam.load(tmp_path / "export", device=device)[0].generate(ids.to(device), **options)
+    assert got.device.type == device
+    assert got.tolist() == want.tolist()
+
+
+@simulated
+def test_the_real_gpus_test_of_sectors_passes(tmp_path):
+    import test_gpu
+
+    for dtype in (torch.float32, torch.bfloat16):
+        test_gpu.test_sectors_read_and_learn_as_on_the_cpu("sdpa", dtype)
+
+
+class StrictRotary(torch.nn.Module):
+    """Stands in for the hub's kernel, which refuses queries and tables of different dtypes."""
+
+    can_torch_compile = has_backward = True
+
+    def forward(self, q, k, cos, sin, unsqueeze_dim=1):
+        if not q.dtype == k.dtype == cos.dtype == sin.dtype:
+            raise RuntimeError(f"The rotary kernel got {q.dtype} and {cos.dtype}.")
+        half = q.shape[-1] // 2
+        return tuple(
+            x * cos[:, None] + torch.cat([-x[..., half:], x[..., :half]], -1) * sin[:, None]
+            for x in (q, k)
+        )
+
+
+class Gelu(torch.nn.Module):
+    can_torch_compile = has_backward = True
+
+    def forward(self, x):
+        return torch.nn.functional.gelu(x, approximate="tanh")
+
+
+@pytest.mark.skipif(not find_spec("kernels"), reason="this transformers swaps no kernels in")
+@simulated
+def test_we_fetch_no_kernel_and_an_export_takes_those_of_plain_transformers(tmp_path, phi, text):
+    def kernel(repository, _):
+        return StrictRotary if "rotary" in str(repository) else Gelu
+
+    config = runs.config(tmp_path, phi, text, accelerator="cuda", precision="bf16-mixed")
+    export, ids = tmp_path / "export", tiny.tokens(1, 30).cuda()
+    with mock.patch("kernels._internals.layer.layer._get_layer_memoize", side_effect=kernel) as hub:
+        runs.fit(config)
+        eval_cli.main(["export", f"--model={tmp_path}/last.ckpt", f"--out={export}"])
+        want = tam.load(export, device="cuda", dtype="bfloat16")[0](ids).logits
+        hub.assert_not_called()
+        theirs = AutoModelForCausalLM.from_pretrained(export, dtype=torch.bfloat16).cuda()
+        theirs.set_use_kernels(True)
+        assert any("rotary" in str(call.args[0]) for call in hub.call_args_list)
+        torch.testing.assert_close(theirs(ids).logits, want, atol=0.02, rtol=0)
+
+
+def expected_by(run):
+    """The footprint that a run expects."""
+    with mock.patch.object(hosted, "check_room", side_effect=memory.check_room) as check:
+        run()
+    return check.call_args.args[0]
+
+
+@pytest.mark.parametrize("name", [x for x in PHI_2_CONFIGS if "4gpu" not in x])
+def test_a_config_for_one_gpu_expects_to_fit_24_gb(tmp_path, text, squad, name):
+    tiny.edit(Path(host := tiny.save(tmp_path / "host", "phi")), **PHI_2, num_key_value_heads=32)
+    (long_text := tmp_path / "long.txt").write_text(tiny.prose(20_000))
+    flags = ["--model.host", host, "--data.source", long_text, "--trainer.callbacks=[]"]
+    flags += ["--trainer.default_root_dir", tmp_path, "--trainer.accelerator=cpu"]
+    flags += ["--data.validation_source=null", f"--data.questions={squad}"] * ("extend" in name)
+
+    def refused():
+        with pytest.raises(tam.TamError, match=r"needs about .* room for 2\.0 GB\. To need less"):
+            runs.fit(CONFIGS / f"{name}.yaml", *flags)  # before the weights, which do not match
+
+    with mock.patch.object(memory, "room_on", return_value=2e9):
+        assert 5.5e9 < sum(expected_by(refused)) + memory.RUNTIME["cuda"] < 22e9
+
+
+@pytest.mark.parametrize(
+    "case", ["all layers", "recomputed", "gated lora", "float32", "sectors", "float32 sectors"]
+)
+@simulated
+def test_the_expected_memory_is_within_a_quarter_of_the_tensors(tmp_path, text, case):
+    shape = {"hidden_size": 160, "intermediate_size": 640, "num_hidden_layers": 6}
+    host = tiny.save(tmp_path / "host", "phi", **shape, initializer_range=0.02)
+    precision = "32-true" if "float32" in case else "bf16-mixed"
+    trainer = {"accelerator": "cuda", "precision": precision, "logger": False}
+    if "sectors" in case:
+        config = runs.extension_config(tmp_path, host, text, **trainer, limit_val_batches=0)
+        flags = ["--model.sectors=3", "--model.select_steps=1", "--model.steps=1"]
+        flags += ["--model.text_length=700", "--model.passage=500", "--model.questions=1"]
+    else:
+        model = {"layers": "all", "torus": {"depth": 4}, "transfer_steps": 1, "lm_steps": 2}
+        model |= {"gradient_checkpointing": case == "recomputed"}
+        if case == "gated lora":
+            model |= {"torus": {"depth": 1, "gate": True}, "lora": {"rank": 4}}
+        data = {"seq_len": 64, "batch_size": 16, "validation_windows": 1}
+        config, flags = runs.config(tmp_path, host, text, model, data, **trainer), []
+    expected = sum(expected_by(lambda: runs.fit(config, *flags)))
+    assert expected == pytest.approx(Card.peak, rel=0.25), (expected, Card.peak)
+
+
+@simulated
+def test_running_out_of_memory_names_the_settings_and_keeps_the_checkpoint(tmp_path, phi, text):
+    def fill_the_card(run, *_):
+        if run.global_step == 4:
+            Card.size = Card.held
+
+    config = runs.config(tmp_path, phi, text, accelerator="cuda")
+    flags = ["fit", "--config", config, "--checkpoint.every_n_steps=3"]
+    with (
+        mock.patch.object(hosted.HostedModule, "on_before_zero_grad", fill_the_card),
+        mock.patch.object(hosted.HostedModule, "cpu"),  # a simulated weight in use cannot move
+        mock.patch("sys.stderr.write") as printed,
+        pytest.raises(SystemExit, match="2"),
+    ):
+        train_cli.main(flags)
+    message = "".join(call.args[0] for call in printed.call_args_list)
+    assert "Out of memory" in message
+    assert "--model.gradient_checkpointing true" in message
+    assert "last.ckpt is intact" in message
+    assert torch.load(tmp_path / "last.ckpt")["global_step"] == 3
+    Card.size = 24 * 10**9
+    assert runs.fit(config, "--ckpt_path=last").trainer.global_step == 6
