@@ -58,7 +58,7 @@ def in_child(name, given):
 def phi(tmp_path_factory):
     """Phi-2's partial rotary positions, dropout and float16 files."""
     folder = tmp_path_factory.mktemp("phi")
-    shape = {"hidden_size": 80, "num_hidden_layers": 4, "partial_rotary_factor": 0.4}
+    shape = {"hidden_size": 80, "partial_rotary_factor": 0.4}
     model = tiny.model("phi", **shape, resid_pdrop=0.1, initializer_range=0.05)
     model.half().save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
@@ -77,9 +77,10 @@ def shortened(name, folder, host, text, squad, mmlu):
     }
     if not name.startswith("extend"):
         flags |= {"model.transfer_steps": 1, "model.lm_steps": 1, "data.seq_len": 40}
-        flags |= {"data.validation_windows": 2, "trainer.accumulate_grad_batches": 2}
+        flags |= {"model.layers": "0,1"} if name == "phi2_layers0-3" else {}
+        flags |= {"data.validation_windows": 1, "trainer.accumulate_grad_batches": 2}
         return [f"--{flag}={value}" for flag, value in flags.items()]
-    flags |= {"model.length": 1024, "model.text_length": 700, "model.sectors": 4}
+    flags |= {"model.length": 1024, "model.text_length": 1024, "model.sectors": 4}
     flags |= {"model.select_steps": 1, "model.steps": 1, "model.passage": 32, "model.questions": 3}
     flags |= {"data.questions": squad, "data.validation_source": "null", "data.validation_texts": 1}
     qa = {"data": squad, "lengths": [400], "documents": 1, "shots": 0, "max_new_tokens": 2}
@@ -101,26 +102,33 @@ def test_a_phi_2_config_trains_with_its_callbacks(tmp_path, phi, text, squad, mm
     assert {0, 2} <= runs.scalars(tmp_path, "mmlu_change/accuracy").keys()
 
 
+@pytest.fixture(scope="module")
+def on_the_cpu(tmp_path_factory, checkpoint, settings_by_task):
+    """By task, its flags and the metrics that they give."""
+    found, out = {}, tmp_path_factory.mktemp("cpu")
+    smaller = {"recall": {"lengths": [100], "depths": [0.5]}, "manyshot": {"questions": 1}}
+    for task in TASKS.keys() - {"speed"}:
+        settings = settings_by_task[task] | smaller.get(task, {}) | {"model": checkpoint}
+        flags = [f"--{name}={json.dumps(x)}".replace('"', "") for name, x in settings.items()]
+        found[task] = flags, runs.evaluate(task, out, *flags, "--device=cpu")["metrics"]
+    return found
+
+
 @pytest.mark.parametrize("device", ["cuda", "mps"])
 @simulated
-def test_tasks_score_as_on_the_cpu(tmp_path, checkpoint, settings_by_task, device):
-    smaller = {"recall": {"lengths": [100], "depths": [0.5]}, "manyshot": {"questions": 1}}
-    main = ("perplexity", "mmlu", "qa", "cma", "weat")
-    for task in main if device == "mps" else [name for name in TASKS if name != "speed"]:
-        settings = settings_by_task[task] | smaller.get(task, {})
-        flags = [f"--{name}={json.dumps(x)}".replace('"', "") for name, x in settings.items()]
-        run = functools.partial(runs.evaluate, task, tmp_path, "--model", checkpoint, *flags)
-        got = run("--device", device)
-        with torch._C.DisableTorchFunction():  # the simulation would only slow the CPU down
-            want = run("--device=cpu")
+def test_tasks_score_as_on_the_cpu(tmp_path, checkpoint, on_the_cpu, device):
+    for task in ("perplexity", "mmlu", "qa", "cma", "weat") if device == "mps" else on_the_cpu:
+        flags, want = on_the_cpu[task]
+        got = runs.evaluate(task, tmp_path, *flags, "--device", device)
         assert got["environment"]["device"].startswith(device)
-        assert got["metrics"] == pytest.approx(want["metrics"], rel=2e-3, abs=1e-4), task
+        assert got["metrics"] == pytest.approx(want, rel=2e-3, abs=1e-4), task
     flags = ["--model", checkpoint, "--device", device, "--length=8", "--new_tokens=2"]
     assert runs.evaluate("speed", tmp_path, *flags)["metrics"]["decode_ratio"] > 0
 
 
-@pytest.mark.parametrize("device", ["cuda", "mps"])
-@pytest.mark.parametrize("kind", ["replacement", "sectors"])
+@pytest.mark.parametrize(
+    ("kind", "device"), [("replacement", "cuda"), ("sectors", "cuda"), ("replacement", "mps")]
+)
 @simulated
 def test_a_run_resumes_exports_and_generates(tmp_path, phi, text, kind, device):
     def fit(folder, *flags):

@@ -185,7 +185,7 @@ class LayerReplacement(HostedModule, LanguageModelModule):
             kept = max(passed * block, targets + len(self.harmed) * block / 2) + sum(own)
         at_work = (block + max(own)) * (0.4 + self.gradient_checkpointing)  # a block in backward
         logits = sizes.logit_bytes(tokens) * ("lm" in phases)
-        return Footprint(weights, optimizer, tokens * (kept + at_work) + logits)
+        return Footprint(weights, optimizer, tokens * kept + max(tokens * at_work, logits))
 
     def memory_advice(self) -> str:
         data, trainer = self.trainer.datamodule, self.trainer  # type: ignore[attr-defined]
