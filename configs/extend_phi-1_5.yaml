@@ -14,7 +14,7 @@ data:
   class_path: tam.training.LongTextData
   init_args:
     source: openwebtext # or a file of text
-    questions: squad # or your own, or null
+    questions: squad_tuning # 16 articles. Or squad for its training set, or your own, or null
     validation_source: wikitext # another kind of text, so that mere adaptation does not count
     steps_per_text: 12
 checkpoint:

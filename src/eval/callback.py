@@ -17,11 +17,13 @@ from eval.core.results import describe
 from eval.output import curves
 from eval.output.curves import Point
 from eval.output.folder import run_into
+from tam.support import signals
 from tam.support.digests import digest_of
 from tam.support.errors import TamError, check_size, check_whole, is_out_of_memory
-from tam.support.internals.lightning import saves_by_clock, saves_every
+from tam.support.internals.lightning import saves_every
 from tam.training.monitor import log_scalars, tensorboards
 from tam.training.sharding import gathered
+from tam.training.watchers import planned_steps, watchers_of
 
 OUT_OF_MEMORY = "It ran out of memory. Lower the batch size or the length in its settings."
 
@@ -98,11 +100,6 @@ class EvaluatorCallback(Callback):
                 self.evaluator.check_tokenizer(tokenizer)
         except TamError as error:
             raise TamError(f"The {self.name} callback: {error}") from error
-        if any(map(saves_by_clock, self._watchers(trainer))):
-            raise TamError(
-                f"With train_time_interval, ModelCheckpoint would judge weights by an older "
-                f"{self.name} score. Leave it out, or use every_n_train_steps."
-            )
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._first_step = self._last_step = trainer.global_step
@@ -114,10 +111,15 @@ class EvaluatorCallback(Callback):
         if (step := trainer.global_step) == self._last_step:  # still accumulating
             return
         self._last_step, watchers = step, self._watchers(trainer)
-        is_due = self._is_due(trainer)
-        if is_due or any(every and step % every == 0 for every in map(saves_every, watchers)):
+        # Monitors go by the whole schedule, so that a run that is paused by max_steps and resumed
+        # saves and stops as an unbroken one does.
+        planned = planned_steps(trainer)
+        is_watched = bool(watchers) and self._is_due(step, planned)
+        is_saved = any(every and step % every == 0 for every in map(saves_every, watchers))
+        last = trainer.max_steps if trainer.max_steps > 0 else planned
+        if is_watched or is_saved or self._is_due(step, last):
             self._evaluate_or_put_off(trainer, pl_module)
-        if is_due and watchers and trainer.enable_validation and trainer.val_check_batch != 1:
+        if is_watched and trainer.enable_validation and trainer.val_check_batch != 1:
             # They look only after a validation, so have one now.
             self._interval, trainer.val_check_batch = trainer.val_check_batch, 1
 
@@ -146,12 +148,10 @@ class EvaluatorCallback(Callback):
         if failure is not None:
             raise failure
 
-    def _is_due(self, trainer: Trainer) -> bool:
-        step = trainer.global_step
+    def _is_due(self, step: int, total: int) -> bool:
         if self.points is None:
             every = self.every_n_steps
-            return step == trainer.max_steps or (every is not None and step % every == 0)
-        total = trainer.max_steps if trainer.max_steps > 0 else trainer.estimated_stepping_batches
+            return step == total or (every is not None and step % every == 0)
         gaps = self.points - 1
         return step * gaps // total > (step - 1) * gaps // total
 
@@ -163,8 +163,9 @@ class EvaluatorCallback(Callback):
     def _evaluate_or_put_off(self, trainer: Trainer, module: Any) -> None:
         if trainer.global_step == self._scored_at:
             return
-        try:
-            self._evaluate(trainer, module)
+        try:  # a run that stopped here would resume past a score that its monitors never saw
+            with signals.held() if watchers_of(trainer) else nullcontext():
+                self._evaluate(trainer, module)
         except Exception as error:
             if not isinstance(error, TamError) and not is_out_of_memory(error):
                 raise

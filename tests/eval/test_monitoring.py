@@ -1,6 +1,7 @@
 """A callback's scores reach Lightning's own callbacks and loggers, as its users expect."""
 
 import csv
+import signal
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 import runs
 from checks import every
 from eval.callback import EvaluatorCallback
-from tam.training import cli
+from tam.training import LayerReplacement, cli
 
 
 def watching(task="weat", settings=None, **arguments):
@@ -103,3 +104,70 @@ def test_data_that_cannot_be_had_stops_the_run_before_the_weights(
     assert "set TAM_DATA to a folder" in refusal(cli.main, "fit", "--config", config)
     monkeypatch.setenv("TAM_DATA", str(tmp_path / "absent"))
     assert "which is no folder" in refusal(cli.main, "fit", "--config", config)
+
+
+def kept(folder):
+    """By the step that it holds, the name of each file of a `ModelCheckpoint`."""
+    files = (x for x in folder.rglob("*.ckpt") if x.parent != folder)
+    return sorted((torch.load(x)["global_step"], x.name) for x in files)
+
+
+def test_every_checkpoint_is_named_for_its_step_and_kept(tmp_path, host, text):
+    keep = lightnings("ModelCheckpoint", every_n_train_steps=2, save_top_k=-1)
+    runs.fit(runs.config(tmp_path, host, text, callbacks=[keep], val_check_interval=2))
+    assert kept(tmp_path) == [(step, f"epoch=0-step={step}.ckpt") for step in (2, 4, 6)]
+
+
+@pytest.mark.parametrize("how", ["signal", "max_steps"])
+def test_wherever_it_is_stopped_a_resumed_run_saves_and_stops_alike(tmp_path, host, text, how):
+    def outcome(folder, stop=None):
+        tag, settings = "perplexity/perplexity", {"data": text, "max_length": 24, "limit": 1}
+        callbacks = [
+            watching("perplexity", settings, every_n_steps=2, untouched=False),
+            lightnings("ModelCheckpoint", monitor=tag, mode="max", save_top_k=2),
+            lightnings("ModelCheckpoint", monitor="val/loss", every_n_train_steps=5, filename="v"),
+            lightnings("EarlyStopping", monitor=tag, patience=3, min_delta=1e9),
+        ]
+        model = {"layers": [0], "transfer_steps": 0, "lm_steps": 9}
+        config = runs.config(
+            folder, host, text, model, {"validation_windows": 1}, callbacks=callbacks,
+            val_check_interval=6, accumulate_grad_batches=2,
+        )  # fmt: skip
+
+        def signal_in_step(module, *_):
+            if module.global_step + 1 == stop:
+                signal.raise_signal(signal.SIGTERM)
+
+        if stop and how == "max_steps":
+            runs.fit(config, "--trainer.max_steps", stop)
+        elif stop:
+            with mock.patch.object(LayerReplacement, "on_after_backward", signal_in_step):
+                with pytest.raises(SystemExit, match=r"^143$"):
+                    cli.main(["fit", "--config", config])
+        finished = runs.fit(config, *["--ckpt_path=last"] * bool(stop))
+        return finished.trainer.global_step, kept(folder)
+
+    whole = outcome(tmp_path / "whole")
+    assert (whole[0], len(whole[1])) == (6, 3)
+    for stop in range(1, 6):
+        assert outcome(tmp_path / str(stop), stop) == whole, stop
+
+
+def test_a_monitor_always_gets_to_look_or_is_refused(tmp_path, host, text, refusal):
+    keep = lightnings("ModelCheckpoint", monitor="val/loss")
+    runs.fit(config := runs.config(tmp_path, host, text, callbacks=[keep]))
+    assert [step for step, _ in kept(tmp_path)] == [6]
+    flags = ["fit", "--config", config, "--trainer.limit_val_batches=0"]
+    assert "looks only after a validation" in refusal(cli.main, *flags)
+
+
+def test_a_run_that_stops_while_it_chooses_heads_hands_over_its_share(tmp_path, hosts, text):
+    score = watching(every_n_steps=1, before_training=False, untouched=False)
+    callbacks = [score, lightnings("ModelCheckpoint", monitor="weat/effect_size")]
+    config = runs.extension_config(tmp_path, hosts("phi"), text, callbacks=callbacks)
+    runs.fit(config, "--trainer.max_steps=2")
+    files = list(tmp_path.rglob("*.ckpt"))
+    assert len(files) == 3
+    for file in files:
+        reaches = [x for name, x in torch.load(file)["state_dict"].items() if "reach" in name]
+        assert sorted(torch.cat(reaches).tolist()) == [0] * 6 + [1] * 2

@@ -5,8 +5,9 @@ from pathlib import Path
 from eval.commands.models import ModelOptions
 from eval.commands.settings import ExportSettings
 from eval.core.settings import BASELINES
-from tam.hosts.architectures import ORIGIN, is_supported
-from tam.hosts.saving import describe, origin_of
+from tam.hosts.architectures import is_supported
+from tam.hosts.conversions import is_ordinary
+from tam.hosts.saving import save_converted
 from tam.models.loading import load_opened
 from tam.support.errors import TamError
 from tam.support.files import staged
@@ -32,12 +33,10 @@ class Export(ExportSettings):
             if out.is_file() or any(not path.match(".*.tmp") for path in out.glob("*")):
                 raise TamError(f"--out {out} is not empty. Give a new folder.")
             model = load_opened(source, "cpu", options.dtype)
-            setattr(model.config, ORIGIN, origin_of(model))  # also with no converted layer
             with staged(out, last="config.json") as unfinished:
-                model.save_pretrained(unfinished)
+                save_converted(model, unfinished)
                 source.tokenizer.save_pretrained(unfinished)
-                describe(unfinished, model)
-        if not source.conversions:
-            return print(f"Saved {out}. It has no converted layer, and loads as its host does.")
+        if is_ordinary(model):
+            return print(f"Saved {out}. Its attention is ordinary, so it loads as its host does.")
         print(f"Saved {out}. Wherever toroidal-attention is installed, load it with")
         print(f"  AutoModelForCausalLM.from_pretrained({str(out)!r}, trust_remote_code=True)")

@@ -11,14 +11,16 @@ from tam.data.synthetic import Signal
 from tam.training import ContextExtension
 from tam.training.batches import WindowData
 from tam.training.data import SyntheticData, TextData
+from tam.training.extension.data import SQUAD_PARTS
 from tam.training.hosted import HostedModule
 from tam.training.summary import program
+
+ROOM = 512  # tokens, for the worked examples, a question and its answer
 
 
 def how_to_evaluate(module: LightningModule, data: WindowData, checkpoint: Path) -> list[str]:
     if isinstance(module, ContextExtension):
-        task, *flags = ["qa"] if module.data.articles else ["recall", "--probes", "facts"]
-        flags += ["--documents", "1", "--lengths", str(module.length)]
+        task, *flags = _long_evaluation(module)
     else:
         task, *flags = _evaluation(data)
     command = shlex.join([task, "--model", str(checkpoint), *flags])
@@ -34,6 +36,21 @@ def _evaluate_command() -> str:
     if script.name != "train.py":
         return program("tam-eval")
     return f"{program('python')} {shlex.quote(str(script.with_name('evaluate.py')))}"
+
+
+def _long_evaluation(module: ContextExtension) -> list[str]:
+    """The arguments that score a calibration. `qa` leaves out what it was trained on by itself."""
+    data, people, length = module.data, module.people, module.length
+    if people is None:
+        return ["recall", "--probes", "facts", "--documents", "1", "--lengths", str(length)]
+    if data.questions_text is not None:
+        needed = sum(len(run.tokens) for run in people.training + people.held_out) + ROOM
+        further = ["--extend", str(needed)] if needed > length else []
+        return ["qa", "--text", data.questions_text, "--data", str(data.questions), *further]
+    if data.questions in SQUAD_PARTS:
+        return ["qa", "--documents", "1", "--lengths", str(length)]
+    length = min(length, sum(len(run.tokens) for run in people.held_out))
+    return ["qa", "--data", str(data.questions), "--documents", "1", "--lengths", str(length)]
 
 
 def _evaluation(data: WindowData) -> list[str]:

@@ -15,10 +15,10 @@ from eval.base import Evaluator, Result
 from eval.commands.models import ModelOptions
 from eval.core.journal import rank_and_world
 from eval.core.settings import OutputSettings
-from eval.output.csv import to_csv
 from eval.output.folder import noting_failure, run_into
 from eval.output.tables import cell, metrics_table, printable, show
 from tam.models.precision import pick_device
+from tam.support.csv import to_csv
 from tam.support.errors import TamError
 from tam.support.files import write_text
 

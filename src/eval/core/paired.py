@@ -6,7 +6,7 @@ share of itself.
 """
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from scipy import stats
@@ -22,13 +22,21 @@ Units = Mapping[str, tuple[float, float]]  # by example: its value and its weigh
 Seeds = Mapping[int | None, Saved]  # one model's results in one task, by training seed
 Verdict = Literal["better", "worse", "higher", "lower", "unclear"]
 
+Bounds = tuple[float, float]
+
+UNBOUNDED: Bounds = (-np.inf, np.inf)
 ROUNDING = 1e-4  # a smaller difference is never judged
 METHOD = (
     "Brackets hold the 95% interval of the paired difference, over examples and any training "
-    "seeds. A difference is clear only if that excludes zero; right-or-wrong scores must also pass "
-    "McNemar's test. A model that is not clearly better than guessing wins nothing. Unclear means "
-    "that this sample cannot tell, not that nothing changed. Nothing is corrected for the number "
-    "of comparisons, so about one in twenty will be clear by chance."
+    "seeds. A difference is clear only if that excludes zero. Right-or-wrong scores must also pass "
+    "McNemar's test, and other scores with bounds or ties need six pairs that differ. A model that "
+    "is not clearly better than guessing wins nothing. Unclear means that this sample cannot tell, "
+    "not that nothing changed. Nothing is corrected for the number of comparisons, so about one in "
+    "twenty will be clear by chance."
+)
+ONE_SEED = (
+    "These verdicts rest on one training seed: the intervals cover the examples, and not what "
+    "another seed would have learned."
 )
 
 
@@ -44,8 +52,11 @@ class Difference(NamedTuple):
     test: str
 
     @property
-    def margin(self) -> float:
-        return 0.0 if self.high is None else self.high - self.mean
+    def margins(self) -> np.ndarray:
+        """How far the interval reaches below the mean, and above it."""
+        if self.low is None or self.high is None:
+            return np.zeros(2)
+        return np.array([self.mean - self.low, self.high - self.mean])
 
 
 class Level(NamedTuple):
@@ -74,12 +85,15 @@ class Change(NamedTuple):
             return f"{x:+.3g}" if abs(x) < 1000 else f"{x:+,.0f}"
 
         value, *bounds = map(shown, self.amounts)
+        if interval and not bounds and self.difference.test != "none" and self.difference.n > 1:
+            return f"{value} in all {self.difference.n:,} pairs"
         if not (interval and bounds):
             return value
         return f"{value} [{', '.join(bounds)}]" + ", unpaired" * (self.difference.test == "none")
 
 
-def difference(first: Units, second: Units) -> Difference | None:
+def difference(first: Units, second: Units, bounds: Bounds = UNBOUNDED) -> Difference | None:
+    """Over the examples that both have. `bounds` are the least and the most that one can score."""
     shared = [name for name in first if name in second]
     if not shared:
         return None
@@ -87,28 +101,49 @@ def difference(first: Units, second: Units) -> Difference | None:
         np.array([units[name] for name in shared]).T for units in (first, second)
     )
     n, summary = len(shared), statistics.mean("d", (b - a).tolist(), weights.tolist())
-    mean, stderr = summary["d"], summary.get("d_stderr")
+    mean, stderr, changes = summary["d"], summary.get("d_stderr"), int((b != a).sum())
     if stderr is None:
         return Difference(n, mean, None, None, None, None, "none")
-    p: float | None
-    if (seen := {*a, *b}) <= {0, 1} or seen <= {0, 100}:
-        wins, changes = int((b > a).sum()), int((b != a).sum())
+    seen = {*a, *b}
+    if not np.isfinite(bounds).all() and seen in ({0, 1}, {0, 100}):
+        bounds = (0, max(seen))
+    is_bounded = bool(np.isfinite(bounds).all())
+
+    test, p = "paired t", float(2 * stats.t.sf(abs(mean) / stderr, n - 1)) if stderr else 0.0
+    if seen <= set(bounds):
+        wins = int((b > a).sum())
         test, p = "exact McNemar", float(stats.binomtest(wins, changes).pvalue) if changes else 1.0
-    elif stderr:
-        test, p = "paired t", float(2 * stats.t.sf(abs(mean) / stderr, n - 1))
-    else:
-        test, p = "paired t", None if mean else 1.0
-    if mean and not stderr:  # equal differences show no spread, which is not certainty
+    elif is_bounded or changes < n or not stderr:  # not normal: few changes may all agree by chance
+        p = min(1.0, max(p, 2.0 ** (1 - changes)))
+    effect = mean / (stderr * n**0.5) if stderr else None
+    if is_bounded and (seen & set(bounds) or not stderr):
+        return Difference(
+            n, mean, *_adjusted(b - a, weights, bounds[1] - bounds[0]), p, effect, test
+        )
+    if not stderr:  # equal differences show no spread, which is not certainty
         return Difference(n, mean, None, None, p, None, test)
-    margin, effect = statistics.half_width(stderr, n), mean / (stderr * n**0.5) if stderr else None
+    margin = statistics.half_width(stderr, n)
     return Difference(n, mean, mean - margin, mean + margin, p, effect, test)
+
+
+def _adjusted(changes: np.ndarray, weights: np.ndarray, widest: float) -> tuple[float, float]:
+    """The 95% interval, with one more pair that gains all it can and one that loses all.
+
+    For right-or-wrong scores this is Bonett and Price's (2012). Ties cannot narrow it to nothing.
+    """
+    padded = statistics.mean("d", [*changes, -widest, widest], [*weights, *[weights.mean()] * 2])
+    margin = statistics.half_width(padded["d_stderr"], len(changes) + 2)
+    observed = float(np.average(changes, weights=weights))
+    low, high = min(observed, padded["d"] - margin), max(observed, padded["d"] + margin)
+    return max(-widest, low), min(widest, high)
 
 
 def judged(
     metric: "Metric", before: float, after: float, found: Difference, tolerance: float = ROUNDING
 ) -> Change:
     has_evidence = found.low is not None or found.test != "none"
-    is_clear = abs(found.mean) - found.margin > tolerance and (found.p_value or 0) < 0.05
+    towards_zero = found.margins[int(found.mean < 0)]
+    is_clear = abs(found.mean) - towards_zero > tolerance and (found.p_value or 0) < 0.05
     verdict: Verdict = "higher" if found.mean > 0 else "lower"
     if not (has_evidence and is_clear):
         verdict = "unclear"
@@ -131,14 +166,16 @@ def change(before: Seeds, after: Seeds, key: str) -> Change | None:
         margins = [_margin([new[seed] - old[seed] for seed in after])]
     else:
         margins = [_margin(list(values.values())) for values in (old, new)]
-    found = difference(_mean_units(before, name), _mean_units(after, name))
+    bounds = UNBOUNDED if metric.logarithm else metric.bounds
+    found = difference(_mean_units(before, name), _mean_units(after, name), bounds)
     if found is None or found.n < 2:
         gain = float(np.mean(list(new.values())) - np.mean(list(old.values())))
         found = found or Difference(other.document["n"], gain, None, None, None, None, "none")
         margins += [_example_margins(runs, name).max() for runs in (before, after)]
     if any(margins):
-        margin = float(np.linalg.norm([found.margin, *margins]))
-        found = found._replace(low=found.mean - margin, high=found.mean + margin)
+        (below, above), widest = np.hypot(found.margins, np.linalg.norm(margins)), np.ptp(bounds)
+        low, high = np.clip([found.mean - below, found.mean + above], -widest, widest).tolist()
+        found = found._replace(low=low, high=high)
     result = judged(metric, level(before, key).value, level(after, key).value, found)
     is_idle = guesses(after, key) and (result.verdict == "better" or guesses(before, key))
     return result._replace(verdict="unclear") if is_idle else result
@@ -147,10 +184,15 @@ def change(before: Seeds, after: Seeds, key: str) -> Change | None:
 def level(runs: Seeds, key: str) -> Level:
     metric = class_of(first_of(runs).task).metric(key)
     values = list(_values(runs, name := metric.logarithm or key).values())
-    bounds = (-np.inf, np.inf) if metric.logarithm else metric.bounds
+    bounds = UNBOUNDED if metric.logarithm else metric.bounds
     below, above = np.hypot(_margin(values), _example_margins(runs, name, bounds))
     ends = np.clip(np.mean(values) + np.array([0, -below, above]), *bounds)
     return Level(*(np.exp(ends) if metric.logarithm else ends).tolist())
+
+
+def is_trained(model: Mapping[str, Any] | None) -> bool:
+    """Whether a result file's model comes from a run of train.py, which had a seed."""
+    return model is not None and bool(model.get("training") or model.get("host"))
 
 
 def chance_of(saved: Saved, key: str) -> float | None:
@@ -198,9 +240,7 @@ def _margin(values: list[float]) -> float:
     return statistics.half_width(statistics.mean("x", values).get("x_stderr", 0.0), len(values))
 
 
-def _example_margins(
-    runs: Seeds, name: str, bounds: tuple[float, float] = (-np.inf, np.inf)
-) -> np.ndarray:
+def _example_margins(runs: Seeds, name: str, bounds: Bounds = UNBOUNDED) -> np.ndarray:
     """How far the interval over examples reaches below the score, and above it."""
 
     def margins(run: Saved) -> tuple[float, float]:

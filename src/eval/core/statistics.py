@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 RESAMPLES = 2000
+Z = float(stats.norm.ppf(0.975))
 
 
 def mean(
@@ -44,15 +45,19 @@ def interval(
 ) -> tuple[float, float]:
     """A mean's 95% interval, within the bounds of its values.
 
-    Where all the examples agree, as when every answer is wrong, Student's has no width. Clopper and
-    Pearson's limit then gives the share of others that might lie at either bound.
+    For a bounded score, Student's is too narrow near a bound, and has no width where all examples
+    agree. So this is Clopper and Pearson's interval, for as many right-or-wrong examples as would
+    give this standard error (Korn and Graubard 1998), and never for fewer than there are.
     """
-    least, most = bounds
-    if stderr == 0 and np.isfinite(bounds).all():
-        unseen = 1 - 0.025 ** (1 / n)
-        return score - unseen * (score - least), score + unseen * (most - score)
-    margin = half_width(stderr, n)
-    return max(least, score - margin), min(most, score + margin)
+    (least, most), margin = bounds, half_width(stderr, n)
+    if not np.isfinite(bounds).all():
+        return max(least, score - margin), min(most, score + margin)
+    share = min(1, max(0, (score - least) / (most - least)))
+    count = max(n, share * (1 - share) * (Z * (most - least) / margin) ** 2) if margin else n
+    right, wrong = share * count, (1 - share) * count
+    low = stats.beta.ppf(0.025, right, wrong + 1) if right else 0.0
+    high = stats.beta.ppf(0.975, right + 1, wrong) if wrong else 1.0
+    return least + float(low) * (most - least), least + float(high) * (most - least)
 
 
 def bootstrap(
@@ -65,6 +70,7 @@ def bootstrap(
     """A statistic with its bootstrap standard error and 95% interval (`name_low`, `name_high`).
 
     Examples that share a cluster, such as the templates of one occupation, are drawn together.
+    Percentiles alone cover too little with few clusters, so they are widened as Student's t is.
     """
     values = np.asarray(values, dtype=float)
     names = np.asarray(range(len(values)) if clusters is None else clusters)
@@ -76,7 +82,8 @@ def bootstrap(
     draws = np.random.default_rng(seed).integers(len(members), size=(RESAMPLES, len(members)))
     chosen = (np.concatenate([members[i] for i in draw]) for draw in draws)
     resampled = [float(statistic(values[examples])) for examples in chosen]
-    low, high = np.percentile(resampled, [2.5, 97.5])
+    widening = half_width((len(members) / (len(members) - 1)) ** 0.5, len(members)) / Z
+    low, high = metrics[name] + widening * (np.percentile(resampled, [2.5, 97.5]) - metrics[name])
     spread = {"stderr": np.std(resampled, ddof=1), "low": low, "high": high}
     return metrics | {f"{name}_{part}": float(value) for part, value in spread.items()}
 

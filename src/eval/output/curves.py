@@ -58,7 +58,8 @@ def changes(task: Evaluator, group: str, before: Point, after: Point) -> Scalars
     """Paired by example, which gives a far narrower interval than either score has."""
     scalars = {}
     for name in chief_metrics(task, after.metrics):
-        if found := difference(before.pairs.get(name, {}), after.pairs.get(name, {})):
+        old, new = (point.pairs.get(name, {}) for point in (before, after))
+        if found := difference(old, new, task.metric(name).bounds):
             scalars[f"{group}/{name}"] = found.mean
             if found.low is not None and found.high is not None:
                 scalars |= zip(_bounds(f"{group}/{name}"), (found.low, found.high), strict=True)

@@ -16,10 +16,10 @@ from eval.base import Evaluator, Result
 from eval.core.environment import environment, timed
 from eval.core.journal import Journal, rank_and_world
 from eval.core.results import FORMAT_VERSION
-from eval.output.csv import to_csv
 from eval.output.plots import save_figure
 from tam.hosts.saving import FINGERPRINT
 from tam.models.identity import exact_digest
+from tam.support.csv import to_csv
 from tam.support.digests import digest_of
 from tam.support.errors import TamError, is_out_of_memory
 from tam.support.files import read_json, set_aside, write_json, write_text

@@ -72,7 +72,10 @@ class Perplexity(PerplexitySettings, Evaluator):
         length = self.max_length or trained_length(config)
         if length is None:
             raise TamError("This model declares no context length. Give --max_length.")
-        stride = self.stride or (length if self.by_position or self.by_document else length // 2)
+        is_disjoint = self.by_position or self.by_document or self.score_from
+        stride = self.stride or (length if is_disjoint else length // 2)
+        if (self.score_from or 0) >= length:
+            raise TamError(f"--score_from {self.score_from} must be below --max_length, {length}.")
         if stride > length:
             raise TamError(
                 f"--stride {stride} would skip text. Use at most --max_length, {length}."
@@ -120,14 +123,24 @@ class Perplexity(PerplexitySettings, Evaluator):
         if len(ids) < 2:
             raise TamError(f"{self.data or self.dataset} is {len(ids)} token long; 2 are needed.")
         spans = slide(len(ids), length, stride)[: self.limit]
-        bin_size = (self.bin_size or max(1, length // BINS)) if self.by_position else None
+        if skipped := self.score_from:
+            spans = [Span(b, b + skipped, end) for b, _, end in spans if b + skipped < end]
+            if not spans:
+                raise TamError(
+                    f"{self.data or self.dataset} has {len(ids):,} tokens, and only those after "
+                    f"the first {skipped:,} are to be scored. Give a longer text."
+                )
+        in_bins = self.by_position or self.score_from
+        bin_size = (self.bin_size or max(1, length // BINS)) if in_bins else None
         opening = opening_of(tokenizer)
         rows = journal.rows(
             {
                 str(b): Window(ids=opened_with(opening, ids[b:end]), context=first - b)
                 for b, first, end in spans
             },
-            partial(score_windows, model, bin_size),
+            partial(_score_runs, model, bin_size)
+            if self.score_from and bin_size
+            else partial(score_windows, model, bin_size),
             by_length(model, self.batch_size, lambda window: len(window["ids"])),
             label="Windows",
         )
@@ -135,13 +148,13 @@ class Perplexity(PerplexitySettings, Evaluator):
         text = self.rows if self.by_document else self.text
         scores = Scores(
             metrics=_overall(rows, scored_bytes),
-            n=len(rows),
-            data=digest_of([text, length, stride, self.limit]),
+            n=len(_examples(rows)),
+            data=digest_of([text, length, stride, self.limit, *filter(None, [self.score_from])]),
             resolved={"max_length": length, "stride": stride, "bin_size": bin_size},
             details={"tokens_digest": digest_of([ids[: spans[-1].end], *opening])},
             samples=rows,
         )
-        if bin_size:
+        if bin_size and self.by_position:
             scores.details["by_position"] = points = _points(rows, bin_size)
             scores.metrics |= _position_metrics(rows, points, bin_size)
         return scores
@@ -157,7 +170,7 @@ class Perplexity(PerplexitySettings, Evaluator):
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
-        sums = {"loss": {row["id"]: (row["nll"], row["tokens"]) for row in rows}}
+        sums = {"loss": _examples(rows)}
         if "nll_by_bin" in rows[0]:
             sums["loss_first_bin"] = _in_bins(rows, slice(1))
             sums["loss_later_bins"] = _in_bins(rows, slice(1, None))
@@ -195,6 +208,21 @@ def score_windows(model: PreTrainedModel, bin_size: int | None, batch: list[Wind
     return rows
 
 
+def _score_runs(model: PreTrainedModel, size: int, batch: list[Window]) -> list[Row]:
+    ids, starts = [w["ids"].tolist() for w in batch], [w["context"] for w in batch]
+    return [
+        {"runs": [(-float(run.sum()), len(run)) for run in logprobs.split(size)]}
+        for logprobs in token_logprobs(model, ids, starts)
+    ]
+
+
+def _examples(rows: list[Row]) -> dict[str, tuple[float, int]]:
+    """The summed loss and the tokens of each window, or of each of its runs."""
+    if "runs" not in rows[0]:
+        return {row["id"]: (row["nll"], row["tokens"]) for row in rows}
+    return {f"{row['id']}/{i}": run for row in rows for i, run in enumerate(row["runs"])}
+
+
 def _encode(tokenizer: PreTrainedTokenizerBase, text: str) -> tuple[np.ndarray, np.ndarray]:
     """The tokens, and the number of UTF-8 bytes in the text up to the end of each."""
     ids, byte_ends, done = [np.empty(0, int)], [np.empty(0, int)], 0
@@ -212,7 +240,7 @@ def _encode(tokenizer: PreTrainedTokenizerBase, text: str) -> tuple[np.ndarray, 
 
 
 def _overall(rows: list[Row], scored_bytes: float) -> dict[str, float]:
-    nll, tokens = ([row[name] for row in rows] for name in ("nll", "tokens"))
+    nll, tokens = zip(*_examples(rows).values(), strict=True)
     bits_per_byte = sum(nll) / math.log(2) / max(1, scored_bytes)
     return statistics.perplexity(nll, tokens) | {
         "bits_per_byte": bits_per_byte,

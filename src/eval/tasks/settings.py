@@ -23,7 +23,9 @@ class PerplexitySettings(TaskSettings):
         stride: Tokens between windows. None: half a window, or a whole one with `by_position`.
         by_position: Also give and plot perplexity by position in the window.
         by_document: One window from the start of each row that fills one, instead of joined rows.
-        bin_size: Positions per point of that plot. None: a sixteenth of the window.
+        score_from: Read so many tokens of each window as context alone, and score the rest. Each
+            run of `bin_size` tokens then counts as an example.
+        bin_size: Positions per point of the plot, or per run. None: a sixteenth of the window.
         batch_size: Windows per batch. None: by the device.
         limit: Score only the first so many windows.
     """
@@ -38,15 +40,20 @@ class PerplexitySettings(TaskSettings):
     stride: int | None = None
     by_position: bool = False
     by_document: bool = False
+    score_from: int | None = None
     bin_size: int | None = None
     batch_size: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.check_counts("max_rows", "stride", "bin_size", "batch_size")
+        self.check_counts("max_rows", "stride", "score_from", "bin_size", "batch_size")
         self.check_counts("max_length", minimum=2)
         if self.by_document and self.stride:
             raise TamError("--by_document reads one window of each row. Leave out --stride.")
+        if self.score_from and (self.stride or self.by_position):
+            raise TamError(
+                "--score_from takes whole windows. Leave out --stride and --by_position."
+            )
 
 
 @dataclass(kw_only=True)

@@ -121,8 +121,11 @@ def encode(
     for start, stop, is_whole in spans:
         first, after = ends.searchsorted(start, "right"), starts.searchsorted(stop)
         # The end mark is a turn's last token, or else the next one.
-        mark = next_filled(range(after - 1, first - 1, -1) if is_whole else range(after, len(ids)))
-        learned[first : mark + 1 if mark is not None and ids[mark] in added else after] = True
+        last = next_filled(range(after - 1, first - 1, -1)) if is_whole else None
+        near = (last, next_filled(range(after, len(ids))))
+        marks = [at for at in near if at is not None and ids[at] in added]
+        marks.sort(key=lambda at: ids[at] != tokenizer.eos_token_id)  # a tool call has marks too
+        learned[first : marks[0] + 1 if marks else after] = True
     tokens = np.array(ids, dtype=np.int32)
     return np.where(learned, tokens, unlearned(tokens))
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from tam.data.tokens import encode_following
 from tam.data.wordings import WORDINGS, Probe, Split, Wording
 from tam.support.errors import TamError
 
@@ -31,6 +32,7 @@ class Question(NamedTuple):
     answer: list[int]
     position: int  # where the fact that holds the answer starts
     known_at: int  # where the last of its facts ends
+    number: int = -1  # of a person's question, in the list that it came from
 
 
 class Planted(NamedTuple):
@@ -186,4 +188,4 @@ class _Inventor:
         return choices[int(self.rng.integers(len(choices)))]
 
     def encode(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False)["input_ids"]
+        return encode_following(self.tokenizer, text)

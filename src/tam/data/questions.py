@@ -2,24 +2,27 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import warnings
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tam.data.delimited import header_names, read_rows, under_header
+from tam.data import squad
+from tam.data.answers import Answer, Finder, answers_in, cell_value
+from tam.data.delimited import header_names, read_rows
 from tam.data.hub import hub_errors, local_copy
 from tam.data.local import DELIMITED, Records, read_records
 from tam.support.errors import TamError
 from tam.support.files import field, read_text
 from tam.support.text import format_of
 
-SQUAD = "rajpurkar/squad"
-SQUAD_FILES = {  # in a folder, by split
-    "train": ("tuning.json", "train-v1.1.json"),
-    "validation": ("test.json", "dev-v1.1.json"),
-}
 BREAK = "\n\n"
 AS_TYPED = str.maketrans("‘’“”\xa0", "''\"\" ")
+ANSWER = re.compile(
+    r"(?:(?:alt|alternative|correct|gold|other|right)_)?answers?(?:_text)?[_.#]*\d*"
+)
+START = "answer_start"
 
 
 class Question(NamedTuple):
@@ -33,7 +36,13 @@ class Passage(NamedTuple):
     questions: list[Question]
 
 
-Article = list[Passage]
+class Article(NamedTuple):
+    title: str
+    passages: list[Passage]
+
+    @property
+    def questions(self) -> list[Question]:
+        return [question for passage in self.passages for question in passage.questions]
 
 
 def joined(passages: Iterable[Passage]) -> Passage:
@@ -45,26 +54,39 @@ def joined(passages: Iterable[Passage]) -> Passage:
     return Passage(BREAK.join(texts), questions)
 
 
-def read_squad(data: str | None, split: str = "validation") -> list[Article]:
-    """In SQuAD's own JSON, or in rows as the hub has them. None: that split of SQuAD."""
-    if (data := data or local_copy(SQUAD)) is None:
+def read_squad(data: str | None, part: squad.Part = "test") -> list[Article]:
+    """A file in SQuAD's own JSON or in the hub's rows, whole. Or that `part` of SQuAD itself, from
+    a folder or, with None, from the hub."""
+    for_training = part in ("train", "tuning")
+    if (data := data or local_copy(squad.REPOSITORY)) is None:
         import datasets
 
-        with hub_errors(SQUAD, "--data.questions" if split == "train" else "--data"):
-            rows = datasets.load_dataset(SQUAD, split=split)
-            return _articles(((f"{SQUAD}, row {i}", x) for i, x in enumerate(rows, 1)), SQUAD)
+        name, split = squad.REPOSITORY, "train" if part == "train" else "validation"
+        with hub_errors(name, "--data.questions" if for_training else "--data"):
+            rows = enumerate(datasets.load_dataset(name, split=split), 1)
+            return _half(_articles(((f"{name}, row {i}", x) for i, x in rows), name), part, name)
     path = Path(data)
-    if path.is_dir():
-        names = SQUAD_FILES[split]
+    if is_folder := path.is_dir():
+        names = squad.FILES[part]
         if not (found := [path / name for name in names if (path / name).is_file()]):
             raise TamError(f"{path} has no {' or '.join(names)}. Name the file itself.")
         path = found[0]
     if format_of(path) in DELIMITED:
-        option = "--data.questions_text" if split == "train" else "--text"
+        option = "--data.questions_text" if for_training else "--text"
         raise TamError(
             f"{path} holds questions alone. Give the text that they are about as {option}."
         )
-    return _articles(_flattened(read_records(path, "question")), str(path))
+    articles = _articles(_flattened(read_records(path, "question")), str(path))
+    return _half(articles, part, path) if is_folder and path.name == squad.DEVELOPMENT else articles
+
+
+def _half(articles: list[Article], part: squad.Part, source: object) -> list[Article]:
+    if part not in squad.HALVES:
+        return articles
+    by_title = {article.title: article for article in articles}
+    if absent := [title for title in squad.HALVES[part] if title not in by_title]:
+        raise TamError(f"{source} is not SQuAD's development set: it has no article {absent[0]}.")
+    return [by_title[title] for title in squad.HALVES[part]]
 
 
 def _flattened(records: Records) -> Records:
@@ -90,6 +112,7 @@ def _objects(record: dict[str, Any], name: str, place: str, kind: str) -> Record
 
 def _articles(records: Records, name: str) -> list[Article]:
     articles: dict[str, dict[str, list[Question]]] = {}
+    unanswerable = 0
     for place, record in records:
         if "context" not in record and "question" in record:
             raise TamError(f"{place} has no context. Give the text that it is about as --text.")
@@ -97,31 +120,57 @@ def _articles(records: Records, name: str) -> list[Article]:
         if not context.strip():
             raise TamError(f"{place}: the context is empty.")
         own = articles.setdefault(str(record.get("title", "")), {}).setdefault(context, [])
-        if "question" in record or "qas" not in record:
-            own.append(_question(record, context, place))
+        if _is_unanswerable(record):
+            unanswerable += 1
+        elif "question" in record or "qas" not in record:
+            asked, answers = _asked(record, place), _answers(record, place)
+            own.append(_placed(asked, answers, Finder(context)))
     if not any(questions for own in articles.values() for questions in own.values()):
-        raise TamError(f"{name} holds no questions.")
+        raise TamError(f"{name} holds no questions{' that have an answer' * bool(unanswerable)}.")
+    _warn_of_unanswerable(unanswerable, name)
     return [_titled(title, [Passage(*x) for x in own.items()]) for title, own in articles.items()]
 
 
-def _titled(title: str, passages: Article) -> Article:
+def _titled(title: str, passages: list[Passage]) -> Article:
     heading = [Passage(title.replace("_", " "), [])] if title else []
-    return [joined([*heading, passages[0]]), *passages[1:]]
+    return Article(title, [joined([*heading, passages[0]]), *passages[1:]])
+
+
+def _is_unanswerable(record: dict[str, Any]) -> bool:
+    """As SQuAD 2's file marks such a question, or as the hub's rows do."""
+    is_marked = str(record.get("is_impossible")).casefold() == "true"
+    return is_marked or (isinstance(x := record.get("answers"), dict) and x.get("text") == [])
+
+
+def _warn_of_unanswerable(count: int, name: object) -> None:
+    if count:
+        warnings.warn(f"{name}: {count:,} unanswerable questions are skipped.", stacklevel=2)
 
 
 def read_own(text_file: str, questions_file: str) -> Passage:
-    """A row has a question and an answer. Rows with the same question add right answers."""
-    if not (text := _as_typed(read_text(text_file)).strip()):
+    """A row has a question and its answers. Rows with the same question add right answers."""
+    written = read_text(text_file)
+    if not (text := _as_typed(written).strip()):
         raise TamError(f"The text {text_file} is empty: it holds no text.")
-    questions: dict[str, Question] = {}
-    for place, record in _own_records(Path(questions_file)):
-        new = _question(record, text, place, _as_typed)
-        first = questions.setdefault(new.text, new)
-        answers = list(dict.fromkeys([*first.answers, *new.answers]))
-        questions[new.text] = first._replace(answers=answers)
+    questions: dict[str, list[Answer]] = {}
+    offsets, unanswerable = _Offsets(written), 0
+    for place, record in _own_records(Path(questions_file), text):
+        if _is_unanswerable(record):
+            unanswerable += 1
+            continue
+        own = questions.setdefault(_as_typed(_asked(record, place)), [])
+        own += [Answer(_as_typed(x.text), offsets.of(x)) for x in _answers(record, place)]
     if not questions:
         raise TamError(f"{questions_file} holds no questions.")
-    return Passage(text, list(questions.values()))
+    _warn_of_unanswerable(unanswerable, questions_file)
+    if offsets.wrong:
+        warnings.warn(
+            f"{questions_file}: {offsets.wrong:,} answers do not stand at their {START} in "
+            f"{text_file}. They are placed by their words.",
+            stacklevel=2,
+        )
+    finder = Finder(text)
+    return Passage(text, [_placed(asked, own, finder) for asked, own in questions.items()])
 
 
 def _as_typed(text: str) -> str:
@@ -129,49 +178,77 @@ def _as_typed(text: str) -> str:
     return unicodedata.normalize("NFC", text).translate(AS_TYPED)
 
 
-def _own_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+class _Offsets:
+    """Takes an offset in a text as it was written to one in the text as it is read."""
+
+    def __init__(self, written: str) -> None:
+        self.written, self.wrong = written, 0
+        # Where each line would end if line ends took two characters, as they do on Windows.
+        self.ends = [x.end() + n for n, x in enumerate(re.finditer("\n", written), 1)]
+
+    def of(self, answer: Answer) -> int | None:
+        if answer.stated is None:
+            return None
+        for at in (answer.stated, answer.stated - bisect_right(self.ends, answer.stated)):
+            here = self.written[at : at + 2 * len(answer.text) + 8]
+            if _as_typed(here).lstrip().startswith(_as_typed(answer.text)):
+                at += len(here) - len(here.lstrip())
+                return len(_as_typed(self.written[:at]).lstrip())
+        self.wrong += 1
+        return None
+
+
+def _own_records(path: Path, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
     if format_of(path) not in DELIMITED:
         for place, record in read_records(path, "question"):
             yield place, dict(zip(header_names(list(record)), record.values(), strict=True))
         return
     lines = read_rows(path, lambda cells: "question" in header_names(cells))
-    for answer in ("answer", "answers"):
-        if (rows := under_header(path, lines, {"question", answer})) is not None:
-            yield from ((place, {"question": "", answer: ""} | cells) for place, cells in rows)
+    for index, header in enumerate(lines):  # what comes before the header is a title
+        names = header_names(header.cells)
+        if "question" in names and any(map(ANSWER.fullmatch, names)):
+            for number, cells in lines[index + 1 :]:
+                yield (place := f"{path}, line {number}"), _row(names, cells, text, place)
             return
-    header = next((x.cells for x in lines if len(x.cells) > 1), lines[0].cells if lines else [])
-    found = ", ".join(header) or "nothing"
+    first = next((x.cells for x in lines if len(x.cells) > 1), lines[0].cells if lines else [])
+    found = ", ".join(first) or "nothing"
     raise TamError(f"{path} needs the columns question and answer. It has: {found:.100}.")
 
 
-def _question(
-    record: dict[str, Any], text: str, place: str, spell: Callable[[str], str] = str
-) -> Question:
-    if not (asked := " ".join(spell(field(record, "question", str, place)).split())):
+def _row(names: list[str], cells: list[str], text: str, place: str) -> dict[str, Any]:
+    """A table's row as a record. A cell that stands in the text as it is, is one answer."""
+    if len(cells) > len(names):
+        raise TamError(f"{place}: more cells than its {len(names)} headers.")
+    named = list(zip(names, map(str.strip, cells), strict=False))
+    record: dict[str, Any] = {"question": ""} | {n: x for n, x in named if not ANSWER.fullmatch(n)}
+    given = [x if x in text else cell_value(x, place) for n, x in named if ANSWER.fullmatch(n)]
+    if len(given) == 1 and isinstance(given[0], dict):
+        return record | {"answers": given[0]}
+    starts = [cell_value(x, place) for name, x in named if name.startswith(START)]
+    return record | {"answers": given, START: starts}
+
+
+def _asked(record: dict[str, Any], place: str) -> str:
+    if not (asked := " ".join(field(record, "question", str, place).split())):
         raise TamError(f"{place}: the question is empty.")
-    given = field(record, "answers" if "answers" in record else "answer", object, place)
-    if not (answers := [(spell(x).strip(), at) for x, at in _answers(given, place) if x.strip()]):
+    return asked
+
+
+def _answers(record: dict[str, Any], place: str) -> list[Answer]:
+    first, *others = [name for name in record if ANSWER.fullmatch(name)] or ["answer"]
+    answers = answers_in(field(record, first, object, place), record.get(START), place)
+    if not (answers := answers + answers_in([record[name] for name in others], None, place)):
         raise TamError(f"{place}: the question has no answer. Give one, or remove it.")
-    return Question(asked, list(dict.fromkeys(x for x, _ in answers)), _start(text, *answers[0]))
-
-
-def _answers(given: Any, place: str) -> Sequence[tuple[str, Any]]:
-    """Each with its offset, if it has one."""
-    if isinstance(given, dict) and isinstance(texts := given.get("text"), list):  # as on the hub
-        starts = given.get("answer_start") or [None] * len(texts)
-        given = [{"text": x, "answer_start": at} for x, at in zip(texts, starts, strict=False)]
-    answers = []
-    for item in given if isinstance(given, list) else [] if given is None else [given]:
-        item = str(item) if type(item) in (int, float) else item
-        item = item if isinstance(item, dict) else {"text": item}
-        answers.append((field(item, "text", str, f"{place}, answer"), item.get("answer_start")))
     return answers
 
 
-def _start(text: str, answer: str, stated: Any) -> int | None:
-    """Where it is said to be, or else the first place at which it stands as whole words."""
-    if isinstance(stated, int) and stated >= 0 and text[stated:].lstrip().startswith(answer):
-        return stated
-    words = r"\s+".join(map(re.escape, answer.split()))
-    found = re.search(rf"(?<![a-z\d]){words}(?![a-z\d])", text, re.IGNORECASE)
-    return found.start() if found else None
+def _placed(asked: str, answers: list[Answer], finder: Finder) -> Question:
+    """Where an answer is said to be, or else where the question's words suggest. It comes first."""
+    texts = list(dict.fromkeys(answer.text for answer in answers))
+    stated = (
+        (texts.index(text), at)
+        for text, at in answers
+        if at is not None and finder.text[at : at + len(text) + 8].lstrip().startswith(text)
+    )
+    number, start = next(stated, None) or finder.place(asked, texts) or (0, None)
+    return Question(asked, [texts.pop(number), *texts], start)

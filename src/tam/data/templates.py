@@ -35,7 +35,7 @@ Message = dict[str, Any]
 class Reply(NamedTuple):
     start: int
     stop: int
-    is_whole: bool = False  # its end mark is within it
+    is_whole: bool = False  # its end mark may be within it
 
 
 class Template:

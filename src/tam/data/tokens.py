@@ -25,6 +25,15 @@ def opening_of(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return [bos] if bos is not None and tokenizer("0")["input_ids"][:1] == [bos] else []
 
 
+def encode_following(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """The tokens of a text that follows others. Alone, Llama's tokenizer would add a space."""
+    options = {"add_special_tokens": False, "verbose": False}
+    # A digit stays apart from a line end, a space or a letter after it.
+    before, both = tokenizer(["0", f"0{text}"], **options)["input_ids"]
+    is_apart = both[: len(before)] == before
+    return both[len(before) :] if is_apart else tokenizer(text, **options)["input_ids"]
+
+
 def encode_pieces(
     tokenizer: PreTrainedTokenizerBase,
     texts: Iterable[str],

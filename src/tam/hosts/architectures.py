@@ -11,6 +11,7 @@ from tam.support.errors import TamError
 
 EXPORT_PREFIX = "tam_"  # before the host's model_type, in an exported folder
 ORIGIN = "tam_host"  # in an export's config: the record of its host
+TRAINING = "tam_training"  # in a trained model's config: see `tam.models.checkpoint`
 
 Head = Callable[[Tensor], Tensor]  # from final hidden states to the model's logits
 

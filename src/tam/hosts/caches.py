@@ -96,6 +96,8 @@ class BoundedLayer(CacheLayerMixin):
 class GrowingLayer(DynamicLayer):
     """Keeps all keys, and appends in place. `DynamicLayer` copies them all for each new token."""
 
+    keys: Tensor
+    values: Tensor
     _buffer: Buffer
     _latest: list[Tensor] | None = None  # the buffer's last view, shared with shallow copies
 

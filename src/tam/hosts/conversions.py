@@ -29,6 +29,11 @@ def conversions(model: PreTrainedModel) -> Conversions:
     return {layer: torus.config for layer, torus in tori(model).items()}
 
 
+def is_ordinary(model: PreTrainedModel) -> bool:
+    """True if all its attention is its host's, as a control's is. It then needs nothing of ours."""
+    return all(config.is_ordinary for config in conversions(model).values())
+
+
 def to_primitives(planned: Mapping[int, TorusConfig]) -> dict[str, dict[str, Any]]:
     return {str(layer): asdict(config) for layer, config in sorted(planned.items())}
 

@@ -1,19 +1,22 @@
 """Saving a converted model as a Hugging Face folder. `export.py` loads it again.
 
 Plain `save_pretrained` would write a folder that loads, silently, as the stock model. So the
-folder's `model_type` is our own, and its `auto_map` points at a two-line shim, which takes the
-classes from this package.
+folder's `model_type` is our own, and its `auto_map` points at a short shim, which takes the
+classes from this package. A model whose attention is all ordinary is saved as its host's own kind.
 """
 
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from transformers import PreTrainedModel
+import torch
+from torch import Tensor
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
-from tam.hosts.architectures import EXPORT_PREFIX, ORIGIN, host_type
-from tam.hosts.cards import CARD, is_ours, write_card
-from tam.hosts.conversions import conversions, to_primitives
+from tam.hosts import cards
+from tam.hosts.architectures import EXPORT_PREFIX, ORIGIN, heads_of, host_type, projections_of
+from tam.hosts.conversions import conversions, is_ordinary, to_primitives, tori
 from tam.support.errors import TamError
 from tam.support.files import read_json, staged, write_json, write_text
 
@@ -25,7 +28,10 @@ _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-o
 # Exported folders hold this text, so `exported_classes` must keep its name and its module.
 _SHIM_TEXT = '''"""Loads this folder as a converted model. Needs the package toroidal-attention."""
 
-from tam.hosts.export import exported_classes
+try:  # transformers would otherwise advise installing "tam", which is another project
+    from tam.hosts.export import exported_classes
+except ImportError as error:
+    raise ImportError({install!r}) from error
 
 ToroidalConfig, ToroidalForCausalLM = exported_classes({host!r}, __name__)
 '''
@@ -50,19 +56,31 @@ def save_converted(model: PreTrainedModel, save_directory: str | Path, **options
         )
     stale = () if options.get("variant") else _WEIGHT_FILES
     with staged(folder, last="config.json", replaces=stale) as unfinished:
-        # The renamings that undo and redo a host's legacy weight names go by its model_type.
-        PreTrainedModel.save_pretrained(
-            model, unfinished, **options | {"save_original_format": False}
-        )
+        if is_ordinary(model):
+            state = _with_scales_folded(model, options.get("state_dict") or model.state_dict())
+            options |= {"state_dict": state}
+        if is_export or not is_ordinary(model):
+            # The renamings that undo and redo a host's legacy weight names go by its model_type.
+            options |= {"save_original_format": False}
+        PreTrainedModel.save_pretrained(model, unfinished, **options)
         if (unfinished / "config.json").exists():  # else this is not the process that saves
-            _mark_as_converted(model, unfinished)
-            if not (folder / CARD).exists() or is_ours(folder / CARD):
-                describe(unfinished, model)
+            _finish_config(model, unfinished)
+            host = origin_of(model) or {"name": model.config.name_or_path, "revision": None}
+            cards.describe(unfinished, folder, model, host["name"], host["revision"])
 
 
-def describe(folder: Path, model: PreTrainedModel) -> None:
-    host = origin_of(model) or {"name": model.config.name_or_path, "revision": None}
-    write_card(folder, model, host["name"], host["revision"])
+def _with_scales_folded(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A control's scales on its heads become part of the output projections that follow them."""
+    names, heads = {module: name for name, module in model.named_modules()}, heads_of(model.config)
+    state = {name: x for name, x in state.items() if ".torus." not in name}
+    for layer, torus in tori(model).items():
+        output = projections_of(model, layer)[-1]
+        weight = state[name := f"{names[output]}.weight"]
+        if torus.config.head_scales:
+            ones = torch.ones(1, heads.query, 1, heads.width, device=model.device)
+            scales = torus.scales(ones).detach().flatten().to(weight.device)
+            state[name] = weight * (scales[:, None] if isinstance(output, Conv1D) else scales)
+    return state
 
 
 def disown(model: PreTrainedModel) -> None:
@@ -92,17 +110,22 @@ def origin_of(model: PreTrainedModel) -> dict[str, Any] | None:
     return fingerprint.origin() if fingerprint else getattr(model.config, ORIGIN, None)
 
 
-def _mark_as_converted(model: PreTrainedModel, folder: Path) -> None:
-    host = host_type(model.config)
-    write_text(folder / f"{SHIM}.py", _SHIM_TEXT.format(host=host))
-    config = read_json(folder / "config.json") | {
-        "model_type": EXPORT_PREFIX + host,
-        "architectures": ["ToroidalForCausalLM"],
-        "auto_map": {
-            "AutoConfig": f"{SHIM}.ToroidalConfig",
-            "AutoModelForCausalLM": f"{SHIM}.ToroidalForCausalLM",
-        },
-        "tam": {"format_version": FORMAT_VERSION, "layers": to_primitives(conversions(model))},
-    }
+def _finish_config(model: PreTrainedModel, folder: Path) -> None:
+    host, config = host_type(model.config), read_json(folder / "config.json")
+    if is_ordinary(model):
+        architecture = MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[host]].__name__
+        config = {name: x for name, x in config.items() if name not in ("auto_map", "tam")}
+        config |= {"model_type": host, "architectures": [architecture]}
+    else:
+        write_text(folder / f"{SHIM}.py", _SHIM_TEXT.format(host=host, install=cards.INSTALL))
+        config |= {
+            "model_type": EXPORT_PREFIX + host,
+            "architectures": ["ToroidalForCausalLM"],
+            "auto_map": {
+                "AutoConfig": f"{SHIM}.ToroidalConfig",
+                "AutoModelForCausalLM": f"{SHIM}.ToroidalForCausalLM",
+            },
+            "tam": {"format_version": FORMAT_VERSION, "layers": to_primitives(conversions(model))},
+        }
     origin = {ORIGIN: found} if (found := origin_of(model)) else {}
     write_json(folder / "config.json", config | origin)

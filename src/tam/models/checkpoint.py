@@ -17,6 +17,13 @@ place of its identity. Format 1 also lacks "extended", length, lora, and setting
 
 Beside it, "head_order" lists an extended model's far heads from the most needed on, if its run
 chose them. KV heads are counted through the converted layers.
+
+"training" is the record that a loaded model's config and its export carry on. Files from before it
+was kept have none, and `training_of` then gives what they do say.
+
+    runs            each run that made the model: its steps, its data, and held-out scores by stage
+    articles        the titles of the articles whose questions it was trained on
+    questions       digests of the other questions that it was trained on (`tam.data.learned`)
 """
 
 import pickle
@@ -79,13 +86,24 @@ def trained_state(content: Mapping[str, Any]) -> dict[str, Tensor]:
     return {name.removeprefix(PREFIX): x for name, x in content.get("state_dict", {}).items()}
 
 
-def training_of(content: Mapping[str, Any]) -> dict[str, Any] | None:
-    """How much it was trained, and on what. A calibration alone does not say."""
+def training_of(content: Mapping[str, Any]) -> dict[str, Any]:
+    if "training" in content:
+        return content["training"]
     states = (
         x for x in content.values() if isinstance(x, dict) and {"identity", "cursor"} <= set(x)
     )
-    data = next(states, None)
-    return data and {"steps": content["global_step"], "data": data["identity"]}
+    if (data := next(states, None)) is None:  # a calibration alone does not say
+        return {}
+    stages = content.get("callbacks", {}).get("HeldOutRecord", {}).get("stages", {})
+    return {"runs": [run_record(content["global_step"], data["identity"], stages)]}
+
+
+def run_record(steps: int, data: str, stages: Mapping[str, Mapping[str, float]]) -> dict[str, Any]:
+    scores = {
+        stage: {name: x for name, x in own.items() if not name.endswith(("_n", "_low", "_high"))}
+        for stage, own in stages.items()
+    }
+    return {"steps": steps, "data": data, "scores": scores}
 
 
 def check_keys(expected: Iterable[str], found: Iterable[str], where: str) -> None:

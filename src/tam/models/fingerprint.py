@@ -22,7 +22,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
-from tam.hosts.architectures import ORIGIN
+from tam.hosts.architectures import ORIGIN, TRAINING
 from tam.models.failures import explained
 from tam.support.digests import digest, digest_of, file_digest
 from tam.support.errors import TamError
@@ -44,6 +44,7 @@ _IDLE_FIELD = re.compile(
     r"_.*|architectures|auto_map|transformers_version|(torch_)?dtype|use_cache|initializer_range"
     r"|.*(dropout|pdrop)|.*_token_id|id2label|label2id|output_.*|return_dict|problem_type"
     rf"|task_specific_params|summary_.*|chunk_size_feed_forward|pretraining_tp|{ORIGIN}.*"
+    rf"|{TRAINING}"
     r"|base_model_name_or_path|revision|peft_version|inference_mode"  # of an adapter
 )
 _BUFFER = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")  # older files hold these

@@ -13,6 +13,7 @@ from transformers import (
 
 from tam.attention.registry import Backend, require
 from tam.hosts.architectures import (
+    TRAINING,
     architecture_of,
     attention_of,
     is_supported,
@@ -133,6 +134,8 @@ def load_converted(
     if length := declared_length(source.config):
         declare_length(model.config, length, getattr(source.config, HOST_LAYERS))
         lengthen_generation(model)
+    if record := getattr(source.config, TRAINING, None):
+        setattr(model.config, TRAINING, record)
     _apply_trained(source, model)
     if source.trained or conversions(model) != saved:
         disown(model)

@@ -23,6 +23,7 @@ from tam.attention.registry import Backend
 from tam.hosts import export
 from tam.hosts.architectures import (
     TEXT_PARTS,
+    TRAINING,
     architecture_of,
     layer_of,
     quantization_of,
@@ -54,9 +55,14 @@ class OpenedModel:
     saved_layers: tuple[int, ...] = ()  # those that a checkpoint converts, and its host does not
     lora: Lora | None = None  # of the adapters among `trained`
     fingerprint: Fingerprint | None = None  # of the files that `name` has. None: from scratch
-    training: dict[str, Any] | None = None  # a checkpoint's steps and data
     renamed: dict[str, str] | None = None  # of a language model inside another: see `TEXT_PARTS`
     head_order: tuple[int, ...] = ()  # see `checkpoint.py`
+
+    @property
+    def training(self) -> dict[str, Any] | None:
+        """The steps and the data of the last run that trained it, if that is known."""
+        runs = getattr(self.config, TRAINING, {}).get("runs")
+        return {name: runs[-1][name] for name in ("steps", "data")} if runs else None
 
     @property
     def trained_layers(self) -> set[int]:
@@ -132,6 +138,13 @@ def is_checkpoint(model: str | Path) -> bool:
     return path.is_file() or path.suffix == ".ckpt"
 
 
+def training_record(model: str | Path) -> dict[str, Any]:
+    """That of a checkpoint or an export, whose host need not be at hand. Empty for other models."""
+    if is_checkpoint(model):
+        return checkpoint.training_of(checkpoint.read_checkpoint(Path(model).expanduser()))
+    return getattr(open_model(model).config, TRAINING, {})
+
+
 def load_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase:
     with explained(name):
         tokenizer = AutoTokenizer.from_pretrained(name, **options)
@@ -199,9 +212,10 @@ def _open_checkpoint(path: Path, host: str | Path | None, trust: bool) -> Opened
         trained=trained,
         saved_layers=tuple(layers.keys() - source.conversions.keys()),
         lora=Lora(**header["lora"]) if header.get("lora") else None,
-        training=checkpoint.training_of(content),
         head_order=tuple(content.get("head_order", ())),
     )
+    if record := checkpoint.training_of(content):
+        setattr(source.config, TRAINING, record)
     if length := header.get("length"):
         untrained = set(source.saved_layers) - source.trained_layers
         declare_length(source.config, length, untrained, source.tokenizer)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 _received: list[int] = []
+_holds: list[None] = []
 
 
 class Stopped(BaseException):
@@ -19,7 +20,17 @@ class Stopped(BaseException):
 
 def received() -> int:
     """The signal that asks this process to stop, or 0."""
-    return _received[0] if _received else 0
+    return _received[0] if _received and not _holds else 0
+
+
+@contextmanager
+def held() -> Iterator[None]:
+    """Meanwhile no place is safe, and a signal that has been noted waits."""
+    _holds.append(None)
+    try:
+        yield
+    finally:
+        _holds.pop()
 
 
 @contextmanager

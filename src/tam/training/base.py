@@ -22,8 +22,9 @@ from tam.training.checkpoints import CheckpointFiles
 from tam.training.gates import GateMonitor
 from tam.training.held_out import HeldOutRecord, Scores
 from tam.training.losses import language_model_loss
-from tam.training.monitor import AttentionMonitor, StepMonitor
+from tam.training.monitor import AttentionMonitor, StepMonitor, log_scalars
 from tam.training.schedule import Optimizer, Phase, lay_out
+from tam.training.watchers import Watchers
 
 FROZEN_DTYPES = {
     "32-true": torch.float32,
@@ -83,7 +84,7 @@ class ScheduledModule(LightningModule):
             set_max_steps(trainer, self.phases[-1].stop)
 
     def configure_callbacks(self) -> list[Callback]:
-        return [StepMonitor()]
+        return [StepMonitor(), Watchers()]
 
     def trained_parameters(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self.named_parameters() if p.requires_grad}
@@ -111,6 +112,10 @@ class ScheduledModule(LightningModule):
             for batch in self.trainer.datamodule.val_dataloader():  # type: ignore[attr-defined]
                 self.validation_step(move_data_to_device(batch, self.device))
 
+    def held_out_bytes(self) -> bytes:
+        """All that the held-out scores are of. Scores on other bytes do not compare."""
+        return self.trainer.datamodule.held_out.tobytes()  # type: ignore[attr-defined]
+
     def pop_scores(self) -> Scores:
         """Of the held-out batches since the last call."""
         raise NotImplementedError
@@ -125,7 +130,11 @@ class ScheduledModule(LightningModule):
         if record and is_whole and trainer.state.fn == "fit" and not trainer.sanity_checking:
             record.note(trainer, self, scores)
         named = self.logged("test" if trainer.testing else "val", scores)
-        self.log_dict({**named, "step": float(self.global_step)}, sync_dist=True)
+        # Lightning would count its own steps. A metric named "step" would set them, but
+        # ModelCheckpoint would then name its files by that, and overwrite them.
+        self.log_dict(named, sync_dist=True, logger=False)
+        if not trainer.sanity_checking:
+            log_scalars(trainer, named)
 
     def test_step(self, batch: Batch) -> None:
         self.validation_step(batch)

@@ -14,7 +14,7 @@ from tam.models.checkpoint import read_checkpoint
 from tam.support import signals
 from tam.support.errors import TamError, check_whole, first_line
 from tam.support.files import atomic, set_aside
-from tam.support.internals.lightning import is_accumulating
+from tam.support.internals.lightning import is_accumulating, validates_next
 from tam.support.locks import locked
 from tam.training.held_out import HeldOutRecord
 
@@ -115,17 +115,23 @@ class LastCheckpoint(Checkpoint):
         return math.inf if best is None else best[1]
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if trainer.global_step % self.every_n_steps == 0 and trainer.global_step > self.saved_step:
-            self._save(trainer)
-        self._save_if_best(trainer)
-        if not is_accumulating(trainer):
-            asked = torch.tensor(signals.received(), device=trainer.strategy.root_device)
-            if number := int(trainer.strategy.all_gather(asked).max()):
-                raise signals.Stopped(number)
+        if not validates_next(trainer):  # else wait, for what other callbacks make of its scores
+            self._between_batches(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._save_if_best(trainer)
+            self._between_batches(trainer)
+
+    def _between_batches(self, trainer: Trainer) -> None:
+        if is_accumulating(trainer):
+            return self._save_if_best(trainer)
+        if trainer.global_step % self.every_n_steps == 0 and trainer.global_step > self.saved_step:
+            self._save(trainer)
+        self._save_if_best(trainer)
+        asked = torch.tensor(signals.received(), device=trainer.strategy.root_device)
+        # A run that has just been told to stop early ends, or a resume would train on.
+        if (number := int(trainer.strategy.all_gather(asked).max())) and not trainer.should_stop:
+            raise signals.Stopped(number)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save(trainer)

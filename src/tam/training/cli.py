@@ -27,6 +27,7 @@ from tam.training.flags import check_flags, check_parts
 from tam.training.monitor import ProgressBar, tensorboards
 from tam.training.sharding import FSDP2Strategy
 from tam.training.summary import closing_lines, harm
+from tam.training.watchers import keep_folders
 
 ENDED_WORSE = 3  # an exit status. That of a mistake in the input is 2
 TRAINER_DEFAULTS = {
@@ -64,6 +65,7 @@ class TrainCLI(CLI):
     """Train toroidal attention: fit --config FILE. With no config, it runs the quickstart."""
 
     exit_status = 0
+    saved_callbacks: dict[str, Any] = {}  # the states in --ckpt_path
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
@@ -91,8 +93,8 @@ class TrainCLI(CLI):
             config.trainer.default_root_dir = f"{Path(config.trainer.default_root_dir)}_control"
         if config.ckpt_path == "last":
             config.ckpt_path = str(Path(config.trainer.default_root_dir) / LAST)
-        if config.ckpt_path is not None:
-            read_checkpoint(config.ckpt_path)  # before the host's weights are loaded
+        if config.ckpt_path is not None:  # it is checked before the host's weights are loaded
+            self.saved_callbacks = read_checkpoint(config.ckpt_path).get("callbacks", {})
         if config.trainer.fast_dev_run:  # a trial leaves the run's own files alone
             config.trainer.default_root_dir = str(Path(config.trainer.default_root_dir, "trial"))
 
@@ -121,6 +123,7 @@ class TrainCLI(CLI):
         with _blamed_on_trainer(ValueError):
             built = super().instantiate_trainer(callbacks=callbacks, **kwargs)
         check_parts(built, trainer.plugins)
+        keep_folders(built, self.saved_callbacks)
         return built
 
     def after_fit(self) -> None:

@@ -32,7 +32,7 @@ class HeldOutRecord(Callback):
         return next((c for c in trainer.callbacks if isinstance(c, HeldOutRecord)), None)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        digest = hashlib.sha256(trainer.datamodule.held_out.tobytes()).hexdigest()
+        digest = hashlib.sha256(pl_module.held_out_bytes()).hexdigest()
         if trainer.global_step == 0 or digest != self.held_out:  # other text does not compare
             self.losses, self.stages, self.held_out, self._latest = {}, {}, digest, (-1, {})
             self._measure("untouched", trainer, pl_module)
@@ -69,6 +69,15 @@ class HeldOutRecord(Callback):
         if "perplexity" in scores:
             tag = module.start_tag if stage == "start" else stage
             log_scalars(trainer, {f"stages/{tag}_perplexity": scores["perplexity"]})
+
+    def by_label(self, module: Any) -> dict[str, Scores]:
+        """The scores of each stage so far, and of this step if it was scored and ends no stage."""
+        labelled = {
+            module.stages[name]: x for name, x in self.stages.items() if name in module.stages
+        }
+        step, scores = self._latest
+        is_new = step == module.global_step and scores not in labelled.values()
+        return labelled | ({f"at step {step:,}": scores} if is_new else {})
 
     @property
     def first_and_last(self) -> tuple[float, float]:

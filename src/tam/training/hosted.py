@@ -8,11 +8,13 @@ from typing import Any
 from lightning.pytorch import Callback
 from transformers import PreTrainedModel
 
-from tam.hosts.architectures import architecture_of, blocks_of
+from tam.data.learned import Learned
+from tam.hosts.architectures import TRAINING, architecture_of, blocks_of
 from tam.hosts.context import declared_length
 from tam.hosts.conversions import Conversions, to_primitives
 from tam.models import linear
 from tam.models.adapters import adapters_off
+from tam.models.checkpoint import run_record, training_of
 from tam.models.fingerprint import Fingerprint
 from tam.models.loading import load_converted
 from tam.models.opening import OpenedModel, open_model
@@ -20,6 +22,7 @@ from tam.models.saved_adapters import merge_in_float32
 from tam.support.errors import TamError
 from tam.support.modes import swapped
 from tam.training.base import FROZEN_DTYPES, ScheduledModule
+from tam.training.held_out import HeldOutRecord
 from tam.training.memory import Footprint, MemoryAdvice, Sizes, check_room
 from tam.training.sharding import FSDP2Strategy
 
@@ -35,6 +38,14 @@ class HostedModule(ScheduledModule):
         self.start, self.source = Path(host).expanduser(), open_model(host, revision=revision)
         self.source.refuse_quantized("training")
         self.tokenizer = self.source.tokenizer
+        self.earlier_runs = getattr(self.source.config, TRAINING, {}).get("runs", [])
+        self.learned = Learned.of(self.source.config)
+
+    def note_learned(self, record: Mapping[str, Any]) -> None:
+        """Add a record's questions to those that callbacks and checkpoints know to be learned."""
+        self.learned = Learned.of(None, self.learned.record(), record)
+        if self.learned and hasattr(self, "model"):
+            setattr(self.model.config, TRAINING, self.learned.record())
 
     @property
     def fingerprint(self) -> Fingerprint:
@@ -105,6 +116,18 @@ class HostedModule(ScheduledModule):
     def header(self) -> dict[str, Any]:
         layers, length = to_primitives(self.conversions), declared_length(self.source.config)
         return {"kind": "converted", "host": self.host_record, "layers": layers, "length": length}
+
+    def on_save_checkpoint(self, content: dict[str, Any]) -> None:
+        super().on_save_checkpoint(content)
+        trainer: Any = self.trainer
+        record = HeldOutRecord.of(trainer)
+        scores = record.by_label(self) if record else {}
+        run = run_record(self.global_step, trainer.datamodule.identity, scores)
+        content["training"] = {"runs": [*self.earlier_runs, run], **self.learned.record()}
+
+    def on_load_checkpoint(self, content: dict[str, Any]) -> None:
+        super().on_load_checkpoint(content)
+        self.note_learned(training_of(content))
 
     def check_resumes(self, saved: Mapping[str, Any]) -> None:
         if "host" in saved:

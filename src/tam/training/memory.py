@@ -40,7 +40,7 @@ class Sizes:
         config, blocks = skeleton.config, blocks_of(skeleton)
         self.item, self.layers, self.width = dtype.itemsize, len(blocks), config.hidden_size
         self.parameters = sum(x.numel() for x in skeleton.parameters())
-        self.projections = [x.weight.shape for x in projections_of(skeleton, 0)]
+        self.projections: list[Any] = [x.weight.shape for x in projections_of(skeleton, 0)]
         self.linears = [x.weight.shape for x in linear_layers(blocks[0]).values()]
         self.attention = sum(shape.numel() for shape in self.projections)
         self.block = sum(shape.numel() for shape in self.linears)

@@ -4,6 +4,7 @@ A package adds to the latter by an entry point in the group `tam.next_steps`: a 
 LightningModule, the data module and the checkpoint's path to some lines.
 """
 
+import math
 import shlex
 import shutil
 import sys
@@ -14,11 +15,14 @@ from typing import Any
 from tam.training.checkpoints import BEST, LAST, saved_best
 from tam.training.held_out import HeldOutRecord
 
+NOTICEABLY = 0.001  # in loss
+
 
 def closing_lines(trainer: Any) -> list[str]:
     folder, module, lines = Path(trainer.default_root_dir), trainer.lightning_module, []
     if record := HeldOutRecord.of(trainer):
         lines += ["", *module.held_out_table(record.stages), *_stopped_early(module)]
+        lines += _behind_untouched(record)
         if {"untouched", "lm"} <= record.stages.keys() and not module.is_control:
             lines += [
                 "Training on this text also helps ordinary attention. Before crediting the torus,",
@@ -40,6 +44,14 @@ def closing_lines(trainer: Any) -> list[str]:
 def _stopped_early(module: Any) -> list[str]:
     step, last = module.global_step, module.phases[-1].stop
     return [f"  (stopped at step {step} of {last})"] if step < last else []
+
+
+def _behind_untouched(record: HeldOutRecord) -> list[str]:
+    if "untouched" not in record.stages or not record.losses:
+        return []
+    gap = record.first_and_last[1] - math.log(record.stages["untouched"]["perplexity"])
+    worse = f"It ends {math.expm1(gap):.1%} worse in held-out perplexity than the untouched model."
+    return [worse] if gap > NOTICEABLY else []
 
 
 def control_flags(trainer: Any) -> str:

@@ -313,3 +313,14 @@ def test_a_second_dry_run_keeps_the_first_plan(study, tmp_path):
     with pytest.warns(UserWarning, match="gates no feature"):
         cli.main([*flags, "--tau_min", "12"])
     assert (tmp_path / "earlier/1" / surgery.PLAN_FILE).read_text() == first
+
+
+def test_the_default_sae_is_refused_for_another_model_without_the_network():
+    with pytest.raises(tam.TamError, match="the default, is for gpt2"):
+        load_sae("gpt2-small-attn-out-v5-32k", 0, 2048, "microsoft/phi-1_5")
+
+
+def test_sae_training_says_where_it_saved(tmp_path, checkpoint, text, capsys):
+    flags = ["--trainer.max_steps=1", "--trainer.enable_progress_bar=true"]
+    runs.fit(sae_config(tmp_path, checkpoint, text), *flags)
+    assert f"Saved the SAEs in {tmp_path / 'sae'}" in capsys.readouterr().out

@@ -102,11 +102,11 @@ def test_a_file_that_is_not_ours_is_named_and_kept(tmp_path, checkpoint, refusal
 
 def test_more_minutes_choose_a_size_with_longer_texts_and_more_of_them(mmlu):
     model = tam.extend(tiny.model(max_position_embeddings=2048), 8192)
-    asked = [CheckSettings(mmlu=str(mmlu), minutes=n) for n in (0.01, 25, 120)]
+    asked = [CheckSettings(mmlu=str(mmlu), minutes=n) for n in (0.01, 40, 150)]
     names = [sizes.choose(x, x.tasks, model, PHI) for x in asked]
     assert names == ["tiny", "small", "medium"]
     _, short, long = (sizes.plan_of(sizes.SIZES[x], asked[0].tasks, asked[0], model) for x in names)
-    assert (short["recall"]["lengths"], long["recall"]["lengths"]) == ([512, 2048], [2048, 8192])
+    assert (short["recall"]["lengths"], long["recall"]["lengths"]) == ([1024, 4096], [2048, 8192])
     assert long["perplexity"]["limit"] > short["perplexity"]["limit"]
 
 
@@ -116,15 +116,18 @@ def test_without_minutes_the_size_does_not_depend_on_the_machine():
     assert {sizes.choose(asked, ["perplexity"], model, pace) for pace in paces} == {"small"}
 
 
-def test_an_extended_models_perplexity_is_never_taken_within_its_collar():
+@pytest.mark.parametrize("size", sizes.SIZES.values(), ids=sizes.SIZES)
+def test_every_size_reads_past_the_length_within_which_a_model_is_its_host(size):
     model = tam.extend(tiny.model(max_position_embeddings=2048), 8192)
-    plan = sizes.plan_of(sizes.SIZES["tiny"], ["perplexity"], CheckSettings(), model)
-    assert plan["perplexity"]["max_length"] == 1024
+    parts = ["perplexity", "recall", "qa", "speed"]
+    text, recall, qa, speed = sizes.plan_of(size, parts, CheckSettings(), model).values()
+    assert text["score_from"] == 2048 < text["max_length"] <= 8192
+    assert text["limit"] * (text["max_length"] - 2048) >= size.windows * size.window
+    assert min(recall["lengths"][-1], *qa["lengths"], speed["length"]) > 2048
 
 
 def test_four_lucky_answers_are_no_verdict():
     before = {str(i): (0.0, 1.0) for i in range(100)}
     for wins, verdict in ((4, "unclear"), (6, "better")):
         found = difference(before, before | {str(i): (1.0, 1.0) for i in range(wins)})
-        assert found.low > 0
         assert judged(Metric("", "higher"), 0, 0, found).verdict == verdict

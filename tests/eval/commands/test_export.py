@@ -1,12 +1,15 @@
 import copy
 import os
 import pickle
+import runpy
+import sys
 
 import pytest
 import torch
 from huggingface_hub import ModelCard
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM
+from transformers.dynamic_module_utils import get_imports
 
 import runs
 import tam
@@ -181,3 +184,47 @@ def test_ordinary_speed_is_the_hosts_with_its_window(tmp_path):
     for model in ([host, "--extend=200"], [tmp_path / "export"]):
         found = runs.evaluate("speed", tmp_path, "--model", *model, *flags)["metrics"]
         assert found["ordinary_cache_mb"] == want < found["cache_mb"]
+
+
+@pytest.mark.parametrize("name", ["gpt_neox", "llama", "gpt2"])
+def test_a_control_is_saved_as_its_hosts_own_architecture(tmp_path, name):
+    control = tam.TorusConfig(depth=1, lambda_distance=0, wrap=False, head_scales=7)
+    model, ids = tiny.converted(name, [1], control), tiny.tokens(1, 40)
+    model.save_pretrained(tmp_path)
+    plain, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert type(plain) is type(tiny.model(name))
+    assert not any(report.values())
+    assert not list(tmp_path.glob("*.py"))
+    torch.testing.assert_close(plain(ids).logits, model(ids).logits)
+
+
+def test_without_our_package_the_true_install_step_is_named(tmp_path, monkeypatch):
+    tiny.converted().save_pretrained(tmp_path)
+    assert not get_imports(shim := tmp_path / "modeling_tam.py")  # it would say to pip install them
+    monkeypatch.setitem(sys.modules, "tam.hosts.export", None)
+    with pytest.raises(ImportError, match=r"toroidal-attention.* run `pip install \.`"):
+        runpy.run_path(shim)
+
+
+def test_the_card_gives_the_training_and_the_hosts_licence_goes_with_it(tmp_path, text):
+    host = tiny.save(tmp_path / "host")
+    (tmp_path / "host/LICENSE").write_text("All rights to the rings.")
+    runs.fit(runs.config(tmp_path, host, text))
+    cli.main(["export", f"--model={tmp_path}/last.ckpt", f"--out={tmp_path}/out"])
+    assert (tmp_path / "out/LICENSE").read_text() == "All rights to the rings."
+    card, score = (tmp_path / "out/README.md").read_text(), runs.scalars(tmp_path, "val/loss")[6]
+    for words in ("6 steps", "`prose.txt, ", "| untouched |", f"| after training | {score:.4g} |"):
+        assert words in card
+    assert "llama.cpp" in card
+
+
+@pytest.mark.parametrize("where", ["\n## What was changed", "<!-- to here -->", "library_name"])
+def test_saving_again_keeps_what_the_owner_wrote(tmp_path, where):
+    tiny.converted().save_pretrained(tmp_path)
+    ours = (card := tmp_path / "README.md").read_text()
+    at = ours.index("\n", ours.index(where) + 1)
+    card.write_text(f"{ours[:at]}\nmine: two days of writing{ours[at:]}")
+    for _ in range(2):
+        tiny.converted(layers=[1]).save_pretrained(tmp_path)
+    assert card.read_text().count("two days of writing") == 1
+    assert card.read_text().count("in layers 1:") == 1

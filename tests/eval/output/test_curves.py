@@ -17,9 +17,8 @@ def test_an_interval_stays_within_the_scores_that_can_be(task, name, best):
         scalars = levels(task(), "run", Point(statistics.mean(name, values), {}, len(values)))
         return [scalars[f"~run_intervals/{name}_{end}"] / best for end in ("low", "high")]
 
-    # One in ten has a standard error of 0.1, and Student's t for nine degrees is 2.262.
-    assert interval([best] + [0] * 9) == pytest.approx([0, 0.3262], abs=1e-4)
-    assert interval([0] + [best] * 9) == pytest.approx([0.6738, 1], abs=1e-4)
-    # With no spread to go by, Clopper and Pearson's interval for none of ten, and for all.
+    # Clopper and Pearson's intervals, from their table.
+    assert interval([best] + [0] * 9) == pytest.approx([0.0025, 0.4450], abs=1e-4)
+    assert interval([0] + [best] * 9) == pytest.approx([0.5550, 0.9975], abs=1e-4)
     assert interval([0] * 10) == pytest.approx([0, 0.3085], abs=1e-4)
     assert interval([best] * 10) == pytest.approx([0.6915, 1], abs=1e-4)

@@ -149,7 +149,7 @@ def test_intervals_cover_seeds_as_well_as_examples(finished):
     assert 1 + first.amounts[0] == pytest.approx(
         results["torus"][0].metrics["perplexity"] / results["control"][0].metrics["perplexity"]
     )
-    assert both.difference.margin > first.difference.margin > 0
+    assert min(both.difference.margins) > max(first.difference.margins) > 0
     metric = class_of("perplexity").metric("perplexity")
     verdicts = [
         paired.judged(metric, 1, 1, paired.Difference(9, *x, None, None, "paired t")).verdict

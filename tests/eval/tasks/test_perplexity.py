@@ -12,9 +12,9 @@ import tam
 import tiny
 from eval import cli, evaluator
 from eval.base import Table
-from eval.output.csv import to_csv
 from eval.output.tables import show
 from eval.tasks import perplexity
+from tam.support.csv import to_csv
 
 
 def plain_loop(model, ids, length, stride):

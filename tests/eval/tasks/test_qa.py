@@ -1,17 +1,24 @@
 import json
 from itertools import chain
+from unittest import mock
 
 import pytest
 import torch
+from transformers import LlamaTokenizer
 
 import runs
+import tam
 import tiny
 from checks import every
 from eval import cli, evaluator
 from eval.core import memory
+from eval.scoring.branches import Answer, SharedText
 from eval.tasks.qa.groups import answers_of
 from eval.tasks.qa.readings import Reader
+from tam.data.learned import Learned
+from tam.data.squad import HALVES
 from tam.hosts.caches import CACHE, cache_bytes
+from tam.models.opening import training_record
 
 SMALL = {"lengths": [400], "documents": 2, "shots": 0, "max_new_tokens": 3, "far": 200}
 RIVALS = {"truncate": 80, "retrieval": 80, "reference": 80}
@@ -19,8 +26,8 @@ RIVALS = {"truncate": 80, "retrieval": 80, "reference": 80}
 
 def readings(squad, **settings):
     task = evaluator("qa", data=squad, **SMALL | settings)
-    reader = Reader(tiny.tokenizer(), task)
-    texts = reader.texts(task.articles, 400)
+    reader = Reader(tiny.tokenizer(), task, [])
+    texts = reader.texts(task.given, 400)
     return list(chain(*(reader.readings(text, 400, str(i)) for i, text in enumerate(texts))))
 
 
@@ -133,3 +140,60 @@ def test_squads_own_file_is_read_whole(real_data):
         for passage in article
         for x in passage.questions
     )
+
+
+def marks(folder, right, said, **settings):
+    """Exact match and F1 for a model that says this, to a user's own question."""
+    (folder / "t.txt").write_text("It.")
+    (folder / "q.jsonl").write_text(json.dumps({"question": "Which?", "answer": right}))
+    task = evaluator("qa", text=str(folder / "t.txt"), data=str(folder / "q.jsonl"), **settings)
+    reply = [(Answer(1.0, False), tiny.tokenizer()(said)["input_ids"])]
+    with mock.patch.object(SharedText, "answer", return_value=reply) as answer:
+        metrics = task.run(tiny.model(max_position_embeddings=512), tiny.tokenizer()).metrics
+    assert answer.call_args.args[1] > len(tiny.tokenizer()(right)["input_ids"])  # it has room
+    return round(metrics["exact"]), round(metrics["f1"])
+
+
+@pytest.mark.parametrize(
+    ("right", "said", "want"),
+    [
+        ("Pike's Landing", "“Pike’s landing”", (100, 100)),
+        ("红色的灯塔", "红色的灯塔。", (100, 100)),
+        ("红色的灯塔", "灯塔", (0, 57)),
+        ("नई दिल्ली", "दिल्ली।", (0, 67)),
+        ("Straße", "STRASSE", (100, 100)),
+        ("1,500", "１５００", (100, 100)),
+        ("3.5", "35", (0, 0)),
+        ("-5", "5", (0, 0)),
+        ("A", "", (0, 0)),
+    ],
+)
+def test_own_questions_are_marked_fairly_in_any_script(tmp_path, right, said, want):
+    assert marks(tmp_path, right, said) == want
+
+
+def test_squad_keeps_its_published_rule(tmp_path, real_data):
+    assert marks(tmp_path, "3.5", "35", marking="squad") == (100, 100)
+    assert evaluator("qa", data=str(real_data / "squad")).is_squad
+
+
+def test_a_question_counts_once_however_many_lengths_ask_it(squad):
+    task = evaluator("qa", data=squad, **SMALL | {"lengths": [380, 400], "documents": 1})
+    result = task.run(tam.extend(tiny.model(), 400), tiny.tokenizer())
+    asked = [answer["question"] for answer in answers_of(result.samples)]
+    assert result.n == len(task.pairs(result.samples)["f1"]) == len(set(asked)) < len(asked)
+
+
+def test_no_space_appears_where_the_parts_of_a_prompt_meet(squad):
+    pieces = ["<unk>", "<s>", "</s>", "▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+    llama = LlamaTokenizer(vocab={piece: n for n, piece in enumerate(pieces)}, merges=[])
+    reader = Reader(llama, task := evaluator("qa", data=squad, shots=1), [])
+    (reading,) = reader.readings(task.given[0].passages[1], None, "")
+    text = llama.decode([*reading.tokens, *reading.asked[0].branch.prompt])
+    assert (text.count("\n\n"), text.count(" \n")) == (3, 0)
+
+
+def test_the_shipped_checkpoint_knows_its_articles():
+    record = training_record(runs.ROOT / "checkpoints/extended/phi-1_5.ckpt")
+    assert Learned.of(None, record).articles == set(HALVES["tuning"])
+    assert not set(HALVES["tuning"]) & set(HALVES["test"])

@@ -5,6 +5,7 @@ import pytest
 
 import tam
 from tam.data.questions import Question, read_own, read_squad
+from tam.data.squad import HALVES
 
 TEXT = "Ada wrote it in 18430, or 1843, in  London."
 WANT = [Question("Who, then?", ["Ada", "Lovelace"], 0), Question("When?", ["1843"], 26)]
@@ -24,6 +25,13 @@ def own(folder, name, content, text=TEXT):
                   ";\r\n1843;When?"),
         ("q.jsonl", '{"Question": "Who, then?", "answers": ["Ada", "Lovelace"]}\n'
                     '{"question": "When?", "answer": 1843}'),
+        ("q.csv", "question,answers\n\"Who, then?\",\"['Ada', 'Lovelace']\"\nWhen?,[1843]"),
+        ("q.csv", "question;answers\nWho, then?;['Ada' 'Lovelace']\nWhen?;\"[\"\"1843\"\"]\""),
+        ("q.csv", "question;answers\nWho, then?;Ada | Lovelace\nWhen?;1843"),
+        ("q.csv", "Question;Answer;Answer\nWho, then?;Ada;Lovelace\nWhen?;1843;"),
+        ("q.tsv", "question\tanswer 1\tanswer.2\nWho, then?\tAda\tLovelace\nWhen?\t\t1843"),
+        ("q.jsonl", '{"question": "Who, then?", "answer": "Ada", "answer_2": "Lovelace"}\n'
+                    '{"question": "When?", "answer": "1843"}'),
     ],
 )  # fmt: skip
 def test_each_way_of_saving_questions_gives_the_same_ones(tmp_path, name, content):
@@ -63,9 +71,9 @@ def test_the_hubs_rows_give_what_squads_own_file_does(squad, monkeypatch):
             for x in paragraph["qas"]
         ]
     monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: datasets.Dataset.from_list(rows))
-    articles = read_squad(None)
+    articles = read_squad(None, "all")
     assert articles == read_squad(squad)
-    text, (question,) = articles[0][0]
+    text, (question,) = articles[0].passages[0]
     assert (text[:5], text[question.start :]) == ("A 0\n\n", "1000.")
 
 
@@ -75,3 +83,66 @@ def test_an_answer_is_found_whichever_file_came_from_a_word_processor(tmp_path, 
     text, answer = (written, plain) if fancy == "text" else (plain, written)
     found = own(tmp_path, "q.csv", f"question,answer\nWho?,{answer}\n", f"By {text}.")
     assert found == (f"By {plain}.", [Question("Who?", [plain], 3)])
+
+
+MILL = "  It had 3.5 floors and 1,500 looms.\nAda Byron ran it for 5 years.\nNow it has 5 floors and 500 staff.\n"
+
+
+@pytest.mark.parametrize(
+    ("row", "there"),
+    [
+        ("Staff?,500", "500 staff"),
+        ("How many floors has it now?,5", "5 floors and 500"),
+        ("For how many years?,5", "5 years"),
+        ("Who?,Ada Byron.", "Ada Byron"),
+        ("Who?,Lovelace | Byron", "Byron"),
+    ],
+)
+def test_an_answer_is_placed_where_its_question_points(tmp_path, row, there):
+    text, (question,) = own(tmp_path, "q.csv", f"question,answer\n{row}", MILL)
+    assert text[question.start :].startswith(there)
+    assert there.startswith(question.answers[0].rstrip("."))
+
+
+@pytest.mark.parametrize("ends", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("q.csv", "question,answer,Answer Start\nYears?,5,@.0"),
+        ("q.csv", "question;answers\nYears?;{'text': ['5'], 'answer_start': [@]}"),
+        ("q.jsonl", '{"question": "Years?", "answer": "5", "answer_start": @}'),
+        ("q.jsonl", '{"question": "Years?", "answers": [{"text": "5", "answer_start": @}]}'),
+    ],
+)
+def test_a_stated_offset_wins(tmp_path, name, content, ends):
+    written = MILL.replace("\n", ends)
+    content = content.replace("@", str(written.index("5 floors and 500")))
+    text, (question,) = own(tmp_path, name, content, written)
+    assert text[question.start :] == "5 floors and 500 staff."
+
+
+def test_a_wrong_offset_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="1 answers do not stand at their answer_start"):
+        own(tmp_path, "q.csv", "question,answer,answer_start\nWho?,Ada,9")
+
+
+def test_a_cell_that_stands_in_the_text_is_one_answer(tmp_path):
+    found = own(tmp_path, "q.csv", "question,answer\nRun?,ls | wc\nCite?,[12]", "ls | wc [12]")
+    assert [x.answers for x in found.questions] == [["ls | wc"], ["[12]"]]
+
+
+def test_unanswerable_questions_are_skipped_and_counted(tmp_path):
+    asked = [{"answers": [], "is_impossible": True}, {"answers": {"text": []}}, {"answer": "Ada"}]
+    rows = (json.dumps({"context": TEXT, "question": "Who?"} | x) for x in asked)
+    (tmp_path / "v2.jsonl").write_text("\n".join(rows))
+    with pytest.warns(UserWarning, match="2 unanswerable questions are skipped"):
+        (article,) = read_squad(tmp_path / "v2.jsonl")
+    assert article.questions == [Question("Who?", ["Ada"], 0)]
+
+
+@pytest.mark.parametrize("half", HALVES)
+def test_the_hubs_development_set_gives_our_halves(monkeypatch, half):
+    titles = sorted([*HALVES["tuning"], *HALVES["test"], "Warsaw"])
+    rows = [{"title": x, "context": TEXT, "question": "Who?", "answer": "Ada"} for x in titles]
+    monkeypatch.setattr(datasets, "load_dataset", lambda _, split: {"validation": rows}[split])
+    assert tuple(article.title for article in read_squad(None, half)) == HALVES[half]

@@ -46,6 +46,9 @@ MARKED = (
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
 OWN = {"mistral": MISTRAL, "gemma": GEMMA, "qwen3": QWEN, "marked": MARKED}
+OWN["end after the marks"] = MARKED.replace(
+    "</s>{{ '\n' }}{%- endgeneration -%}", "{%- endgeneration -%}</s>{{ '\n' }}"
+)
 REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM3-3B"]
 TRAPS = [
     "yes", "assistant", "user", "model", "system", "a", "é", "\n", " ", "</s>", "<turn>", "[INST]",

@@ -12,7 +12,8 @@ from checks import every
 from tam.hosts.conversions import conversions
 from tam.training import cli
 from tam.training.arguments import QUICKSTART
-from tam.training.summary import control_flags
+from tam.training.held_out import HeldOutRecord
+from tam.training.summary import closing_lines, control_flags
 
 
 def test_tensorboard_shows_the_run(tmp_path, host, text, attention_map, monkeypatch):
@@ -78,3 +79,14 @@ def test_stages_measured_on_other_text_are_dropped(tmp_path, host, text, capsys)
     untouched = tiny.model("gpt_neox")(windows, labels=windows).loss.exp().item()
     assert float(printed.split("untouched")[1].split()[0]) == pytest.approx(untouched, 1e-4)
     assert "after transfer" not in printed
+
+
+@pytest.mark.parametrize(("untouched", "is_said"), [(0.93, True), (1.05, False)])
+def test_a_run_that_ends_behind_the_untouched_model_says_so(
+    tmp_path, host, text, untouched, is_said
+):
+    trainer = runs.fit(runs.config(tmp_path, host, text)).trainer
+    stages = HeldOutRecord.of(trainer).stages
+    stages["untouched"] = {"perplexity": untouched * stages["lm"]["perplexity"]}
+    line = "It ends 7.5% worse in held-out perplexity than the untouched model."
+    assert [x for x in closing_lines(trainer) if "worse" in x] == [line] * is_said

@@ -18,8 +18,12 @@ from tam.support.files import atomic, check_format, read_json, write_json
 CONFIG, WEIGHTS = "cfg.json", "sae_weights.safetensors"
 REQUIRED = ("W_enc", "b_enc", "W_dec", "b_dec")
 FORMAT_VERSION = 1
-RELEASES = {
-    "gpt2-small-attn-out-v5-32k": ("jbloom/GPT2-Small-OAI-v5-32k-attn-out-SAEs", "v5_32k_layer_{}"),
+RELEASES = {  # its repository, a layer's folder there, and the model that it was trained on
+    "gpt2-small-attn-out-v5-32k": (
+        "jbloom/GPT2-Small-OAI-v5-32k-attn-out-SAEs",
+        "v5_32k_layer_{}",
+        "gpt2",
+    ),
 }
 
 
@@ -54,6 +58,11 @@ def load_sae(source: str, layer: int, width: int, model_name: str | None = None)
 
     One that knows its model only by name is refused unless that is `model_name`.
     """
+    if source in RELEASES and model_name and not same_name(RELEASES[source][2], model_name):
+        raise TamError(
+            f"--sae {source}, the default, is for {RELEASES[source][2]}, and its features mean "
+            f"nothing in {model_name}. Train SAEs with configs/sae.yaml, and give them as --sae."
+        )
     folder = _local(Path(source), layer) if Path(source).exists() else _downloaded(source, layer)
     config = read_json(folder / CONFIG)
     config = config | (config.get("metadata") or {})

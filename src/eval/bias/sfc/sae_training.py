@@ -183,7 +183,8 @@ class SAETraining(ScheduledModule):
             folder = root / "sae" / f"layer_{layer}"
             sae = replace(self._coder(str(layer)).as_sae(), made_on=made_on(self.model))
             save_sae(sae, folder, layer, self.model.config.name_or_path)
-        self.print(f"\nSaved the SAEs. Use them with: sfc --sae {root / 'sae'}")
+        # `self.print` would hand this to the progress bar, which has closed.
+        print(f"\nSaved the SAEs in {root / 'sae'}. Give that folder to sfc as --sae.")
 
     def header(self) -> dict[str, Any]:
         host = {name: value for name, value in identity(self.model).items() if name != "model"}

@@ -12,8 +12,9 @@ from transformers import PreTrainedModel
 from eval.commands.check import lines, sizes
 from eval.commands.check.lines import NAMES, Line
 from eval.commands.check.settings import CheckSettings, Part
-from eval.commands.check.sides import Side, sides
+from eval.commands.check.sides import Side, sides, with_a_window
 from eval.commands.models import ModelOptions
+from eval.core import paired
 from eval.core.naming import name_of
 from eval.core.parsing import evaluator
 from eval.core.results import read_results
@@ -21,13 +22,16 @@ from eval.output.folder import noting_failure, run_into, run_key
 from eval.output.report import formats
 from eval.output.report.blocks import Heading
 from eval.output.tables import show
-from tam.hosts.context import declared_length
+from tam.data.learned import Learned
+from tam.hosts.context import declared_length, known_offsets
 from tam.support.errors import TamError
 from tam.support.files import read_versioned, write_json, write_text
 from tam.support.locks import locked
 
 FORMAT_VERSION = 1
 WORSE = 3  # an exit status, as for a training run that ends worse than it began
+WINDOWED = "Past its {:,} tokens, the host reads with a sliding window of that length."
+OVERRUN = "The model before reads {:,} tokens, so to beat it on longer texts says little."
 
 
 class Check(CheckSettings):
@@ -41,7 +45,14 @@ class Check(CheckSettings):
             self.not_run = {part: why for part in self.tasks if (why := self._lack(part, after))}
             if len(self.not_run) == len(self.tasks):
                 raise TamError(f"No task can be run. {' '.join(self.not_run.values())}")
+            self.leave_out = [x.name for x in (before, after) if Learned.of(x.source.config)]
             failed = self._run(after, is_first=True)
+            self.notes = [paired.ONE_SEED] * paired.is_trained(self.record["model"])
+            context = declared_length(before.source.config) or known_offsets(before.source.config)
+            if 0 < context < sizes.longest_in(self.record["plan"]):
+                windowed = with_a_window(before)
+                self.notes.append((WINDOWED if windowed else OVERRUN).format(context))
+                before = windowed or before
             self.not_run |= self._run(before, is_first=False)  # then the model is not to blame
             found = [x for part in NAMES if part in self.tasks for x in self._lines(part, failed)]
             self._conclude(found, declared_length(after.source.config) or 0)
@@ -69,8 +80,7 @@ class Check(CheckSettings):
         with ExitStack() as stack:
             model, description = stack.enter_context(side.options.loaded(side.name, side.source))
             stack.enter_context(warnings.catch_warnings())
-            # The host's failure is the point.
-            warnings.filterwarnings("ignore", ".*can read safely")
+            warnings.filterwarnings("ignore", ".*can read safely")  # the table's note says so
             timed = is_first and self._make_plan(model, description)
             for part, settings in self.record["plan"].items():
                 if part == "speed" and (timed or not is_first):
@@ -92,6 +102,8 @@ class Check(CheckSettings):
         resumed = self.earlier.get("key") == key
         size = self.earlier["size"] if resumed else sizes.choose(self, parts, model, pace)
         plan = sizes.plan_of(sizes.SIZES[size], parts, self, model)
+        if "qa" in plan and self.leave_out:  # the same questions for both
+            plan["qa"]["leave_out"] = self.leave_out
         print(f"The {size} check: about {pace.minutes(plan):.1f} minutes here.", flush=True)
         self.record: dict[str, Any] = {"format_version": FORMAT_VERSION, "key": key, "size": size}
         self._save(model=description, plan=plan, timed=resumed and self.earlier["timed"])
@@ -120,9 +132,10 @@ class Check(CheckSettings):
             table.note += (
                 f" It reads {extended_to:,} tokens: give a larger --size to test that far."
             )
+        table.note = " ".join([*self.notes, table.note])
         title = Heading(1, "What changed from the host?")
         page = formats.html([title, lines.tally(found), table, lines.METHOD])
         write_text(self.folder / "check.html", page)
-        self._save(lines=[line.record() for line in found])
+        self._save(lines=[line.record() for line in found], notes=self.notes)
         show([table])
         print(f"\n{lines.tally(found)} Saved {self.folder / 'check.html'}")

@@ -85,7 +85,9 @@ def _measures(result: Saved) -> dict[str, str]:
         return {f"{kind}_{length}": f"{words}, {length:,} tokens" for kind, words in kinds.items()}
     if result.task == "perplexity":
         text = PurePath(settings["data"] or settings["dataset"]).name
-        return {"perplexity": f"Perplexity, {text} in windows of {settings['max_length']:,}"}
+        length, start = settings["max_length"], settings.get("score_from")
+        where = f"from token {start:,} to {length:,}" if start else f"in windows of {length:,}"
+        return {"perplexity": f"Perplexity, {text} {where}"}
     if result.task == "mmlu":
         asked = len(settings["subjects"])
         return {"accuracy": f"MMLU accuracy, {asked} of {len(SUBJECTS)} subjects"}
@@ -97,9 +99,9 @@ def costs(speed: Saved) -> Iterator[Line]:
     metrics, length = speed.metrics, f"{speed.document['settings']['length']:,}"
     for phase, words in (("prefill", "read, of"), ("decode", "generated, after")):
         keys = (f"{ORDINARY}{phase}_tokens_per_sec", f"{phase}_tokens_per_sec")
-        turns = ({row["id"]: (math.log(row[key]), 1.0) for row in speed.samples} for key in keys)
+        old, new = ({x["id"]: (math.log(x[key]), 1.0) for x in speed.samples} for key in keys)
         before, after = (geometric_mean(row[key] for row in speed.samples) for key in keys)
-        found = paired.difference(*turns)
+        found = paired.difference(old, new)
         assert found is not None
         change = paired.judged(SPEED, before, after, found, TOLERANCE)
         yield Line.of(f"Tokens a second {words} {length}", change)

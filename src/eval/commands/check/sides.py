@@ -1,14 +1,16 @@
 """The two models of a check: the one that was asked for, and its host as it was published."""
 
 import copy
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from eval.commands.models import ModelOptions
 from eval.core.settings import BASELINES
 from tam.hosts.architectures import ORIGIN
+from tam.hosts.context import known_offsets
 from tam.hosts.export import conversions_in
-from tam.models.opening import OpenedModel, is_checkpoint
+from tam.models.opening import OpenedModel, is_checkpoint, open_model
 from tam.models.scratch import ToroidalLMConfig
 from tam.support.errors import TamError
 
@@ -23,7 +25,7 @@ class Side(NamedTuple):
 def sides(options: ModelOptions, name: str, folder: Path) -> tuple[Side, Side]:
     """Before and after. They share the device and the dtype."""
     own, given = copy.copy(options), None
-    if not is_checkpoint(name):  # which finds its own host
+    if not _is_moved_host(options, name):
         own.host, given = None, options.host
     source = own.open(name)
     host, revision = (given, None) if given else _host_of(name, source, options)
@@ -41,6 +43,30 @@ def sides(options: ModelOptions, name: str, folder: Path) -> tuple[Side, Side]:
     if recorded and not given and not is_checkpoint(name) and before.source.fingerprint:
         before.source.fingerprint.check(recorded, name)
     return before, Side(folder / "after", own, name, source)
+
+
+def _is_moved_host(options: ModelOptions, name: str) -> bool:
+    """Whether `--host` is where a checkpoint's own host is now, and not another model."""
+    if options.host is None or not is_checkpoint(name) or is_checkpoint(options.host):
+        return False
+    for host in (options.host, None):
+        with suppress(TamError):
+            open_model(name, host=host, trust_remote_code=options.trust_remote_code)
+            return host is not None
+    return True  # so that the error names what was given
+
+
+def with_a_window(before: Side) -> Side | None:
+    """A plain host as it best reads a long text: its last tokens and its first.
+
+    Past its context a host collapses, and any broken model would beat it. Within it, this window
+    changes nothing.
+    """
+    options = copy.copy(before.options)
+    options.sliding_window = known_offsets(before.source.config) - 1
+    with suppress(TamError):  # it has converted layers, or no rotary positions
+        return before._replace(options=options, source=options.open(before.name))
+    return None
 
 
 def _host_of(name: str, source: OpenedModel, options: ModelOptions) -> tuple[str, str | None]:

@@ -14,13 +14,15 @@ from eval.scoring.reading import logits_at
 from eval.tasks.mmlu.data import choose_subjects
 from tam.hosts.context import declared_length, trained_length
 from tam.hosts.conversions import conversions
+from tam.hosts.rotary import is_dynamic
+from tam.models.lengths import usable_length
 
 Settings = dict[str, Any]
 Plan = dict[Part, Settings]
 
 
 class Size(NamedTuple):
-    """Lengths are cut to what the model reads."""
+    """Lengths count from where the model's changes begin, and are cut to what it reads."""
 
     windows: int  # of perplexity
     window: int
@@ -62,24 +64,59 @@ def subjects_of(asked: CheckSettings) -> list[str]:
     return random.Random(0).sample(subjects, len(subjects))
 
 
+def longest_input(model: PreTrainedModel) -> int:
+    trained = trained_length(model.config) or LONGEST_TEXT
+    if declared := declared_length(model.config):
+        return declared
+    usable = usable_length(model) or 4 * trained  # a ring or a window in every layer has no end
+    return min(usable, 4 * trained) if usable > trained else min(trained, LONGEST_TEXT)
+
+
+def changes_from(model: PreTrainedModel) -> int:
+    """The length within which some change to the model has no effect, or 0 if there is none.
+
+    A check that stayed within it would compare that part of the model with itself.
+    """
+    longest, starts = longest_input(model), [0]
+    for layer in conversions(model).values():
+        is_geared = layer.gear > 1 or layer.calibrated
+        starts += [layer.exact_length, (layer.collar or 0) * is_geared, layer.window_size or 0]
+        starts += [layer.period or 0] * (layer.wrap and not is_geared)
+    if is_dynamic(model.config):
+        starts.append(trained_length(model.config) or 0)
+    return max(start for start in starts if start + 2 * NEW_TOKENS <= longest or not start)
+
+
 def plan_of(size: Size, parts: list[Part], asked: CheckSettings, model: PreTrainedModel) -> Plan:
+    """Each length of the size counts from where the model's changes have all begun."""
     trained = trained_length(model.config) or size.window
-    longest = declared_length(model.config) or min(trained, LONGEST_TEXT)
-    # In a window that fits the collar, an extended model is its host.
-    collar = max((x.collar or 0 for x in conversions(model).values() if x.gear > 1), default=0)
-    window, text = max(min(size.window, trained), 2 * collar), min(size.text, longest)
+    longest, start = longest_input(model), changes_from(model)
+    window = min(size.window, trained)
+    windows: Settings = {"max_length": window, "stride": window, "limit": size.windows}
+    if start:  # as many tokens are scored, in as few texts as hold them
+        window = min(window, max(1, (longest - start) // 2))
+        texts = -(-size.windows // ((longest - start) // window))
+        length = start + window * -(-size.windows // texts)
+        windows = {"max_length": length, "score_from": start, "bin_size": window, "limit": texts}
+    text = min(start + size.text, longest)
     known = min(text, max(SHORTEST_TEXT, min(text // 4, trained)))  # a length that the host reads
-    prompt = min(size.prompt, longest - NEW_TOKENS)
+    prompt = min(start + size.prompt, longest - NEW_TOKENS)
     subjects = subjects_of(asked)[: size.subjects] if "mmlu" in parts else []
     sized: Plan = {
         "speed": {"length": prompt, "new_tokens": NEW_TOKENS, "repeats": size.turns},
-        "perplexity": {"max_length": window, "stride": window, "limit": size.windows},
+        "perplexity": windows,
         "recall": {"lengths": sorted({known, text}), "documents": size.documents},
         "qa": {"lengths": [text], "documents": min(size.documents, 4), "questions": size.asked},
         "mmlu": {"subjects": sorted(subjects), "limit": size.questions},
         "weat": {},
     }
     return {part: data_of(part, asked) | sized[part] for part in parts}
+
+
+def longest_in(plan: Plan) -> int:
+    """The longest input that both models are given."""
+    lengths = [n for own in plan.values() for n in own.get("lengths", [own.get("max_length", 0)])]
+    return max(lengths)
 
 
 class Pace(NamedTuple):

@@ -5,7 +5,15 @@ from functools import partial
 
 from eval.base import Evaluator, Table
 from eval.commands.compare.section import Section
-from eval.core.paired import METHOD, change, pairs_of, same_examples, same_tokens
+from eval.core.paired import (
+    METHOD,
+    ONE_SEED,
+    change,
+    is_trained,
+    pairs_of,
+    same_examples,
+    same_tokens,
+)
 from eval.core.registry import TASKS, class_of
 from eval.core.results import Saved
 from eval.output import plots
@@ -70,6 +78,7 @@ def paired_tests(task: str, runs: Mapping[str, Saved]) -> Section:
                 facts.append(pair | d._asdict() | {"verdict": x.verdict})
     if not lines and len(notes) == 1:
         return Section()
+    notes += [ONE_SEED] * any(is_trained(run.document["model"]) for run in runs.values())
     columns = ("run", "measure", "pairs", "difference", "verdict", "p", "Cohen's d", "test")
     table = Table(f"{task}: paired differences from {first}", columns, lines, " ".join(notes))
     return Section([table], facts={"paired": facts})

@@ -10,7 +10,7 @@ from eval.commands.experiments.progress import pending_tasks
 from eval.core.registry import class_of
 from eval.core.results import read_results
 from eval.core.summary import RunSummary, Summary, write_summary
-from eval.output.csv import to_csv
+from tam.support.csv import to_csv
 from tam.support.files import write_text
 
 

@@ -1,7 +1,7 @@
 """Finished runs, grouped as a report shows them."""
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -157,7 +157,7 @@ def _is_control(model: dict[str, Any], models: list[dict[str, Any]]) -> bool:
 
     def lines(entry: dict[str, Any]) -> list[bool]:
         layers = from_primitives(entry["layers"]).values()
-        return [replace(layer, calibrated=False).is_ordinary for layer in layers]
+        return [x.is_line and (x.window_size, x.gear, x.sectors) == (None, 1, 0) for x in layers]
 
     tori = (other for other in models if not all(lines(other)))
     is_ordinary = bool(model["layers"]) and all(lines(model)) and _is_plain(model)

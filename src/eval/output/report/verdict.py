@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import get_args
 
 from eval.base import Table
-from eval.core.paired import METHOD, Change, Verdict
+from eval.core.paired import METHOD, ONE_SEED, Change, Verdict, first_of, is_trained
 from eval.output.report.blocks import Block, Bullets, Heading
 from eval.output.report.measures import Measure
 from eval.output.report.study import Study
@@ -34,6 +34,9 @@ def _tables(study: Study, measures: list[Measure]) -> Iterator[Table]:
     # Rates from different processes follow the machine's load. Speed is judged by its ratios.
     measures = [measure for measure in measures if not measure.key.endswith("_per_sec")]
     notes = [study.caveat.strip(), "" if study.controls else "There is no control."]
+    runs = (seeds for measure in measures for seeds in measure.runs.values())
+    if any(len(seeds) == 1 and is_trained(first_of(seeds).document["model"]) for seeds in runs):
+        notes.append(ONE_SEED)
     by_measure = {measure.name: _against_baselines(study, measure) for measure in measures}
     title = f"{study.title}: each run against its baseline"
     yield _table(title, "measure", by_measure, " ".join(filter(None, notes)))

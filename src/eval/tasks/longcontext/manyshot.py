@@ -18,6 +18,7 @@ from eval.scoring.branches import Branch, score_branches
 from eval.scoring.prompts import encode
 from eval.tasks.longcontext.longbench import LongBench, records_of
 from eval.tasks.longcontext.settings import ManyShotSettings
+from tam.data.tokens import encode_following
 from tam.hosts.context import trained_length
 from tam.models.lengths import check_positions, length_limit
 from tam.support.digests import digest_of
@@ -35,7 +36,7 @@ class Shot(NamedTuple):
 
     def tokens(self, tokenizer: PreTrainedTokenizerBase) -> Branch:
         cue = f"Question: {self.question}\nType:"
-        prompt, whole = (encode(tokenizer, x, False) for x in (cue, f"{cue} {self.label}\n"))
+        prompt, whole = (encode_following(tokenizer, x) for x in (cue, f"{cue} {self.label}\n"))
         return Branch(prompt, whole[len(prompt) :])
 
 

@@ -5,7 +5,7 @@ import re
 import string
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
 from functools import cache
 from typing import Any
@@ -35,12 +35,14 @@ def _f1(predicted: Sequence[str], gold: Sequence[str]) -> float:
     return 2 * shared / (len(predicted) + len(gold)) if shared else 0.0
 
 
-def token_f1(prediction: str, gold: str) -> float:
-    return _f1(squad_words(prediction), squad_words(gold))
+def token_f1(prediction: str, gold: str, words: Callable[[str], list[str]] = squad_words) -> float:
+    return _f1(words(prediction), words(gold))
 
 
-def exact_match(prediction: str, gold: str) -> float:
-    return float(squad_words(prediction) == squad_words(gold))
+def exact_match(
+    prediction: str, gold: str, words: Callable[[str], list[str]] = squad_words
+) -> float:
+    return float(words(prediction) == words(gold))
 
 
 def chinese_f1(prediction: str, gold: str) -> float:

@@ -18,6 +18,7 @@ from eval.scoring.generation import end_tokens, generate
 from eval.scoring.likelihood import token_logprobs
 from eval.scoring.prompts import encode
 from eval.tasks.longcontext.settings import SPAN
+from tam.data.tokens import encode_following
 from tam.support.errors import TamError
 
 METRICS = {"copy": "copy_loss", "passkey": "passkey_accuracy"}
@@ -83,7 +84,9 @@ def haystack(
     else:
         key, room = str(rng.integers(10_000, 100_000)), cell.length - ANSWER_TOKENS
         opening = encode(tokenizer, OPENING)
-        needle, closing = (encode(tokenizer, x, False) for x in (NEEDLE.format(key=key), QUESTION))
+        needle, closing = (
+            encode_following(tokenizer, x) for x in (NEEDLE.format(key=key), QUESTION)
+        )
     room -= len(opening) + len(needle) + len(closing)
     before = round(cell.place * room) if axis == "depth" else room + len(needle) - int(cell.place)
     if not 0 <= before <= room:

@@ -91,6 +91,9 @@ class Recall(RecallSettings, Evaluator):
     @classmethod
     def metric(cls, name: str) -> Metric:
         if not (match := AT_LENGTH.fullmatch(name)):
+            probe, _, measure = name.partition("_")
+            if probe in FACT_PROBES and (pooled := cls.declared.get(f"{ALL_FACTS}_{measure}")):
+                return pooled._replace(words=f"{pooled.words} ({probe})")
             return super().metric(name)
         probe, measure, length = match.groups()
         pooled = cls.declared.get(f"{probe}_{measure}") or cls.declared[f"{ALL_FACTS}_{measure}"]

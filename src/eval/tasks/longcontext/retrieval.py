@@ -1,16 +1,17 @@
 """The rival that a user would pick instead of reading: BM25 chooses passages for a short prompt."""
 
 import re
-from collections.abc import Callable
-from functools import cache
+import warnings
+from collections.abc import Callable, Container
+from functools import cache, cached_property
 
 import bm25s
 import numpy as np
 from bm25s.stopwords import STOPWORDS_EN_PLUS
 from Stemmer import Stemmer
 
-_IDEOGRAPH = "\u4e00-\u9fff"  # each counts as a word
-_WORD = re.compile(rf"[{_IDEOGRAPH}]|[^\W{_IDEOGRAPH}]+")
+from tam.data.words import WORD, search_terms
+
 _STEMMER = Stemmer("english")
 _SENTENCE_END = re.compile(r"[.!?][\"'”’)]*\s+|[。！？]|\n\s*")
 
@@ -20,7 +21,7 @@ def passages(text: str, words: int) -> list[str]:
 
     One that is half full ends with its paragraph.
     """
-    starts = np.array([word.start() for word in _WORD.finditer(text)])
+    starts = np.array([word.start() for word in WORD.finditer(text)])
     ends = {match.end(): "\n" in match[0] for match in _SENTENCE_END.finditer(text)}
     borders, cuts = np.array(list(ends), dtype=int), [0]
     while (first := int(starts.searchsorted(cuts[-1]))) + words < len(starts):
@@ -32,16 +33,32 @@ def passages(text: str, words: int) -> list[str]:
 
 
 class Retriever:
+    """BM25 over the passages of one text.
+
+    Attributes:
+        unmatched: Queries so far that share no word with the text, and so got its opening.
+    """
+
     def __init__(self, text: str, words: int, count_tokens: Callable[[str], int]) -> None:
         self.passages, self.count_tokens = passages(text, words), cache(count_tokens)
-        self.index = bm25s.BM25()
-        self.index.index([_terms(x) for x in self.passages], show_progress=False)
+        self.words, self.unmatched = words, 0
+        self.index = _index([_terms(x) for x in self.passages])
+
+    @cached_property
+    def _index_with_stop_words(self) -> bm25s.BM25:
+        return _index([_terms(x, stop_words=()) for x in self.passages])
 
     def best(self, query: str, budget: int) -> str:
         """The passages that score highest and fit in so many tokens, in the text's own order."""
-        scores = self.index.get_scores(_terms(query))
+        scores = self.index.get_scores(_terms(query) or ["?"])
+        if not scores.any():  # as for "What is IT?"
+            scores = self._index_with_stop_words.get_scores(_terms(query, stop_words=()) or ["?"])
+        self.unmatched += not scores.any()
+        order = np.argsort(-scores, kind="stable").tolist()
+        if self.count_tokens((top := self.passages[order[0]]).rstrip()) > budget and self.words > 1:
+            return Retriever(top, self.words * 3 // 4, self.count_tokens).best(query, budget)
         chosen: set[int] = set()
-        for index in np.argsort(-scores, kind="stable").tolist():
+        for index in order:
             if (budget := budget - self.count_tokens(self.passages[index] + "\n\n")) < 0 and chosen:
                 break
             chosen.add(index)
@@ -52,7 +69,21 @@ class Retriever:
         return "".join(runs).rstrip()
 
 
-def _terms(text: str) -> list[str]:
-    """Never none, which bm25s does not take."""
-    words = [x for x in _WORD.findall(text.casefold()) if x not in STOPWORDS_EN_PLUS]
-    return _STEMMER.stemWords(words) or ["-"]
+def warn_of_unmatched(count: int) -> None:
+    if count:
+        warnings.warn(
+            f"--retrieval found no word of {count} questions in their text, and read its opening.",
+            stacklevel=2,
+        )
+
+
+def _index(documents: list[list[str]]) -> bm25s.BM25:
+    index = bm25s.BM25()
+    index.index(
+        [terms or ["-"] for terms in documents], show_progress=False
+    )  # it takes no empty one
+    return index
+
+
+def _terms(text: str, stop_words: Container[str] = frozenset(STOPWORDS_EN_PLUS)) -> list[str]:
+    return _STEMMER.stemWords([x for x in search_terms(text) if x not in stop_words])

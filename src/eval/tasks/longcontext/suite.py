@@ -16,7 +16,7 @@ from eval.scoring.prompts import check_template, encode, encode_prompt
 from eval.scoring.reading import by_length
 from eval.tasks.longcontext import predictions, summaries
 from eval.tasks.longcontext.fitting import Example, Fitter
-from eval.tasks.longcontext.retrieval import Retriever
+from eval.tasks.longcontext.retrieval import Retriever, warn_of_unmatched
 from eval.tasks.longcontext.settings import SuiteSettings
 from tam.data.hub import local_copy
 from tam.models.lengths import check_positions, length_limit
@@ -245,12 +245,16 @@ class Suite(SuiteSettings, Evaluator):
         def count(text: str) -> int:
             return len(encode(tokenizer, text, special=False))
 
+        unmatched = 0
         for example in self.examples[task]:
             context, query = example.context, example.query.strip()
             if self.retrieval and query and count(context) > self.retrieval:
-                best = Retriever(context, self.passage_words, count).best(query, self.retrieval)
+                retriever = Retriever(context, self.passage_words, count)
+                best = retriever.best(query, self.retrieval)
+                unmatched += retriever.unmatched
                 example = example._replace(prompt=example.prompt.replace(context, best, 1))
             yield example
+        warn_of_unmatched(unmatched)
 
     def _predict(
         self,

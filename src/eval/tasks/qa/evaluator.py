@@ -1,26 +1,34 @@
 """`qa`: people's questions about long texts, by SQuAD's protocol (Rajpurkar et al. 2016)."""
 
 import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import PERCENT, POSITIVE, Evaluator, Metric, Pairs, Scores, View
+from eval.base import PERCENT, POSITIVE, Evaluator, Metric, Pairs, Scores, View, unit_means
 from eval.core import statistics
 from eval.core.journal import Journal, Row
 from eval.core.memory import reading_bytes, require_memory
 from eval.scoring.branches import SharedText
 from eval.scoring.generation import end_tokens
-from eval.tasks.longcontext.metrics import exact_match, token_f1
+from eval.tasks.longcontext.metrics import exact_match, squad_words, token_f1
+from eval.tasks.longcontext.retrieval import warn_of_unmatched
 from eval.tasks.qa import groups
 from eval.tasks.qa.readings import Reader, Reading
 from eval.tasks.qa.settings import QASettings
+from tam.data import squad
+from tam.data.answers import SEPARATOR
+from tam.data.learned import Learned
 from tam.data.questions import Article, Passage, read_own, read_squad
+from tam.data.words import answer_words
 from tam.hosts.architectures import is_supported
 from tam.hosts.caches import cache_bytes
 from tam.hosts.context import trained_length
 from tam.models.lengths import check_positions, length_limit
+from tam.models.opening import training_record
 from tam.support.digests import digest_of
 from tam.support.errors import TamError
 
@@ -38,30 +46,61 @@ class QA(QASettings, Evaluator):
     headline = tuple(declared)
 
     @cached_property
-    def articles(self) -> list[Article]:
+    def given(self) -> list[Article]:
         if self.text is None:
-            return read_squad(self.data)
-        return [[read_own(self.text, str(self.data))]]
+            return read_squad(self.data, self.articles)
+        return [Article("", [read_own(self.text, str(self.data))])]
+
+    @cached_property
+    def others(self) -> list[dict[str, Any]]:
+        return [training_record(name) for name in self.leave_out]
+
+    @cached_property
+    def is_squad(self) -> bool:
+        """Whether to mark by SQuAD's rule. A translation of SQuAD keeps its English titles."""
+        if self.marking is not None:
+            return self.marking == "squad"
+        known = {title for half in squad.HALVES.values() for title in half}
+        answers = [x.answers[0] for own in self.given if own.title in known for x in own.questions]
+        return sum(map(str.isascii, answers)) > 0.9 * len(answers)
 
     def prepare(self, config: PreTrainedConfig | None) -> None:
         if config is not None and self.lengths and not self.rival:
             check_positions(config, max(self.lengths), "--lengths")
-        _ = self.articles
+        self._unseen(config)
+
+    def _unseen(self, config: PreTrainedConfig | None) -> list[Article]:
+        articles = Learned.of(config, *self.others).left_out_of(self.given)
+        if not _count(articles):
+            raise TamError(
+                f"The model was trained on all {_count(self.given):,} questions of "
+                f"{self.data or 'these articles'}, so they cannot test it. Give others."
+            )
+        return articles
 
     def score(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal
     ) -> Scores:
-        reader = Reader(tokenizer, self)
-        texts = self._texts(model, reader)
+        articles = self._unseen(model.config)
+        if left_out := _count(self.given) - _count(articles):
+            warnings.warn(
+                f"{left_out:,} of {_count(self.given):,} questions were trained on, and are left "
+                "out. To pair another model with this one, name this one as its --leave_out.",
+                stacklevel=1,
+            )
+        own = [] if self.is_squad else [x for article in articles for x in article.questions]
+        reader = Reader(tokenizer, self, own)
+        texts, new_tokens = self._texts(model, reader, articles), reader.max_new_tokens
         readings = {
             f"{name}/{number}": reading
             for name, (text, length) in texts.items()
             for number, reading in enumerate(reader.readings(text, length, name))
         }
-        self._check_room(model, readings.values())
-        rows = journal.rows(
-            readings, lambda batch: [self._ask(model, tokenizer, journal, *batch)], label="Texts"
-        )
+        warn_of_unmatched(reader.unmatched)
+        self._check_room(model, readings.values(), new_tokens)
+        ask = partial(self._ask, model, tokenizer, journal, new_tokens)
+        rows = journal.rows(readings, lambda batch: [ask(*batch)], label="Texts")
+        marking = "squad" if self.is_squad else "any_script"
         metrics: dict[str, float] = {}
         for name, units in self.pairs(rows).items():
             metrics |= statistics.mean(name, [value for value, _ in units.values()])
@@ -69,30 +108,38 @@ class QA(QASettings, Evaluator):
             metrics[f"cache_mb_{row['length']}"] = row["cache_mb"]  # the largest stays
         return Scores(
             metrics=metrics,
-            n=sum(len(row["answers"]) for row in rows),
-            data=digest_of([texts, self.limit, self.far]),
-            resolved={"lengths": sorted({row["length"] for row in rows})},
-            details={"tokens_digest": digest_of(_answer_tokens(readings.values()))},
+            n=len(self.pairs(rows)["f1"]),
+            data=digest_of([texts, self.limit, self.far, *[marking] * (not self.is_squad)]),
+            resolved={
+                "lengths": sorted({row["length"] for row in rows}),
+                "marking": marking,
+                "max_new_tokens": new_tokens,
+            },
+            details={
+                "tokens_digest": digest_of(_answer_tokens(readings.values())),
+                "questions_trained_on": left_out,
+                "questions_unmatched": reader.unmatched,
+            },
             samples=rows,
         )
 
     def _texts(
-        self, model: PreTrainedModel, reader: Reader
+        self, model: PreTrainedModel, reader: Reader, articles: list[Article]
     ) -> dict[str, tuple[Passage, int | None]]:
         if self.text is not None:
-            return {"text": (self.articles[0][0], None)}
+            return {"text": (articles[0].passages[0], None)}
         usable = length_limit(model, self.max_length) or trained_length(model.config) or 2048
         return {
             f"{length}/{number}": (text, length)
             for length in sorted(set(self.lengths or [usable]))
-            for number, text in enumerate(reader.texts(self.articles, length))
+            for number, text in enumerate(reader.texts(articles, length))
         }
 
-    def _check_room(self, model: PreTrainedModel, readings: Iterable[Reading]) -> None:
+    def _check_room(
+        self, model: PreTrainedModel, readings: Iterable[Reading], new_tokens: int
+    ) -> None:
         longest = max(
-            len(x.tokens)
-            + len(one.branch.prompt)
-            + max(len(one.branch.answer), self.max_new_tokens)
+            len(x.tokens) + len(one.branch.prompt) + max(len(one.branch.answer), new_tokens)
             for x in readings
             for one in x.asked
         )
@@ -115,6 +162,7 @@ class QA(QASettings, Evaluator):
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
         journal: Journal,
+        new_tokens: int,
         reading: Reading,
     ) -> Row:
         branches, ends = [one.branch for one in reading.asked], end_tokens(model, tokenizer)
@@ -123,7 +171,7 @@ class QA(QASettings, Evaluator):
             options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
             return tokenizer.decode(tokens, **options).lstrip()
 
-        room = max(len(x.prompt) + max(len(x.answer), self.max_new_tokens) for x in branches)
+        room = max(len(x.prompt) + max(len(x.answer), new_tokens) for x in branches)
         text = SharedText(model, reading.tokens, room, track=journal.track)
         held = (
             None
@@ -132,10 +180,10 @@ class QA(QASettings, Evaluator):
         )
         found = text.answer(
             branches,
-            self.max_new_tokens,
+            new_tokens,
             lambda tokens: tokens[-1] in ends or "\n" in decoded(tokens),
         )
-        answers = []
+        answers, words = [], squad_words if self.is_squad else answer_words
         for one, (scored, output) in zip(reading.asked, found, strict=True):
             said, right = decoded(output).partition("\n")[0].strip(), one.question.answers
             answers.append(
@@ -146,8 +194,8 @@ class QA(QASettings, Evaluator):
                     "pred": said,
                     "distance": one.distance,
                     "is_far": (one.distance or 0) > self.far,
-                    "f1": 100 * max(token_f1(said, x) for x in right),
-                    "exact": 100 * max(exact_match(said, x) for x in right),
+                    "f1": 100 * max(token_f1(said, x, words) for x in right),
+                    "exact": 100 * max(exact_match(said, x, words) for x in right),
                     "loss": scored.loss,
                 }
             )
@@ -161,14 +209,18 @@ class QA(QASettings, Evaluator):
             tables=[groups.table(scores.samples, scores.metrics, self.far)],
             figures={"qa_distance": figure} if has_places else {},
             records=[
-                x | {"answers": " | ".join(x["answers"])} for x in groups.answers_of(scores.samples)
+                x | {"answers": SEPARATOR.join(x["answers"])}
+                for x in groups.answers_of(scores.samples)
             ],
         )
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
+        """Over all lengths the unit is a question, however many texts it was asked about."""
         return {
-            f"{measure}{group.ending}": {x["id"]: (x[measure], 1.0) for x in answers}
+            f"{measure}{group.ending}": unit_means(
+                answers, "id" if group.length else "question", measure
+            )
             for group, answers in groups.grouped(rows).items()
             for measure in groups.MEASURES
         }
@@ -188,6 +240,10 @@ class QA(QASettings, Evaluator):
     @classmethod
     def listed(cls, metrics: Iterable[str]) -> list[str]:
         return [name for name in super().listed(metrics) if "_within_" not in name]
+
+
+def _count(articles: list[Article]) -> int:
+    return sum(len(article.questions) for article in articles)
 
 
 def _answer_tokens(readings: Iterable[Reading]) -> Sequence[object]:

@@ -1,6 +1,7 @@
 """What a model is given to read: a whole text or a rival's part of it, and the questions."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,10 @@ from eval.scoring.prompts import encode
 from eval.tasks.longcontext.retrieval import Retriever
 from eval.tasks.qa.settings import SHOTS, QASettings
 from tam.data.questions import BREAK, Article, Passage, Question, joined
+from tam.data.tokens import encode_following
 from tam.support.errors import TamError
 
+NEW_TOKENS = 16
 INSTRUCTION = "Answer each question in a few words, from the text above where it tells."
 
 
@@ -30,14 +33,19 @@ class Reading(NamedTuple):
 
 
 class Reader:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, settings: QASettings) -> None:
-        self.tokenizer, self.settings = tokenizer, settings
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, settings: QASettings, must_fit: Sequence[Question]
+    ) -> None:
+        """Unless the settings limit an answer's tokens, there is room for those of `must_fit`."""
+        self.tokenizer, self.settings, self.unmatched = tokenizer, settings, 0
+        longest = max((len(self.branch(x).answer) for x in must_fit), default=0)
+        self.max_new_tokens = settings.max_new_tokens or max(NEW_TOKENS, longest + 2)
         shots = "".join(f"\n\n{_cue(asked)} {answer}" for asked, answer in SHOTS[: settings.shots])
         self.opening = encode(tokenizer, "")
         self.closing = self.plain(f"{BREAK}{INSTRUCTION}{shots}" if shots else "")
 
     def plain(self, text: str) -> list[int]:
-        return encode(self.tokenizer, text, special=False)
+        return encode_following(self.tokenizer, text)
 
     def branch(self, question: Question) -> Branch:
         cue = BREAK + _cue(question.text)
@@ -46,14 +54,16 @@ class Reader:
 
     def room(self, questions: Sequence[Question]) -> int:
         """The most tokens that an input has beside the text."""
-        branches, new = map(self.branch, questions), self.settings.max_new_tokens
+        branches, new = map(self.branch, questions), self.max_new_tokens
         longest = max(len(x.prompt) + max(len(x.answer), new) for x in branches)
         return len(self.opening) + len(self.closing) + longest
 
     def texts(self, articles: list[Article], length: int) -> list[Passage]:
         """Runs of whole paragraphs that do not overlap, from articles in a shuffled order."""
         settings, rng = self.settings, np.random.default_rng(self.settings.seed)
-        paragraphs = [x for index in rng.permutation(len(articles)) for x in articles[index]]
+        paragraphs = [
+            x for index in rng.permutation(len(articles)) for x in articles[index].passages
+        ]
         texts: list[Passage] = []
         run: list[Passage] = []
         used = room = 0
@@ -69,7 +79,7 @@ class Reader:
                 run, used, room = [*run, paragraph], used + size, max(room, own)
         raise TamError(
             f"The articles fill {len(texts)} texts of --lengths {length}, and --documents asks for "
-            f"{settings.documents}. Give more --data, or change one of those."
+            f"{settings.documents}. Give --articles all or more --data, or change one of those."
         )
 
     def readings(self, text: Passage, length: int | None, name: str) -> Iterator[Reading]:
@@ -99,11 +109,13 @@ class Reader:
     def _retrieved(
         self, text: str, asked: list[Asked], budget: int
     ) -> Iterator[tuple[list[int], list[Asked]]]:
-        retriever = Retriever(text, self.settings.passage_words, lambda x: len(self.plain(x)))
+        start = partial(encode, self.tokenizer, special=False)  # they open the prompt
+        retriever = Retriever(text, self.settings.passage_words, lambda x: len(start(x)))
         by_passages: dict[str, list[Asked]] = {}
         for one in asked:
             by_passages.setdefault(retriever.best(one.question.text, budget), []).append(one)
-        return ((self.plain(passages)[:budget], own) for passages, own in by_passages.items())
+        self.unmatched += retriever.unmatched
+        return ((start(passages)[:budget], own) for passages, own in by_passages.items())
 
     def _windows(
         self, ids: list[int], asked: list[Asked], size: int

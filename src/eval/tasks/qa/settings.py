@@ -1,6 +1,7 @@
 """The flags of `qa`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 from eval.core.settings import LocalPath, TaskSettings
 from tam.support.errors import MAX_LENGTH, TamError, check_size
@@ -16,14 +17,20 @@ SHOTS = (
 
 @dataclass(kw_only=True)
 class QASettings(TaskSettings):
-    """People's questions about long texts. Exact match and F1 are SQuAD's, from 0 to 100.
+    """People's questions about long texts. Exact match and F1 are from 0 to 100.
 
     A text is read once for all its questions. With `truncate`, `retrieval` or `reference`, the
-    model gets the same questions and only a part of the text.
+    model gets the same questions and only a part of the text. Questions that a model was trained
+    on are left out.
 
     Args:
         data: SQuAD's JSON, whose articles are joined into texts. With `text`: a CSV or JSON Lines
             file of question and answer. None: SQuAD's development set, from the hub.
+        articles: Of that set: the 16 test articles of our figures, the 16 that we tune on, or all.
+        leave_out: Checkpoints or exports whose training questions are left out as well, so that
+            their results pair with this model's.
+        marking: squad is SQuAD's published rule. any_script also forgives other scripts'
+            punctuation, and splits those with no spaces. None: squad for SQuAD's own questions.
         text: Your own text, which is read whole.
         lengths: Tokens of a joined text, a question and its answer. None: what the model can read.
         documents: Joined texts of each length.
@@ -34,12 +41,16 @@ class QASettings(TaskSettings):
         passage_words: For retrieval: the most words in a passage.
         reference: Read only so many tokens around the answer, as if one knew where it is.
         shots: Worked examples between the text and the question, from 0 to 3.
-        max_new_tokens: Most tokens of an answer.
+        max_new_tokens: Most tokens of an answer. None: 16, or under any_script as many as the
+            longest right answer needs.
         max_length: The longest input to allow. None: what the model can read.
         limit: At most so many questions about each text.
     """
 
     data: LocalPath | None = None
+    articles: Literal["test", "tuning", "all"] = "test"
+    leave_out: list[LocalPath] = field(default_factory=list)
+    marking: Literal["squad", "any_script"] | None = None
     text: LocalPath | None = None
     lengths: list[int] | None = None
     documents: int = 4
@@ -50,7 +61,7 @@ class QASettings(TaskSettings):
     passage_words: int = 100
     reference: int | None = None
     shots: int = len(SHOTS)
-    max_new_tokens: int = 16
+    max_new_tokens: int | None = None
     max_length: int | None = None
 
     def __post_init__(self) -> None:

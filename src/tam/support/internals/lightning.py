@@ -29,6 +29,12 @@ def is_accumulating(trainer: Trainer) -> bool:
     return trainer.fit_loop._should_accumulate()
 
 
+def validates_next(trainer: Trainer) -> bool:
+    """Whether a validation follows the batch that has just ended."""
+    loop = trainer.fit_loop
+    return loop.epoch_loop._should_check_val_fx(loop._data_fetcher)  # type: ignore[arg-type]
+
+
 def saves_every(callback: Callback) -> int:
     """A `ModelCheckpoint`'s `every_n_train_steps`, or 0."""
     return getattr(callback, "_every_n_train_steps", 0)

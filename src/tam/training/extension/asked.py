@@ -1,19 +1,27 @@
 """People's questions as tokens: runs of their text, each with the questions that it answers."""
 
-import warnings
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from itertools import accumulate
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from tam.data import questions as written
+from tam.data.answers import SEPARATOR
 from tam.data.facts import Question, cut
+from tam.data.learned import Learned, digests_of
 from tam.data.questions import Article, joined
+from tam.data.tokens import encode_following
+from tam.support.csv import to_csv
 from tam.support.errors import TamError
+from tam.support.files import write_text
 
 PEOPLE = "people"  # the `probe` of these questions
 RUN = 512  # tokens. Runs are shuffled, so that one long text has many subjects
+HELD_OUT_SHARE = 1 / 5  # of the runs, at their end
 CUES = (
     "Question: {}\nAnswer:",
     "Question: {}\n\nAnswer:",
@@ -21,51 +29,106 @@ CUES = (
     "Query: {}\nAnswer:",
     "{}\nThe answer:",
 )
+USED, SPARE, HELD_OUT = "trained on", "for training, but not drawn", "held out"
+UNPLACED = "left out, since no answer stands in the text"
+SEEN = "left out of those held out, since they were trained on"
 
 
 class Run(NamedTuple):
     tokens: list[int]
     questions: list[Question]
+    title: str = ""
 
 
 def moved(questions: Sequence[Question], by: int) -> list[Question]:
     return [x._replace(position=x.position + by, known_at=x.known_at + by) for x in questions]
 
 
-def runs_of(tokenizer: PreTrainedTokenizerBase, articles: list[Article], size: int) -> list[Run]:
-    """In the articles' order, of at most about `size` tokens. An answer ends with its line."""
+class PeoplesQuestions:
+    """Articles cut into runs of about `size` tokens at most, of which the last are held out.
 
-    def encode(text: str) -> list[int]:
-        return tokenizer(text, add_special_tokens=False)["input_ids"]
+    Attributes:
+        asked: Every question with its article's title. A `Question.number` is a place in this list.
+        status: What becomes of each of them.
+    """
 
-    runs, asked, unplaced = [], 0, 0
-    for text, questions in map(joined, articles):
-        encoded = tokenizer(
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, articles: list[Article], size: int):
+        self.tokenizer, self._placed = tokenizer, 0
+        self.asked: list[tuple[str, written.Question]] = []
+        runs = [run for article in articles for run in self._runs(article, size)]
+        if not self._placed:
+            raise TamError(
+                "No answer of data.questions stands in its text, so none can be learned."
+            )
+        border = len(runs) - max(1, round(HELD_OUT_SHARE * len(runs)))
+        self.training, self.held_out = runs[:border], runs[border:]
+        self.status = [UNPLACED] * len(self.asked)
+        for status, own in ((SPARE, self.training), (HELD_OUT, self.held_out)):
+            for question in (x for run in own for x in run.questions):
+                self.status[question.number] = status
+        self._check(SPARE, "training")
+
+    def _runs(self, article: Article, size: int) -> list[Run]:
+        """An answer ends with its line."""
+        text, questions = joined(article.passages)
+        encoded = self.tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
         ids, ends = encoded["input_ids"], np.array(encoded["offset_mapping"])[:, 1]
-        pieces = cut(tokenizer, ids, len(ids) // size)
+        pieces = cut(self.tokenizer, ids, len(ids) // size)
         starts = [0, *accumulate(map(len, pieces))]
-        own = [Run(piece, []) for piece in pieces]
+        runs = [Run(piece, [], article.title) for piece in pieces]
         for question in questions:
+            self.asked.append((article.title, question))
             if question.start is None:
-                unplaced += 1
                 continue
             # Many in a row share a cue, as a user's would.
-            cue = "\n" + CUES[asked // 16 % len(CUES)].format(question.text)
-            prompt, whole = encode(cue), encode(f"{cue} {question.answers[0]}\n")
+            cue = "\n" + CUES[self._placed // 16 % len(CUES)].format(question.text)
+            prompt, whole = (
+                encode_following(self.tokenizer, x) for x in (cue, f"{cue} {question.answers[0]}\n")
+            )
             first = int(ends.searchsorted(question.start, "right"))
             index = int(np.searchsorted(starts, first, "right")) - 1
             at, answer = first - starts[index], whole[len(prompt) :]
             stop = min(at + len(answer), len(pieces[index]))
-            own[index].questions.append(Question(PEOPLE, prompt, answer, at, stop))
-            asked += 1
-        runs += own
-    if not asked:
-        raise TamError("No answer of data.questions stands in its text, so none can be learned.")
-    if unplaced:
-        warnings.warn(
-            f"{unplaced} answers of data.questions do not stand in their text, and are left out.",
-            stacklevel=2,
+            number = len(self.asked) - 1
+            runs[index].questions.append(Question(PEOPLE, prompt, answer, at, stop, number))
+            self._placed += 1
+        return runs
+
+    def _check(self, status: str, purpose: str) -> None:
+        if status not in self.status:
+            raise TamError(
+                f"data.questions leaves no question for {purpose}: the last fifth of its text is "
+                "held out, less what was trained on. Give more text, with questions all through."
+            )
+
+    @property
+    def learned(self) -> Learned:
+        """All that a run may draw."""
+        whole = {x.title for x in self.training} - {x.title for x in self.held_out} - {""}
+        asked = (self.asked[x.number] for run in self.training for x in run.questions)
+        digests = (x for title, own in asked if title not in whole for x in digests_of(own))
+        return Learned(frozenset(whole), frozenset(digests))
+
+    def hold_out_none_of(self, learned: Learned) -> None:
+        """An earlier run, or this one before its text was edited, may have trained on some."""
+        for run in self.held_out:
+            for question in run.questions:
+                title, own = self.asked[question.number]
+                self.status[question.number] = SEEN if learned.holds(own, title) else HELD_OUT
+            run.questions[:] = [x for x in run.questions if self.status[x.number] == HELD_OUT]
+        self._check(HELD_OUT, "validation")
+
+    def report(self, drawn: Collection[int], path: Path) -> list[str]:
+        """Write what became of each question, and return the counts in words."""
+        status = [USED if x == SPARE and i in drawn else x for i, x in enumerate(self.status)]
+        rows = (
+            (title, question.text, SEPARATOR.join(question.answers), own)
+            for (title, question), own in zip(self.asked, status, strict=True)
         )
-    return runs
+        write_text(path, to_csv(("article", "question", "answers", "status"), rows))
+        counts = Counter(status)
+        shown = [x for x in (USED, SPARE, HELD_OUT, UNPLACED, SEEN) if counts[x] or x != SEEN]
+        heading = f"Of the {len(status):,} questions, which {path} lists:"
+        return [heading, *(f"  {counts[x]:>7,} {x}" for x in shown)]

@@ -40,6 +40,6 @@ def save_small(module: Any, path: Path) -> None:
         name: x.to("cpu", torch.float16 if name.endswith(".lens") else x.dtype)
         for name, x in content["state_dict"].items()
     }
-    small = {name: content[name] for name in (checkpoint.HEADER, "rng", "head_order")}
+    small = {name: content[name] for name in (checkpoint.HEADER, "rng", "head_order", "training")}
     small |= {"state_dict": weights, "pytorch-lightning_version": __version__}
     module.trainer.strategy.save_checkpoint(small, path)

@@ -1,14 +1,20 @@
 """Long texts, each of which serves for several steps."""
 
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from tam.data.questions import Article, read_own, read_squad
-from tam.data.windows import START, Stream
+from tam.data.squad import Part
+from tam.data.windows import START, Cursor, Stream
 from tam.support.errors import TamError, check_whole
 from tam.training.data import TextData
+
+SQUAD_PARTS: dict[str, Part] = {"squad": "train", "squad_tuning": "tuning"}
+REPEAT = 13  # tokens in a row that two texts must share for one to repeat the other
+MOST_PARTS = 1000  # texts that may go into one
 
 
 class LongTextData(TextData):
@@ -24,8 +30,9 @@ class LongTextData(TextData):
         validation_texts: At most this many texts are scored in a validation.
         steps_per_text: Batches that share one text. Reading it costs about as much as ten of them.
         seed: Seed of the order of texts.
-        questions: squad, or a file in SQuAD's JSON. With `questions_text`: a CSV or JSON Lines file
-            of question and answer. The last fifth of their text is held out. None: text alone.
+        questions: squad for its training set, squad_tuning for the 16 articles that our figures
+            are trained on, or a file in SQuAD's JSON. With `questions_text`: a CSV or JSON Lines
+            file of question and answer. The last fifth of their text is held out. None: text alone.
         questions_text: Your own text, which holds those answers.
     """
 
@@ -52,21 +59,49 @@ class LongTextData(TextData):
             batch_size=1, seed=seed,
         )  # fmt: skip
         self.steps_per_text = steps_per_text
+        self.questions, self.questions_text = questions, questions_text
         self.articles: list[Article] = []
+        self.kept_out = np.empty(0, np.uint64)  # hashes of what no training filler may hold
         if questions is None and questions_text is not None:
             raise TamError("data.questions_text needs its questions: give data.questions.")
         if questions is not None and questions_text is not None:
-            self.articles = [[read_own(questions_text, questions)]]
+            self.articles = [Article("", [read_own(questions_text, questions)])]
         elif questions is not None:
-            self.articles = read_squad(None if questions == "squad" else questions, "train")
+            self.articles = read_squad(
+                None if questions in SQUAD_PARTS else questions, SQUAD_PARTS.get(questions, "train")
+            )
 
     @property
     def identity(self) -> str:
-        count = sum(len(passage.questions) for article in self.articles for passage in article)
+        count = sum(len(article.questions) for article in self.articles)
         return super().identity + f", with {count} questions" * bool(count)
 
     def first_texts(self, count: int) -> list[np.ndarray]:
-        return [text for text, _ in islice(super().stream(START), count)]
+        return [text for text, _ in islice(self._fillers(START), count)]
+
+    def keep_apart(self, training: Sequence[int], held_out: Sequence[int]) -> None:
+        """Given the two parts of the questions' text, which the source may hold too."""
+        trained = _hashes(np.array(training))
+        self.kept_out = np.setdiff1d(_hashes(np.array(held_out)), trained)
+        is_new = [np.isin(_hashes(text), trained).mean() < 0.5 for text in self.held_out]
+        if not any(is_new):
+            raise TamError(
+                "The held-out text repeats the part of data.questions that is trained on. Give "
+                "other text as data.validation_source."
+            )
+        self.held_out = self.held_out[is_new]
+
+    def _fillers(self, cursor: Cursor) -> Stream:
+        """Texts less whatever they share with the held-out questions' text, and filled up again."""
+        parts: list[np.ndarray] = []
+        for text, following in super().stream(cursor):
+            repeats = np.convolve(np.isin(_hashes(text), self.kept_out), np.ones(REPEAT)) > 0
+            parts.append(text[~repeats[: len(text)]])
+            if sum(map(len, parts)) >= len(text):
+                yield np.concatenate(parts)[: len(text)], following
+                parts = []
+            elif len(parts) > MOST_PARTS:
+                raise TamError(f"data.source {self.source} is all held out. Give other text.")
 
     def setup(self, stage: str) -> None:
         length = getattr(self.trainer and self.trainer.lightning_module, "text_length", None)
@@ -78,7 +113,15 @@ class LongTextData(TextData):
     def stream(self, cursor: Any) -> Stream:
         """A cursor here is that of a text, and then how many times it has been dealt."""
         place, dealt = cursor[:3], sum(cursor[3:])
-        for text, following in super().stream(place):
+        for text, following in self._fillers(place):
             for count in range(dealt, self.steps_per_text * self.ranks[1]):
                 yield text, (*place, count + 1)
             place, dealt = following, 0
+
+
+def _hashes(tokens: np.ndarray) -> np.ndarray:
+    """One for each `REPEAT` tokens in a row."""
+    if len(tokens) < REPEAT:
+        tokens = np.pad(tokens, (0, REPEAT - len(tokens)))
+    factors = np.random.default_rng(0).integers(2**64, size=REPEAT, dtype=np.uint64)
+    return np.lib.stride_tricks.sliding_window_view(tokens.astype(np.uint64), REPEAT) @ factors

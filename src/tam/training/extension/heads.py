@@ -11,13 +11,21 @@ from tam.attention.modules.calibration import Calibration
 
 
 class HeadChoice:
-    """Heads that are shut when it begins stay shut."""
+    """Heads that are shut when it begins stay shut.
+
+    Between steps the choice so far is settled, so that whatever is scored or saved meanwhile has
+    the share of far heads that its header gives.
+
+    Attributes:
+        unsettled: By layer, the reaches that training goes on from, while they are set aside.
+    """
 
     def __init__(
         self, calibrations: Sequence[Calibration], far_share: float, far_layers: int
     ) -> None:
         self.calibrations, self.far_share, self.far_layers = calibrations, far_share, far_layers
         self.open = [calibration.reach.detach() > 0 for calibration in calibrations]
+        self.unsettled: list[Tensor] = []
 
     @property
     def mean_reach(self) -> Tensor:
@@ -31,14 +39,20 @@ class HeadChoice:
         for calibration, may_read in zip(self.calibrations, self.open, strict=True):
             calibration.reach.data.clamp_(0, 1).mul_(may_read.to(calibration.reach))
 
-    def settle(self, adam_state: Mapping[Tensor, Any]) -> list[int]:
+    def go_on(self) -> None:
+        for calibration, reach in zip(self.calibrations, self.unsettled, strict=False):
+            calibration.reach.data.copy_(reach)
+        self.unsettled = []
+
+    def settle(self, adam_state: Mapping[Tensor, Any], for_good: bool = False) -> list[int]:
         """Open the top share fully, in the layers with the most reach, and shut the others.
 
         Returns the open ones, counted through all layers, from the most needed on.
         """
         reaches: list[Tensor] = [calibration.reach for calibration in self.calibrations]
+        self.unsettled = [] if for_good else [reach.detach().clone() for reach in reaches]
         # Heads that tie at 0 or at 1 are told apart by how hard the loss pulls them up.
-        push = torch.cat([adam_state[reach]["exp_avg"] for reach in reaches])
+        push = torch.cat([adam_state.get(x, {}).get("exp_avg", x.detach() * 0) for x in reaches])
         by_layer, is_shut = torch.stack(reaches).detach().cpu(), ~torch.stack(self.open).cpu()
         pulled = push.cpu().view_as(by_layer).sum(1)
         layers = np.lexsort((pulled, -by_layer.sum(1), is_shut.all(1)))

@@ -13,8 +13,7 @@ from tam.data.facts import Planted, Question, plant
 from tam.data.questions import Article
 from tam.data.tokens import opening_of
 from tam.data.wordings import Probe, Split
-from tam.support.errors import TamError
-from tam.training.extension.asked import PEOPLE, RUN, Run, moved, runs_of
+from tam.training.extension.asked import PEOPLE, RUN, PeoplesQuestions, Run, moved
 
 # Questions in each 8,192 tokens of text. A step spends most on those that small hosts can learn.
 QUESTIONS: dict[Split, dict[Probe, int]] = {
@@ -22,7 +21,6 @@ QUESTIONS: dict[Split, dict[Probe, int]] = {
     "validation": dict.fromkeys(get_args(Probe), 16),
 }
 PLANTED_SHARE = 1 / 4  # of a text and of a step's questions, where there are people's too
-HELD_OUT_SHARE = 1 / 5  # of people's text, at its end
 HELD_OUT_QUESTIONS = 48  # of theirs, about each text
 GOLDEN = (5**0.5 - 1) / 2  # its multiples cover the text evenly, however few the steps
 
@@ -47,17 +45,12 @@ class Lessons:
     questions: int
     runs: dict[Split, list[Run]] = field(default_factory=dict)
 
-    def learn_from(self, articles: list[Article], seed: int) -> None:
-        runs = runs_of(self.tokenizer, articles, min(RUN, self.length // 8))
-        border = len(runs) - max(1, round(HELD_OUT_SHARE * len(runs)))
-        parts: dict[Split, list[Run]] = {"train": runs[:border], "validation": runs[border:]}
+    def learn_from(self, articles: list[Article], seed: int) -> PeoplesQuestions:
+        people = PeoplesQuestions(self.tokenizer, articles, min(RUN, self.length // 8))
+        parts: dict[Split, list[Run]] = {"train": people.training, "validation": people.held_out}
         for split, own in parts.items():
-            if not any(run.questions for run in own):
-                raise TamError(
-                    f"data.questions leaves no question for {split}: the last fifth of its text is "
-                    "held out. Give more text, with questions about all of it."
-                )
             self.runs[split] = [own[i] for i in np.random.default_rng(seed).permutation(len(own))]
+        return people
 
     def text(self, tokens: Tensor, split: Split, number: int, *seed: int) -> Planted:
         """The `number`th. Runs of people's text, if there is any, lie around the planted facts."""
@@ -82,6 +75,8 @@ class Lessons:
     def _runs(self, split: Split, number: int) -> list[Run]:
         """Each text goes on where the last one ended, and holds no run twice."""
         runs, room = self.runs.get(split, []), (1 - PLANTED_SHARE) * self.length
+        if split != "train":  # so that few questions about a long text are all scored
+            runs = sorted(runs, key=lambda run: not run.questions)
         first, count = 0, 0
         for _ in range(number + 1 if runs else 0):
             first = (first + count) % len(runs)

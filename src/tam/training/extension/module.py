@@ -1,6 +1,7 @@
 """The LightningModule that calibrates an extended model."""
 
 import copy
+import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -19,9 +20,11 @@ from tam.hosts.conversions import tori
 from tam.hosts.replace import convert
 from tam.hosts.sliding import host_window
 from tam.models.checkpoint import HEADER
+from tam.support.digests import digest_of
 from tam.support.errors import TamError, check_nonnegative, check_size, check_whole
 from tam.support.internals.lightning import batch_number
 from tam.training.batches import Batch
+from tam.training.extension.asked import PeoplesQuestions
 from tam.training.extension.callbacks import CalibrationMaps, save_small
 from tam.training.extension.data import LongTextData
 from tam.training.extension.heads import HeadChoice
@@ -139,6 +142,8 @@ class ContextExtension(HostedModule):
         self.has_voted = any(".voter." in name for name in self.start_from)
         self.select_lr, self.select_penalty = select_lr, select_penalty
         self.validation = Validation(trained, questions)
+        self.people: PeoplesQuestions | None = None
+        self.drawn: set[int] = set()  # the numbers of those that it has been trained on
         self.reading: Reading | None = None
         # Which text that is, and the calibration that it was read with, for an exact resume.
         self.read_as: dict[str, Any] = {"text": None}
@@ -151,7 +156,20 @@ class ContextExtension(HostedModule):
             raise TamError("ContextExtension trains too little to shard. Use strategy ddp.")
         self.data = data
         if data.articles:
-            self.lessons.learn_from(data.articles, data.seed)
+            self.people = people = self.lessons.learn_from(data.articles, data.seed)
+            parts = (people.training, people.held_out)
+            data.keep_apart(*([token for run in own for token in run.tokens] for own in parts))
+            self.note_learned(people.learned.record())
+
+    def note_learned(self, record: Mapping[str, Any]) -> None:
+        super().note_learned(record)
+        if self.people is not None:
+            self.people.hold_out_none_of(self.learned)
+
+    def held_out_bytes(self) -> bytes:
+        runs = self.lessons.runs.get("validation", [])
+        asked = [[run.tokens, [x[1:3] for x in run.questions]] for run in runs]
+        return super().held_out_bytes() + (json.dumps(asked).encode() if asked else b"")
 
     def footprint(self, sizes: Sizes) -> Footprint:
         config, layers = self.conversions[min(self.conversions)], len(self.conversions)
@@ -189,6 +207,7 @@ class ContextExtension(HostedModule):
         }
         self.model.load_state_dict(self.start_from, strict=False)
         self.heads = HeadChoice(self.calibrations, self.far_share, self.far_layers)
+        self.note_learned({})
 
     def on_fit_start(self) -> None:
         torus = tori(self.model)[min(self.conversions)]
@@ -196,6 +215,7 @@ class ContextExtension(HostedModule):
             fillers = enumerate(map(torch.tensor, self.data.first_texts(TEXTS)))
             texts = [self.lessons.text(x, "train", number) for number, x in fillers]
             fit_voter(self.model.eval(), torus.voter, torus.config.sector_size, texts)
+            self.drawn.update(x.number for text in texts for x in text.questions)
             fitted = {name: x.cpu() for name, x in torus.voter.state_dict().items()}
             torus.voter.load_state_dict(self.trainer.strategy.broadcast(fitted))
 
@@ -225,6 +245,7 @@ class ContextExtension(HostedModule):
             group["lr"] = rates.get(group["name"], self.select_lr * selecting)
             group["betas"], group["weight_decay"] = (settings.beta1, settings.beta2), 0.0
         self.heads.learn(selecting)
+        self.heads.go_on()
 
     def training_step(self, batch: Batch) -> dict[str, Tensor]:
         self.model.eval()  # the frozen keys were computed without dropout
@@ -235,6 +256,9 @@ class ContextExtension(HostedModule):
         )
         self.lesson = self.lessons.draw(len(reading.tokens), reading.questions, steps)
         start, stop, questions = self.lesson
+        numbers = torch.tensor([x.number for x in questions] + [-1] * self.lessons.questions)
+        numbers = numbers[: self.lessons.questions].to(self.device)
+        self.drawn.update(self.trainer.strategy.all_gather(numbers).flatten().tolist())
         if reading.in_gear is not None:
             reference = reading.in_gear[start:stop]
         else:
@@ -294,8 +318,13 @@ class ContextExtension(HostedModule):
         super().optimizer_step(*args, **kwargs)
         if phase.name == "select":
             self.heads.bound()
-            if step == phase.stop:
-                self.head_order = self.heads.settle(self.trainer.optimizers[0].state)
+            state = self.trainer.optimizers[0].state
+            self.head_order = self.heads.settle(state, for_good=step == phase.stop)
+
+    def on_validation_start(self) -> None:
+        is_choosing = self.trainer.state.fn == "fit" and self.phase.name == "select"
+        if is_choosing and self.global_step and not self.heads.unsettled:  # amid a step's batches
+            self.heads.settle(self.trainer.optimizers[0].state)
 
     def validation_step(self, batch: Batch) -> None:
         if self.global_step >= self.phases[-1].stop:
@@ -308,21 +337,25 @@ class ContextExtension(HostedModule):
         return self.validation.pop(self.global_step)
 
     def logged(self, group: str, scores: Scores) -> Scores:
-        return super().logged(group, {name: scores[name] for name in LABELS})
+        return super().logged(group, {name: scores[name] for name in LABELS if name in scores})
 
     def judged_loss(self, scores: Scores) -> float | None:
         """A run is judged by text and answers alike, once it has chosen its heads."""
-        loss = (math.log(scores["perplexity_past"]) + scores["answer_loss"]) / 2
+        answers = scores.get("question_loss", scores["answer_loss"])
+        loss = (math.log(scores["perplexity_past"]) + answers) / 2
         return loss if self.phase.name == "calibrate" else None
 
     @property
     def stages(self) -> dict[str, str]:
-        return {"start": "before", "end": "after"} if self.trainer.limit_val_batches else {}
+        labels = {"start": "before", "resumed": "on resuming", "end": "after"}
+        return labels if self.trainer.limit_val_batches else {}
 
     def held_out_table(self, stages: Mapping[str, Scores]) -> list[str]:
-        if not (shown := {label: stages[x] for x, label in self.stages.items() if x in stages}):
-            return ["Nothing was validated, since trainer.limit_val_batches is 0."]
-        return table(self.text_length, shown)
+        lines = ["Nothing was validated, since trainer.limit_val_batches is 0."]
+        if shown := {label: stages[x] for x, label in self.stages.items() if x in stages}:
+            lines = table(self.text_length, shown)
+        path = Path(self.trainer.default_root_dir, "question_split.csv")
+        return lines + (self.people.report(self.drawn, path) if self.people else [])
 
     def save_to_share(self, folder: Path) -> None:
         save_small(self, folder / self.shared_file)
@@ -334,6 +367,11 @@ class ContextExtension(HostedModule):
     def on_save_checkpoint(self, content: dict[str, Any]) -> None:
         super().on_save_checkpoint(content)
         content["read_as"], content["head_order"] = self.read_as, self.head_order
+        content["unsettled"] = self.heads.unsettled
+        content["drawn"] = {"numbers": sorted(self.drawn), "of": self._questions_digest()}
+
+    def _questions_digest(self) -> str:
+        return digest_of([x[:2] for _, x in self.people.asked] if self.people else [])
 
     def on_load_checkpoint(self, content: dict[str, Any]) -> None:
         if content[HEADER].get("format_version", 0) < 4:  # it was trained in gear from token 0 on
@@ -342,6 +380,9 @@ class ContextExtension(HostedModule):
                 torus.config = self.conversions[layer]
         super().on_load_checkpoint(content)
         self.has_voted, self.head_order = True, content.get("head_order", [])
+        self.heads.unsettled = content.get("unsettled", [])
+        if (drawn := content.get("drawn")) and drawn["of"] == self._questions_digest():
+            self.drawn = set(drawn["numbers"])
         if "read_as" in content:
             self.reading, self.read_as = None, content["read_as"]
         elif self.trainer.state.fn == "fit":

@@ -1,6 +1,7 @@
 """Scores at the target length, on held-out text and with held-out wordings."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,15 +10,19 @@ from torch import Tensor, nn
 from torchmetrics import CatMetric
 
 from tam.support.errors import TamError
+from tam.training.extension.asked import PEOPLE
 from tam.training.extension.reading import Reading
 from tam.training.held_out import Scores
 
 LABELS = {
     "perplexity_within": ("perplexity within the trained length", "tokens"),
     "perplexity_past": ("perplexity past it", "tokens"),
-    "answer_loss": ("loss on answers", "questions"),
-    "exact": ("share of exact answers", "questions"),
+    "answer_loss": ("loss on planted facts", "questions"),
+    "exact": ("share of those that are exact", "questions"),
+    "question_loss": ("loss on answers to data.questions", "questions"),
+    "question_exact": ("share of those that are exact", "questions"),
 }
+PLANTED, OF_PEOPLE = ("answer_loss", "exact"), ("question_loss", "question_exact")
 RUN = 128  # tokens that count as one in an interval, since neighbours are not independent
 
 
@@ -30,20 +35,23 @@ class Validation(nn.Module):
     def update(self, reading: Reading, weight: float) -> None:
         hidden, end = reading.read(), len(reading.tokens)
         border = min(self.trained_length, end - 1)
-        units = {
+        units: dict[str, Any] = {
             "perplexity_within": reading.filler_losses(hidden, 0, border).split(RUN),
             "perplexity_past": reading.filler_losses(hidden[border - 1 :], border - 1, end).split(
                 RUN
             ),
         }
-        losses, exact, groups = [], [], -(-len(reading.questions) // self.at_once)
+        groups = -(-len(reading.questions) // self.at_once)
         for first in range(groups):  # each group has some of every kind
             questions = reading.questions[first::groups]
             _, answers = reading.passage(end - 1, end, questions)
-            for own in answers.owners == torch.arange(len(questions)).to(answers.owners)[:, None]:
-                losses.append(answers.losses[own].mean())
-                exact.append(answers.likeliest[own].all().float())
-        for name, parts in (units | {"answer_loss": losses, "exact": exact}).items():
+            for number, question in enumerate(questions):
+                own, is_theirs = answers.owners == number, question.probe == PEOPLE
+                loss, exact = OF_PEOPLE if is_theirs else PLANTED
+                units.setdefault(loss, []).append(answers.losses[own].mean())
+                units.setdefault(exact, []).append(answers.likeliest[own].all().float())
+        for name in LABELS:
+            parts = units.get(name, [hidden.new_zeros(0).float()])  # every rank adds to every score
             sums = torch.stack([torch.stack([x.sum(), x.new_tensor(x.numel())]) for x in parts])
             self.units[name].update(sums * weight)  # type: ignore[operator]
 
@@ -52,8 +60,11 @@ class Validation(nn.Module):
         scores: Scores = {}
         for name, units in self.units.items():
             assert isinstance(units, CatMetric)
-            scores |= _summary(name, units.compute())
+            sums = units.compute()
             units.reset()
+            if name in OF_PEOPLE and not sums[:, 1].any():
+                continue
+            scores |= _summary(name, sums)
             if not np.isfinite(scores[name]):
                 raise TamError(
                     f"The held-out {LABELS[name][0]} is {scores[name]} at step {step}: the model "
@@ -66,7 +77,7 @@ def _summary(name: str, units: Tensor) -> Scores:
     sums, sizes = units[units[:, 1] > 0].cpu().double().numpy().T
     mean, n = sums.sum() / sizes.sum(), len(sizes)
     bounds = []
-    if name == "exact":
+    if name.endswith("exact"):
         bounds = list(stats.binomtest(round(sums.sum()), n).proportion_ci())
     elif n > 1:
         error = np.sqrt(np.square(sums - mean * sizes).sum() * n / (n - 1)) / sizes.sum()
@@ -87,6 +98,8 @@ def table(length: int, stages: Mapping[str, Scores]) -> list[str]:
     title, latest = f"Held out, at {length:,} tokens", list(stages.values())[-1]
     lines = [f"{title:<56}" + "".join(f"{stage:>10} {'[95% interval]':<20}" for stage in stages)]
     for name, (label, unit) in LABELS.items():
+        if not all(name in scores for scores in stages.values()):
+            continue
         count = f"{latest[f'{name}_n']:,} {unit}" if f"{name}_n" in latest else ""
         lines.append(f"  {label:<38}{count:>16}" + "".join(cell(x, name) for x in stages.values()))
     return [line.rstrip() for line in lines]

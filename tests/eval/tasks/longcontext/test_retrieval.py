@@ -53,3 +53,28 @@ def test_a_suite_keeps_its_prompt_around_the_passages(tmp_path, monkeypatch, tas
     kept = "The moon is far.\n\nDogs bark."
     assert short.samples[0]["pred"] == whole.samples[0]["pred"].replace(TEXT, kept)
     assert (short.data, short.details) == (whole.data, whole.details)
+
+
+@pytest.mark.parametrize(
+    ("filler", "fact", "query"),
+    [
+        ("오늘은 날씨가 아주 좋았다. ", "철수가 시장에서 사과를 먹었다.", "철수는 무엇을 먹었나?"),
+        ("Погода была хорошая. ", "Ключ висит за часами.", "Что с ключом?"),
+        ("きょうは いい てんきでした。", "カギは トケイの うらです。", "カギは どこ"),
+        ("The weather was fine today. ", "IT is run by Ada.", "What is IT?"),
+    ],
+)
+@pytest.mark.parametrize("budget", [60, 1000])  # less than a passage, and more
+def test_the_sentence_that_matches_is_read(filler, fact, query, budget):
+    retriever = Retriever(f"{filler * 209}{fact} {filler * 200}", 100, len)
+    assert fact in retriever.best(query, budget)[:budget]
+    assert not retriever.unmatched
+
+
+def test_a_question_that_matches_nothing_is_counted(tmp_path):
+    (tmp_path / "t.txt").write_text(tiny.prose(300))
+    (tmp_path / "q.csv").write_text("question,answer\nZebra?,ring\nNurse?,ring")
+    files = {"text": str(tmp_path / "t.txt"), "data": str(tmp_path / "q.csv")}
+    task = evaluator("qa", **files, retrieval=40, shots=0, max_new_tokens=1)
+    with pytest.warns(UserWarning, match="no word of 1 questions"):
+        assert task.run(tiny.model(), tiny.tokenizer()).details["questions_unmatched"] == 1

@@ -1,0 +1,51 @@
+"""The record of the questions that a model was trained on, so that it is never scored on them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tam.data.questions import Article, Question
+from tam.data.words import answer_words
+from tam.hosts.architectures import TRAINING
+from tam.support.digests import digest_of
+
+
+def digests_of(question: Question) -> set[str]:
+    """One for each right answer, since another text may have the same question and another answer.
+
+    A checkpoint holds these, and none of a user's words.
+    """
+    asked = answer_words(question.text)
+    return {digest_of([asked, answer_words(answer)]) for answer in question.answers}
+
+
+class Learned(NamedTuple):
+    articles: frozenset[str] = frozenset()  # the titles of those that were trained on whole
+    questions: frozenset[str] = frozenset()  # the digests of any other questions
+
+    @staticmethod
+    def of(config: Any, *more: Mapping[str, Any]) -> "Learned":
+        """What the model with this config has learned, and what these training records add."""
+        records = (getattr(config, TRAINING, {}), *more)
+        articles, questions = ([own.get(name, ()) for own in records] for name in Learned._fields)
+        return Learned(frozenset().union(*articles), frozenset().union(*questions))
+
+    def record(self) -> dict[str, list[str]]:
+        return {name: sorted(own) for name, own in self._asdict().items() if own}
+
+    def __bool__(self) -> bool:
+        return bool(self.articles or self.questions)
+
+    def holds(self, question: Question, title: str = "") -> bool:
+        return title in self.articles or bool(
+            self.questions and self.questions & digests_of(question)
+        )
+
+    def left_out_of(self, articles: list[Article]) -> list[Article]:
+        def unseen(article: Article) -> Article:
+            passages = [
+                own._replace(questions=[x for x in own.questions if not self.holds(x)])
+                for own in article.passages
+            ]
+            return article._replace(passages=passages)
+
+        return [unseen(article) for article in articles if article.title not in self.articles]

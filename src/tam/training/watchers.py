@@ -1,0 +1,81 @@
+"""Keeping `ModelCheckpoint` and `EarlyStopping` true to a run that has steps and no epochs."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+
+from tam.support.errors import TamError
+from tam.support.internals.lightning import is_accumulating, saves_by_clock, saves_every
+
+
+def watchers_of(trainer: Any) -> list[Any]:
+    """The callbacks that monitor a score."""
+    kinds = ModelCheckpoint | EarlyStopping
+    return [x for x in trainer.callbacks if isinstance(x, kinds) and x.monitor is not None]
+
+
+def planned_steps(trainer: Any) -> int:
+    """Where the schedule ends. A smaller `max_steps` only pauses the run."""
+    if phases := getattr(trainer.lightning_module, "phases", None):
+        return phases[-1].stop
+    return trainer.max_steps if trainer.max_steps > 0 else trainer.estimated_stepping_batches
+
+
+def keep_folders(trainer: Any, saved_states: Mapping[str, Any]) -> None:
+    """On resuming, let each `ModelCheckpoint` go on in its folder, if that is in this run's.
+
+    Its default is under the logs, which get a new version, and there it would forget its best.
+    """
+    root = Path(trainer.default_root_dir).resolve()
+    for callback in trainer.checkpoint_callbacks:
+        folder = saved_states.get(callback.state_key, {}).get("dirpath")
+        if folder and callback.dirpath is None and Path(folder).resolve().is_relative_to(root):
+            callback.dirpath = folder
+
+
+class Watchers(Callback):
+    """Sees to it that every monitor gets to look, and never at an older score."""
+
+    has_validated = False
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        for watcher in watchers_of(trainer) if stage == "fit" else ():
+            name = f"{type(watcher).__name__} on {watcher.monitor}"
+            if saves_by_clock(watcher):
+                raise TamError(
+                    f"With train_time_interval, {name} would judge weights by an older score. "
+                    "Leave it out, or use every_n_train_steps."
+                )
+            if not trainer.limit_val_batches and not saves_every(watcher):
+                raise TamError(
+                    f"{name} looks only after a validation, and trainer.limit_val_batches is 0. "
+                    "Leave that out, or give a ModelCheckpoint every_n_train_steps."
+                )
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        if is_accumulating(trainer):
+            return
+        step, watchers = trainer.global_step, watchers_of(trainer)
+        periods = [saves_every(x) for x in watchers if x.monitor.startswith("val/")]
+        if any(every and step % every == 0 for every in periods):  # they save before a validation
+            pl_module.read_held_out()
+            for name, score in pl_module.logged("val", pl_module.pop_scores()).items():
+                trainer.callback_metrics[name] = torch.tensor(score, device=pl_module.device)
+        if watchers and step == planned_steps(trainer):
+            trainer.val_check_batch = 1
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self.has_validated = True
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        waiting = [x.monitor for x in watchers_of(trainer) if not saves_every(x)]
+        if waiting and not self.has_validated:
+            warnings.warn(
+                f"The run stopped before its next validation, so nothing looked at {waiting[0]}.",
+                stacklevel=1,
+            )
