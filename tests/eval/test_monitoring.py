@@ -141,9 +141,9 @@ def test_wherever_it_is_stopped_a_resumed_run_saves_and_stops_alike(tmp_path, ho
         if stop and how == "max_steps":
             runs.fit(config, "--trainer.max_steps", stop)
         elif stop:
-            with mock.patch.object(LayerReplacement, "on_after_backward", signal_in_step):
-                with pytest.raises(SystemExit, match=r"^143$"):
-                    cli.main(["fit", "--config", config])
+            signalling = mock.patch.object(LayerReplacement, "on_after_backward", signal_in_step)
+            with signalling, pytest.raises(SystemExit, match=r"^143$"):
+                cli.main(["fit", "--config", config])
         finished = runs.fit(config, *["--ckpt_path=last"] * bool(stop))
         return finished.trainer.global_step, kept(folder)
 

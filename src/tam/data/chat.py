@@ -124,7 +124,8 @@ def encode(
         last = next_filled(range(after - 1, first - 1, -1)) if is_whole else None
         near = (last, next_filled(range(after, len(ids))))
         marks = [at for at in near if at is not None and ids[at] in added]
-        marks.sort(key=lambda at: ids[at] != tokenizer.eos_token_id)  # a tool call has marks too
+        # A tool call ends with an added token too.
+        marks = [at for at in marks if ids[at] == tokenizer.eos_token_id][-1:] or marks
         learned[first : marks[0] + 1 if marks else after] = True
     tokens = np.array(ids, dtype=np.int32)
     return np.where(learned, tokens, unlearned(tokens))

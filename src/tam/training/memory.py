@@ -21,7 +21,7 @@ from tam.support.errors import TamError, is_out_of_memory
 from tam.training.checkpoints import LAST
 from tam.training.losses import TOKENS_PER_CHUNK
 
-RUNTIME = {"cpu": 1.0e9, "cuda": 0.6e9, "mps": 1.0e9}  # Python and its libraries, or CUDA's context
+RUNTIME = {"cpu": 1.5e9, "cuda": 0.6e9, "mps": 1.5e9}  # Python and its heap, or CUDA's context
 ADAM = 12  # bytes for a trained weight's gradient and its two moments
 
 

@@ -10,7 +10,12 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from tam.support.errors import TamError
-from tam.support.internals.lightning import is_accumulating, saves_by_clock, saves_every
+from tam.support.internals.lightning import (
+    is_accumulating,
+    mark_as_seen,
+    saves_by_clock,
+    saves_every,
+)
 
 
 def watchers_of(trainer: Any) -> list[Any]:
@@ -56,6 +61,11 @@ class Watchers(Callback):
                     f"{name} looks only after a validation, and trainer.limit_val_batches is 0. "
                     "Leave that out, or give a ModelCheckpoint every_n_train_steps."
                 )
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        for callback in trainer.checkpoint_callbacks:
+            if isinstance(callback, ModelCheckpoint):
+                mark_as_seen(callback, trainer.global_step)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         if is_accumulating(trainer):

@@ -32,7 +32,7 @@ def test_a_neutral_swap_changes_no_score_and_a_second_run_repeats_nothing(
     tmp_path, long_host, text, mmlu, squad, capsys
 ):
     flags = ["--model", long_host, *runs.ON_THE_RING, "--data", text, "--mmlu", mmlu, *QUICK]
-    flags += ["--qa", squad]
+    flags += ["--qa", squad, "--torus.wrap=false"]
     first = runs.evaluate("check", tmp_path, *flags)
     scores = [
         x for x in first["lines"] if "MB" not in x["measure"] and "second" not in x["measure"]

@@ -30,7 +30,7 @@ def test_every_command_runs_on_it(tmp_path, hosts, text, checkpoint, monkeypatch
     monkeypatch.setattr(module, "TEXTS", 2)
     write = runs.extension_config if kind in ("gear", "sectors") else runs.config
     config = write(tmp_path, hosts("gpt_neox"), text, logger=False, limit_val_batches=0)
-    runs.fit(config, *KINDS[kind], "--trainer.max_steps=2")
+    runs.fit(config, *KINDS[kind], "--trainer.max_steps=2", "--trainer.default_root_dir", tmp_path)
     models = {"run": tmp_path / "last.ckpt", "export": tmp_path / "export"}
     cli.main(["export", "--model", str(models["run"]), "--out", str(models["export"])])
     flags, results = ["--data", text, "--max_length=160", "--limit=3"], tmp_path / "results"
@@ -39,6 +39,7 @@ def test_every_command_runs_on_it(tmp_path, hosts, text, checkpoint, monkeypatch
         for name, model in models.items()
     ]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+    runs.evaluate("perplexity", results / "host", "--model", hosts("gpt_neox"), *flags)
     for command in (
         ["compare", results / "run", results / "export", "--out", tmp_path / "compared"],
         ["report", results, "--out", tmp_path / "report"],
@@ -83,7 +84,7 @@ def reader(tmp_path_factory):
 
 CALIBRATED = {"depth": 1, "lambda_distance": 0, "calibrated": True, "exact_length": tiny.CONTEXT}
 BROKEN = {
-    "rings": {"depth": 4, "fusion_mode": "mean"},
+    "rings": {"depth": 2, "fusion_mode": "mean"},
     "gear": CALIBRATED,
     "sectors": CALIBRATED | {"sectors": 3, "sector_size": 8, "votes": True},
     "a ring longer than a tiny window": {

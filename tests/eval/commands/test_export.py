@@ -200,7 +200,8 @@ def test_a_control_is_saved_as_its_hosts_own_architecture(tmp_path, name):
 
 def test_without_our_package_the_true_install_step_is_named(tmp_path, monkeypatch):
     tiny.converted().save_pretrained(tmp_path)
-    assert not get_imports(shim := tmp_path / "modeling_tam.py")  # it would say to pip install them
+    shim = tmp_path / "modeling_tam.py"
+    assert not get_imports(shim)  # it would say to pip install them
     monkeypatch.setitem(sys.modules, "tam.hosts.export", None)
     with pytest.raises(ImportError, match=r"toroidal-attention.* run `pip install \.`"):
         runpy.run_path(shim)

@@ -132,12 +132,14 @@ def test_the_memory_asked_for_is_near_that_of_the_cache_and_never_more(build):
 
 def test_squads_own_file_is_read_whole(real_data):
     task = evaluator("qa", data=real_data / "squad")
-    questions = [x for article in task.articles for passage in article for x in passage.questions]
-    assert (len(task.articles), len(questions)) == (16, 2817)
+    questions = [
+        x for article in task.given for passage in article.passages for x in passage.questions
+    ]
+    assert (len(task.given), len(questions)) == (16, 2817)
     assert every(
         passage.text[x.start :].startswith(x.answers[0])
-        for article in task.articles
-        for passage in article
+        for article in task.given
+        for passage in article.passages
         for x in passage.questions
     )
 

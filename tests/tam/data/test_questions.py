@@ -85,7 +85,10 @@ def test_an_answer_is_found_whichever_file_came_from_a_word_processor(tmp_path, 
     assert found == (f"By {plain}.", [Question("Who?", [plain], 3)])
 
 
-MILL = "  It had 3.5 floors and 1,500 looms.\nAda Byron ran it for 5 years.\nNow it has 5 floors and 500 staff.\n"
+MILL = (
+    "  It had 3.5 floors and 1,500 looms.\nAda Byron ran it for 5 years.\n"
+    "Now it has 5 floors and 500 staff.\n"
+)
 
 
 @pytest.mark.parametrize(

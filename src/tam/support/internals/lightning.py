@@ -40,6 +40,11 @@ def saves_every(callback: Callback) -> int:
     return getattr(callback, "_every_n_train_steps", 0)
 
 
+def mark_as_seen(callback: Callback, step: int) -> None:
+    """Tell a `ModelCheckpoint` that it has dealt with this step, which its state does not say."""
+    callback._last_global_step_saved = step  # type: ignore[attr-defined]
+
+
 def saves_by_clock(callback: Callback) -> bool:
     return getattr(callback, "_train_time_interval", None) is not None
 

@@ -27,7 +27,7 @@ def test_passages_lose_nothing_and_keep_to_their_size(text, words):
         ("When is the river flooding?", 5, "Rivers flood in spring."),
         ("dog or cat", 7, "Cats purr all day.\n\nDogs bark."),
         ("长城", 1, "长城很长。"),
-        ("the of", 4, "Cats purr all day."),
+        ("of a", 4, "Cats purr all day."),
     ],
 )
 def test_the_best_passages_come_in_the_texts_order(query, budget, want):
