@@ -3,17 +3,13 @@ import json
 import os
 import sys
 from functools import cache
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from matplotlib.figure import Figure
-
-# Triton settles on interpreting or compiling as it is imported, and transformers imports it.
-os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
+from torch.nn.attention import flex_attention
 
 import flash_stand_in
 import runs
@@ -26,10 +22,6 @@ from tam.attention import registry
 from tam.attention.backends import first_use
 from tam.support.modes import swapped
 from tam.training import monitor
-
-if find_spec("triton"):
-    import_module("triton.language")
-del os.environ["TRITON_INTERPRET"]  # elsewhere, backend triton must be refused on a CPU
 
 os.environ.pop("TAM_DATA", None)  # tests give their own
 
@@ -79,6 +71,15 @@ def flash_on_cpu(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", flash_stand_in)
     monkeypatch.setattr(registry, "_is_cuda", lambda device: True)
     yield flash_stand_in
+    first_use.passed.clear()
+
+
+@pytest.fixture
+def triton_on_cpu(monkeypatch):
+    """Backend triton, on FlexAttention's uncompiled form. It has a backward pass on any device."""
+    monkeypatch.setattr(registry, "_is_cuda", lambda device: True)
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    yield
     first_use.passed.clear()
 
 

@@ -10,9 +10,15 @@ import torch
 from hypothesis import strategies as st
 
 from tam import TorusConfig, toroidal_attention
-from tam.attention.cache.store import KVCache
 from tam.attention.config import resolve
-from tam.attention.modules.torus import Torus
+from tam.attention.long.cache import KVCache
+from tam.attention.options import Options
+from tam.attention.torus import Torus
+
+
+def attend(torus, q, k, v, past=None, **options):
+    """The output of a `Torus`, for the keyword arguments that `toroidal_attention` takes."""
+    return torus(q, k, v, Options(**options), past=past)[0]
 
 
 def rotate(x, angles):
@@ -246,6 +252,6 @@ def read_in_pieces(case, backend, dtype, device="cpu", extra=None):
         rows = slice(start, start + rng.choice([1, 1, 1, 2, 9, 40]))
         seen = None if mask is None else mask[:, :, rows, : rows.stop]
         new = (x[:, :, rows] for x in (q, k, v))
-        pieces.append(torus(*new, mask=seen, past=cache, **options)[0])
+        pieces.append(attend(torus, *new, mask=seen, past=cache, **options))
     torus.config = replace(config, backend="chunked")
-    return torch.cat(pieces, dim=2), torus(q, k, v, mask=mask, **options)[0]
+    return torch.cat(pieces, dim=2), attend(torus, q, k, v, mask=mask, **options)

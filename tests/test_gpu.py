@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import flash_stand_in
 import runs
 import tiny
-from reference import Case, cases, geared_cases, naive_attention, read_in_pieces
+from reference import Case, attend, cases, geared_cases, naive_attention, read_in_pieces
 from tam import ToroidalAttention, TorusConfig, toroidal_attention
 from tam.hosts.caches import CACHE
 from tam.hosts.conversions import tori
@@ -60,7 +60,7 @@ def test_many_tiles_in_gear(backend, width):
     assert case.errors(backend, torch.float16, "cuda").max() < TOLERANCE[torch.float16]
 
 
-# Triton would compile for minutes. The GPU cases of test_triton.py read through a cache.
+# Triton would compile for minutes. The test of sectors reads through a cache with it.
 @pytest.mark.parametrize("backend", ["sdpa", "chunked", FLASH])
 @settings(max_examples=40)
 @given(case=geared_cases(**FLASH_CASES), extra=st.sampled_from([None, "gate", "calibrated"]))
@@ -69,15 +69,19 @@ def test_a_cache_gives_what_the_whole_text_gives(backend, case, extra):
     torch.testing.assert_close(got, want, atol=2e-2, rtol=2e-2)
 
 
-@pytest.mark.parametrize("backend", ["sdpa", "chunked"])
+@backends
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_sectors_read_and_learn_as_on_the_cpu(backend, dtype):
     """A rounding error can tip the choice of a sector, so this goes by the typical token."""
+    if (backend, dtype) == ("flash2", torch.float32):
+        pytest.skip("flash-attn takes only half precision")
 
     def logits_and_gradient(device, dtype):
         model = tiny.with_sectors("phi", **WIDE).to(device, dtype)
         for torus in tori(model).values():
-            torus.float().config = replace(torus.config, backend=backend)
+            torus.float().config = replace(
+                torus.config, backend=backend if device == "cuda" else "sdpa"
+            )
         ids = tiny.tokens(2, 260).to(device)
         with torch.no_grad():
             first = model(ids[:, :255], use_cache=True)
@@ -156,7 +160,7 @@ def test_the_stand_in_acts_as_the_package_does(monkeypatch, window, n_q):
 def test_backward_replays_the_dropout_of_forward(backend):
     torus = ToroidalAttention(256, 4, TorusConfig(period=64, backend=backend)).torus.cuda()
     q, k, v = torch.randn(3, 1, 4, 200, 64, device="cuda").half()
-    out, _ = torus(q, k, v.requires_grad_(), dropout=0.5)
+    out = attend(torus, q, k, v.requires_grad_(), dropout=0.5)
     (dv,) = torch.autograd.grad(out, v, out)
     assert (dv.float() * v).sum().item() == pytest.approx(out.float().square().sum().item(), 5e-3)
 

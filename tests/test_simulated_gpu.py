@@ -4,6 +4,7 @@ import functools
 import inspect
 import json
 import os
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
@@ -19,9 +20,13 @@ import tiny
 from eval import cli as eval_cli
 from eval.core.registry import TASKS
 from simulated_gpu import Card
+from tam.hosts.caches import CACHE
+from tam.hosts.conversions import tori
+from tam.hosts.extend import plan_extension, with_sectors
+from tam.hosts.replace import convert
 from tam.training import cli as train_cli
 from tam.training import hosted, memory, monitor
-from tam.training.extension import module, voting
+from tam.training.extension import module, selector
 
 CONFIGS = runs.ROOT / "configs"
 PHI_2_CONFIGS = sorted(x.stem for x in CONFIGS.glob("*phi*2*.yaml") if "study" not in x.stem)
@@ -50,7 +55,7 @@ def simulated(test):
 
 def in_child(name, given):
     monitor.attention_map = lambda *_: Figure(figsize=(0.1, 0.1))
-    voting.STEPS = module.TEXTS = 2  # every operator is slow here
+    selector.STEPS = module.TEXTS = 2  # every operator is slow here
     inspect.unwrap(globals()[name])(**given | {"tmp_path": Path(given["tmp_path"])})
 
 
@@ -244,6 +249,38 @@ def test_the_expected_memory_is_within_a_quarter_of_the_tensors(tmp_path, text, 
         config, flags = runs.config(tmp_path, host, text, model, data, **trainer), []
     expected = sum(expected_by(lambda: runs.fit(config, *flags)))
     assert expected == pytest.approx(Card.peak, rel=0.25), (expected, Card.peak)
+
+
+def cost_of_a_token(build):
+    """The operators and the waits of a generated token at 32 layers, from those at 2 and at 3."""
+    costs = []
+    for layers in (2, 3):
+        model = build(tiny.model("phi", num_hidden_layers=layers, max_position_embeddings=256))
+        ids = tiny.tokens(1, 640).to("cuda")
+        with torch.no_grad():
+            cache = model.to("cuda")(ids)[CACHE]
+            Card.counts.clear()
+            for _ in range(16):  # one of these completes a block
+                model(ids[:, -1:], **{CACHE: cache})
+        costs.append(torch.tensor([Card.counts["operators"], Card.counts["waits"]]) / 16)
+    return (costs[0] + 30 * (costs[1] - costs[0])).tolist()
+
+
+@simulated
+def test_no_layer_makes_a_generated_token_wait_for_the_device(tmp_path):
+    def with_blocks(model):
+        planned = plan_extension(model.config, 2048, {}).items()
+        convert(model, {i: with_sectors(replace(x, collar=192), 12, i == 0) for i, x in planned})
+        for torus in tori(model).values():
+            torus.calibration.reach.data[::2] = 0
+        return model
+
+    host, _ = cost_of_a_token(lambda model: model)
+    operators, waits = cost_of_a_token(with_blocks)
+    assert (operators <= 2 * host, waits) == (True, 0), (operators, host, waits)
+    for config in (tam.TorusConfig(depth=4), tam.TorusConfig(depth=2, gate=True)):
+        assert cost_of_a_token(lambda x, own=config: tam.replace_attention(x, "all", own))[1] == 0
+    assert cost_of_a_token(lambda model: tam.extend(model, 2048))[1] == 0
 
 
 @simulated

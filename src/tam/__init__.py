@@ -8,7 +8,7 @@ from tam.support.errors import TamError
 
 if TYPE_CHECKING:
     from tam.attention.functional import toroidal_attention
-    from tam.attention.modules.layer import ToroidalAttention
+    from tam.attention.layer import ToroidalAttention
     from tam.hosts.extend import extend
     from tam.hosts.replace import replace_attention
     from tam.models.loading import load
@@ -26,7 +26,7 @@ __all__ = [
 
 # Imported on first use: the attention needs only torch, and `--help` not even that.
 _HOMES = {
-    "ToroidalAttention": "tam.attention.modules.layer",
+    "ToroidalAttention": "tam.attention.layer",
     "toroidal_attention": "tam.attention.functional",
     "extend": "tam.hosts.extend",
     "load": "tam.models.loading",

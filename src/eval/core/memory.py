@@ -4,7 +4,7 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
-from tam.attention.sectors.packing import BYTES_A_NUMBER
+from tam.attention.long.blocks import BYTES_A_NUMBER
 from tam.hosts.architectures import heads_of, is_supported
 from tam.hosts.conversions import tori
 from tam.hosts.sliding import local_layers, shared_window

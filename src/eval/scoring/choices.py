@@ -1,7 +1,7 @@
 """Log-probabilities of short continuations, after contexts that share a long prefix."""
 
-import copy
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +9,8 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.scoring.prefix import Prefix
-from eval.scoring.reading import PIECE, read, reads_in_pieces, right_padded, shared_length
-from tam.hosts.architectures import is_supported
+from eval.scoring.reading import reads_in_pieces, right_padded, shared_length
 from tam.hosts.caches import CACHE
-from tam.hosts.sliding import sliding_layers
 from tam.support.errors import TamError
 
 Tokens = Sequence[int]
@@ -60,7 +58,10 @@ class ChoiceScorer:
         longest = max(len(q.context) + max(map(len, q.choices)) for q in questions)
         shared = len(contexts) > 1 and reads_in_pieces(model, longest)
         self.prefix = contexts[0][: shared_length([c[:-1] for c in contexts])] if shared else []
-        self._cache: Any = None
+
+    @cached_property
+    def _cache(self) -> Prefix:
+        return Prefix.of(self.model, self.prefix)
 
     def cut(self, question: Question) -> int:
         """Tokens lost from the left."""
@@ -94,23 +95,11 @@ class ChoiceScorer:
                     scores[number][choice] += value
         return scores
 
-    def _prefix_cache(self, rows: int) -> Any:
-        config = self.model.config
-        if len(self.prefix) <= PIECE and is_supported(config) and not sliding_layers(config):
-            if self._cache is None:
-                self._cache = Prefix.of(self.model, self.prefix)
-            return self._cache
-        if self._cache is None:
-            self._cache = read(self.model, right_padded([self.prefix], self.model.device)).cache
-        cache: Any = copy.deepcopy(self._cache)
-        cache.reorder_cache(torch.zeros(rows, dtype=torch.long, device=self.model.device))
-        return cache
-
     def _logits(self, inputs: Sequence[Tokens], places: list[Any], after_prefix: bool) -> Tensor:
         """(places, vocabulary). The head is shown the hidden states of these places alone."""
         ids = right_padded(inputs, self.model.device)
         rows, positions = torch.tensor(places, device=ids.device).T
-        options = {CACHE: self._prefix_cache(len(ids))} if after_prefix else {}
+        options = {CACHE: self._cache} if after_prefix else {}
         narrowed = []
 
         def narrow(_: Any, args: tuple[Tensor, ...]) -> Tensor:

@@ -14,7 +14,7 @@ from tam.hosts.caches import CACHE
 class Prefix(DynamicCache):
     """The keys and values of some tokens, which batches of any size can follow, again and again.
 
-    It is for architectures in the table. Only the layer at work holds a copy for each row.
+    Only the layer at work holds a copy for each row.
     """
 
     frozen = False

@@ -1,7 +1,22 @@
-"""Toroidal attention. It needs only torch.
+"""Toroidal attention, and attention past a model's trained length. It needs only torch.
 
-Read `functional.py`, `geometry/stretches.py` and `backends/chunked.py`, in that order.
+There are two attentions, and a layer's `TorusConfig` decides which of them it computes:
 
-The shape legend: B batch, H query heads, Hkv KV heads, N tokens (Nq queries, Nk keys), E head
-width, G groups, D platters, R query heads per KV head, W platter width.
+    ring/       The stacked ring, which is this project's own idea. Start with `ring/__init__.py`.
+    long/       Long context: a local window, attention sinks, and distant keys that are either
+                block-sparse or at grouped positions. Start with `long/__init__.py`.
+
+The rest serves both:
+
+    torus.py        `Torus`, the module that holds the parameters and calls one of the two.
+    layer.py        A whole layer with projections, for models that are trained from scratch.
+    functional.py   The operation as a function, with no parameters.
+    geometry/       A stretch, which is a segment of keys in the form that a backend takes.
+    backends/       The kernels that score a stretch. `chunked.py` is the readable reference.
+    merge.py        Joining attention over several sets of keys by log-sum-exp (LSE).
+    weights.py      The attention weights themselves, for analysis.
+
+Shapes use these letters: B batch, H query heads, Hkv KV heads, R query heads per KV head, N tokens
+(Nq queries, Nk keys), E head width, D platters, G groups of D platters, W platter width, and
+r rotary frequencies. The host is the pretrained base model that a layer sits in.
 """

@@ -19,27 +19,29 @@ class TorusConfig:
     """Settings of toroidal attention.
 
     Args:
-        depth: Number of platters, D.
-        lambda_distance: Strength of the distance penalty.
-        period: Ring length. None: the host's context length, or 2048 without a host.
-        collar: Nearest offsets that never wrap. None: period / 4 in a host, or 0 without one.
-        window_size: Keys further away than this are hidden.
+        depth: The number of platters, D. A platter is one ring of the stack.
+        lambda_distance: The strength λ of the penalty on distance.
+        period: The ring's length. None means the base model's context length, or else 2048.
+        collar: The local window: the nearest offsets, which never wrap. None means period / 4 in
+            a pretrained model, and 0 otherwise.
+        window_size: Keys at a greater distance than this are hidden.
         wrap: False makes the ring a line.
-        layout: What a platter is made of.
+        layout: Whether a platter is a KV head, or a slice of a head's channels.
         fusion_mode: How the platters' outputs are mixed.
-        fusion_rank: Rank of low_rank fusion. None: max(1, depth // 4).
-        pe: The twist that tells platters apart.
+        fusion_rank: The rank of low_rank fusion. None means max(1, depth // 4).
+        pe: The kind of twist, which is a rotation that tells platters apart.
         backend: The implementation. All compute the same function.
-        gear: Past the collar, the ring turns this many times slower than the text.
-        anchors: First tokens that every head always sees.
-        calibrated: Give each head a learned correction of its scores for the far keys.
+        gear: Self-Extend's group size: past the collar, so many tokens share one position.
+        anchors: The number of attention sinks: first tokens that every head always sees.
+        calibrated: Give each head a learned correction of its scores for keys past the collar.
         gate: Each head blends the torus into its own attention, by a learned share from 0.
-        head_scales: So many learned scales on the heads' outputs. A control has these in place of
-            a torus's parameters.
+        head_scales: The number of learned scales on the heads' outputs. A control model trains
+            these in place of a torus's parameters.
         exact_length: Queries at the first so many positions use no gear, calibration or sectors.
-        sectors: A query reads only so many runs of the far keys, which are kept in 4 bits. 0: all.
-        sector_size: Tokens in such a run.
-        votes: This layer chooses the sectors, for itself and for the layers after it.
+        sectors: Block-sparse attention: past the collar, a query reads only its top so many blocks
+            of keys, which are cached in 4 bits. 0 reads all keys.
+        sector_size: The tokens in such a block.
+        votes: This layer has the block selector, which chooses for it and for the later layers.
     """
 
     depth: int = 4
@@ -108,19 +110,11 @@ class TorusConfig:
             raise TamError(
                 f"sector_size {self.sector_size} must be at most half of collar {self.collar}."
             )
-        if (needs := BACKENDS[self.backend]).fused or not needs.takes_any_mask:
-            raise TamError(f"backend {self.backend!r} cannot read sectors. Use 'sdpa'.")
 
     @property
     def counts_from_start(self) -> bool:
         """True if a key's treatment depends on where it is, and not on its offset alone."""
         return self.gear > 1 or self.anchors > 0 or self.calibrated or self.exact_length > 0
-
-    @property
-    def sector_gap(self) -> int:
-        """The least offset of a key that is read far. With sectors, a long collar shows it too."""
-        collar, quarter = self.collar or 0, (self.period or DEFAULT_PERIOD) // 4
-        return min(collar, max(quarter, 2 * self.sector_size)) if self.sectors else collar
 
     @property
     def is_line(self) -> bool:
@@ -136,8 +130,16 @@ class TorusConfig:
 ORDINARY = TorusConfig(depth=1, lambda_distance=0, wrap=False)
 
 
+def check_bidirectional(config: TorusConfig) -> None:
+    """Refuse the settings that only causal attention can have."""
+    if config.collar:
+        raise TamError(f"Bidirectional attention needs collar 0, not {config.collar}.")
+    if config.counts_from_start:
+        raise TamError("gear, anchors, calibrated and exact_length are for causal attention.")
+
+
 def parse(saved: Mapping[str, Any]) -> TorusConfig:
-    """Settings from a file. Those that were added after it was written take their defaults."""
+    """Read saved settings. Those that were added after it was written take their defaults."""
     if unknown := sorted(saved.keys() - {field.name for field in fields(TorusConfig)}):
         raise TamError(
             f"The saved torus has settings that this release lacks: {', '.join(unknown)}. "
@@ -157,7 +159,7 @@ def resolve(config: TorusConfig, host_context: int | None = None) -> TorusConfig
 
 
 def platter_width(config: TorusConfig, kv_heads: int, head_width: int) -> int:
-    """Channels in one platter. Refuses a depth that does not fit these heads."""
+    """Return the channels in one platter. Refuses a depth that does not fit these heads."""
     by_heads = config.layout == "heads"
     count, unit = (kv_heads, "KV heads") if by_heads else (head_width, "channels of a head")
     if count % config.depth:

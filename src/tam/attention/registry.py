@@ -1,6 +1,5 @@
 """Every backend, and what it needs. The backend NAME is the function `backends.NAME.attend`."""
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -13,18 +12,15 @@ Backend = Literal["sdpa", "chunked", "flash2", "triton"]
 
 
 class Needs(NamedTuple):
-    """The defaults are those of a backend that only scores `Stretch.laps`, on any device."""
+    """What a backend needs and takes. The defaults suit one that only scores `Stretch.laps`."""
 
     cuda: bool = False
     half: bool = False  # float16 or bfloat16, even inside a float32 layer
     package: tuple[str, str] | None = None  # a module to import, and where users get it
-    takes_any_mask: bool = True  # False: only padding, and texts packed end to end
     takes_float64: bool = True
     takes_cap: bool = False  # a soft bound on the scores
     takes_dropout: bool = False
     twists: bool = False  # it applies `Stretch.twist` itself, which can spare a copy of the keys
-    fused: bool = False  # it takes all stretches at once, and merges them
-    interpreter: str | None = None  # an environment variable that, at 1, lets a CPU stand in
 
 
 BACKENDS: dict[Backend, Needs] = {
@@ -37,7 +33,6 @@ BACKENDS: dict[Backend, Needs] = {
             "flash_attn.flash_attn_interface",
             "the flash-attn package, from `pip install --no-build-isolation flash-attn`",
         ),
-        takes_any_mask=False,
         takes_dropout=True,
         twists=True,
     ),
@@ -45,9 +40,9 @@ BACKENDS: dict[Backend, Needs] = {
         cuda=True,
         package=("triton", "the triton package, from the extra 'triton'"),
         takes_float64=False,
+        takes_cap=True,
         takes_dropout=True,
-        fused=True,
-        interpreter="TRITON_INTERPRET",
+        twists=True,
     ),
 }
 
@@ -55,8 +50,7 @@ BACKENDS: dict[Backend, Needs] = {
 def require(backend: Backend, device: "torch.device", dtype: "torch.dtype") -> None:
     """Raise unless the backend can run here, naming everything that is missing."""
     needs, missing = BACKENDS[backend], []
-    interpreted = needs.interpreter is not None and os.environ.get(needs.interpreter) == "1"
-    if needs.cuda and not _is_cuda(device) and not interpreted:
+    if needs.cuda and not _is_cuda(device):
         missing.append(f"a CUDA device (this is {device.type})")
     if needs.half and dtype.itemsize != 2:
         missing.append(f"float16 or bfloat16 (this is {str(dtype).removeprefix('torch.')})")
@@ -73,6 +67,7 @@ def require(backend: Backend, device: "torch.device", dtype: "torch.dtype") -> N
 
 
 def require_features(backend: Backend, cap: bool, dropout: bool) -> None:
+    """Raise unless the backend takes a soft cap and dropout, where the model has them."""
     needs = BACKENDS[backend]
     if (cap and not needs.takes_cap) or (dropout and not needs.takes_dropout):
         feature = "caps its attention scores" if cap else "has dropout in its attention"

@@ -8,61 +8,64 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tam.attention.backends import chunked
-from tam.attention.geometry.early import early_queries, ungeared
-from tam.attention.geometry.problem import Change, Problem
-from tam.attention.geometry.stretches import Stretch, stretches_of
-from tam.attention.merge import Attended, calibrated, merged, unattended
-from tam.support.errors import TamError
+from tam.attention.geometry.stretches import Stretch
+from tam.attention.long.calibration import ALL
+from tam.attention.long.grouped import Grouped
+from tam.attention.merge import Attended, merged, unattended
+from tam.attention.ring.platters import Platters
+
+Change = Callable[[Tensor], Tensor]
 
 
-def with_weights(problem: Problem, reduce: Change) -> tuple[Tensor, Tensor]:
-    """The output, and the weights after `reduce` has made each chunk's (…, queries, Nk)."""
+def with_weights(x: Platters, attention: Grouped, reduce: Change) -> tuple[Tensor, Tensor]:
+    """Return the output and the weights, which `reduce` shrinks a chunk of queries at a time."""
     outputs, reduced = [], []
-    with torch.autocast(problem.q.device.type, enabled=False):
-        weights_of = _prepared(problem)
-        for rows in chunked.chunks(problem):
-            outputs.append(chunked.mix(problem, weights := weights_of(rows)))
+    with torch.autocast(x.q.device.type, enabled=False):
+        weights_of = _prepared(x, attention)
+        for rows in chunked.chunks(x):
+            outputs.append(chunked.mix(x, weights := weights_of(rows)))
             reduced.append(reduce(weights))
-    return torch.cat(outputs, dim=-2).to(problem.q.dtype), torch.cat(reduced, dim=-2)
+    return torch.cat(outputs, dim=-2).to(x.q.dtype), torch.cat(reduced, dim=-2)
 
 
-def edited(problem: Problem, edit: Change) -> tuple[Tensor, Tensor]:
-    """The output and all weights (B, G, D, R, Nq, D, Nk), after `edit` has changed the weights."""
-    with torch.autocast(problem.q.device.type, enabled=False):
-        weights = edit(_prepared(problem)(slice(None)))
-        return chunked.mix(problem, weights).to(problem.q.dtype), weights
+def edited(x: Platters, attention: Grouped, edit: Change | None = None) -> tuple[Tensor, Tensor]:
+    """Return the output and all weights (B, G, D, R, Nq, D, Nk), after `edit` has changed those."""
+    with torch.autocast(x.q.device.type, enabled=False):
+        weights = _prepared(x, attention)(slice(None))
+        weights = weights if edit is None else edit(weights)
+        return chunked.mix(x, weights).to(x.q.dtype), weights
 
 
-def _prepared(problem: Problem) -> Callable[[slice], Tensor]:
-    """The function from some queries to their weights."""
+def _prepared(x: Platters, attention: Grouped) -> Callable[[slice], Tensor]:
+    """Return the function from some queries to their weights."""
 
-    def of(x: Problem) -> Callable[[slice], Tensor]:
-        return partial(_weights, x, [chunked.exact(part).turned() for part in stretches_of(x)])
+    def under(own: Grouped) -> Callable[[slice], Tensor]:
+        exact = [s._replace(stretch=chunked.exact(s.stretch)) for s in own.segments(x)]
+        return partial(_weights, x, own, [(s.rotated(), s.is_far) for s in exact])
 
-    if not problem.ring.exact_length and not problem.ring.sectors:
-        return of(problem)
-    if (is_early := early_queries(problem)).all():
-        return of(ungeared(problem))
-    if problem.ring.sectors:
-        raise TamError(
-            f"A layer with sectors gives attention weights for {problem.ring.exact_length} tokens "
-            "at most. For longer inputs, load the host with 'sdpa' and ask for none."
-        )
-    early, late = of(ungeared(problem)), of(problem)
-    is_early = is_early[:, None, None, None, :, None, None].to(problem.q.device)
+    n_early = attention.context.n_early(x.n_queries, attention.config.exact_length)
+    if not max(n_early):
+        return under(attention)
+    early = under(attention.for_early_queries())
+    if min(n_early) == x.n_queries:
+        return early
+    late, is_early = under(attention), torch.arange(x.n_queries) < torch.tensor(n_early)[:, None]
+    is_early = is_early[:, None, None, None, :, None, None].to(x.q.device)
     return lambda rows: torch.where(is_early[..., rows, :, :], early(rows), late(rows))
 
 
-def _weights(problem: Problem, stretches: list[Stretch], rows: slice) -> Tensor:
-    def over(chosen: list[Stretch]) -> Attended:
+def _weights(
+    x: Platters, attention: Grouped, stretches: list[tuple[Stretch, bool]], rows: slice
+) -> Tensor:
+    def over(*sides: bool) -> Attended:
+        found = (chunked.softmax(stretch, rows) for stretch, is_far in stretches if is_far in sides)
         parts = [
-            Attended(F.pad(weights, (at.start, problem.n_keys - at.stop)).flatten(-2), lse)
-            for weights, lse, at in (chunked.softmax(stretch, rows) for stretch in chosen)
+            Attended(F.pad(weights, (at.start, x.n_keys - at.stop)).flatten(-2), lse)
+            for weights, lse, at in found
         ]
-        like = problem.q[..., rows, :1].expand(*[-1] * 5, problem.depth * problem.n_keys)
+        like = x.q[..., rows, :1].expand(*[-1] * 5, x.depth * x.n_keys)
         return merged(parts or [unattended(like)])
 
-    if problem.correction is None:
-        return over(stretches).out.unflatten(-1, (problem.depth, -1))
-    near, far = (over([x for x in stretches if x.is_far == side]) for side in (False, True))
-    return calibrated(near, far, slice(None), problem.correction)[..., None, :]
+    if attention.calibration is None:
+        return over(False, True).out.unflatten(-1, (x.depth, -1))
+    return attention.calibration.merge(over(False), over(True), ALL)[..., None, :]

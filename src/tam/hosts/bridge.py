@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, Cache, PreTrainedConfig
 
-from tam.attention.cache.store import KVCache, Past
-from tam.attention.modules.torus import Ballot, Torus
+from tam.attention.long.cache import KVCache, Past
+from tam.attention.options import Options, Shared
 from tam.attention.registry import BACKENDS
+from tam.attention.torus import Torus
 from tam.hosts.caches import BoundedCache
 from tam.hosts.rotary import Rotary
 from tam.support.errors import TamError
@@ -55,13 +56,15 @@ def attach(attention: Any, torus: Torus, host: Host) -> Callable[[], None]:
     return detach
 
 
-def share_sectors(base: nn.Module) -> None:
-    """Hand each pass through the model a ballot, which its layers pass on to their tori."""
-    base.register_forward_pre_hook(_with_ballot, with_kwargs=True)
+def share_each_pass(base: nn.Module) -> None:
+    """Hand the layers one dictionary for each forward pass, for the work that they can share."""
+    if not hasattr(base, "tam_shares"):
+        base.register_forward_pre_hook(_with_shared, with_kwargs=True)
+        base.tam_shares = True  # type: ignore[assignment]
 
 
-def _with_ballot(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    return args, {**kwargs, "tam_ballot": {}}
+def _with_shared(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    return args, {**kwargs, "tam_shared": {}}
 
 
 def ordinary_twin(attention: Any) -> nn.Module:
@@ -92,12 +95,11 @@ def toroidal_forward(
     softcap: float | None = None,
     dropout: float = 0.0,
     position_ids: Tensor | None = None,
-    tam_key_positions: Tensor | None = None,
     tam_pasts: Mapping[int, Past] | None = None,
     tam_cached: int | None = None,
     tam_store: KVCache | None = None,
     tam_dtype: torch.dtype | None = None,
-    tam_ballot: Ballot | None = None,
+    tam_shared: Shared | None = None,
     **_: Any,
 ) -> tuple[Tensor, Tensor | None]:
     host, torus = attention.host, attention.torus
@@ -113,21 +115,16 @@ def toroidal_forward(
         mask = mask[..., : k.shape[2]]
     if tam_dtype is not None and BACKENDS[torus.config.backend].half:
         q, k, v = (x.to(tam_dtype) for x in (q, k, v))
+    inv_freq = None if host.rotary is None else host.rotary.inv_freq
     out, weights = torus(
         q,
         k,
         v,
-        mask=mask,
-        scale=scaling,
-        cap=softcap,
-        inv_freq=None if host.rotary is None else host.rotary.inv_freq,
-        dropout=dropout,
+        Options(True, mask, scaling, inv_freq, position_ids, dropout, softcap),
+        past=past,
+        shared=tam_shared,
         # Eager layers always return weights, and `output_attentions` omits any layer that does not.
         return_attention=attention_name(host.config) == "eager" and past is None,
-        turned_by=position_ids,
-        key_positions=tam_key_positions,
-        past=past,
-        ballot=tam_ballot,
     )
     dtype = v.dtype if tam_dtype is None else _own_dtype(attention)
     return out.transpose(1, 2).to(dtype), None if weights is None else weights.to(dtype)

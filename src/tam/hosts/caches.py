@@ -14,9 +14,9 @@ from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from tam.attention.cache.buffer import Buffer
-from tam.attention.cache.store import KVCache, is_worth_bounding
-from tam.attention.modules.torus import Torus
+from tam.attention.long.buffer import Buffer
+from tam.attention.long.cache import KVCache, is_worth_bounding
+from tam.attention.torus import Torus
 from tam.hosts.conversions import conversions
 from tam.hosts.rotary import rescaling
 from tam.support.errors import TamError
@@ -78,6 +78,7 @@ class BoundedLayer(CacheLayerMixin):
                 f"crop takes minus the number of tokens to drop, not {tokens_to_remove}."
             )
         self.store.crop(-int(tokens_to_remove))
+        self.store.let_go()
 
     def reset(self) -> None:
         self.store.crop(self.store.length)
@@ -114,6 +115,13 @@ class GrowingLayer(DynamicLayer):
         self.keys, self.values = self._latest[:] = self._buffer.held.unbind()
         return self.keys, self.values
 
+    def rewind(self, count: int) -> None:
+        """Drop the last tokens with no copy. New tokens will overwrite them in earlier views."""
+        if self._latest is None or self._latest[0] is not self.keys:
+            return self.crop(-count)
+        self._buffer.cut_last(count)
+        self.keys, self.values = self._latest[:] = self._buffer.held.unbind()
+
 
 class BoundedCache(DynamicCache):
     """Each layer keeps all keys, until a torus finds it empty and has use for a bound."""
@@ -147,6 +155,20 @@ class BoundedCache(DynamicCache):
         for layer in self.layers:
             if hasattr(layer, "activate_past_recording"):
                 layer.activate_past_recording(**options)
+
+
+def rewind(cache: Cache, count: int) -> None:
+    """Take the last tokens out of a cache. Unlike `crop`, this can be repeated to go further back.
+
+    A bounded cache must have had `activate_past_recording` called before those tokens were added.
+    """
+    for layer in cache.layers if count else ():
+        if isinstance(layer, BoundedLayer):
+            layer.store.crop(count)
+        elif isinstance(layer, GrowingLayer):
+            layer.rewind(count)
+        else:
+            layer.crop(-count)
 
 
 def cache_bytes(cache: Cache) -> int:

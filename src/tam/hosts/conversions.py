@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from tam.attention.config import TorusConfig, parse
-from tam.attention.modules.torus import Torus
+from tam.attention.torus import Torus
 from tam.hosts.architectures import (
     attention_of,
     is_supported,

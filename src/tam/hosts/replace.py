@@ -10,8 +10,8 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tam.attention.config import ORDINARY, TorusConfig, platter_width, resolve
-from tam.attention.geometry.rotary import usual_frequencies
-from tam.attention.modules.torus import Torus
+from tam.attention.rotary import usual_frequencies
+from tam.attention.torus import Torus
 from tam.hosts import bridge
 from tam.hosts.architectures import architecture_of, attention_of, heads_of, quantization_of
 from tam.hosts.caches import bound_by_default
@@ -106,8 +106,8 @@ def convert(model: PreTrainedModel, planned: Mapping[int, TorusConfig]) -> PreTr
     for layer, torus in tori.items():
         host = bridge.Host(model.config, rotary_of(model, layer))
         bridge.attach(attention_of(model, layer), torus, host)
-    if any(config.votes for config in planned.values()):
-        bridge.share_sectors(model.base_model)
+    if any(config.counts_from_start for config in planned.values()):
+        bridge.share_each_pass(model.base_model)
     model.base_model.save_pretrained = refuse_part
     model.save_pretrained = partial(save_converted, model)
     bound_by_default(model)

@@ -15,7 +15,7 @@ from transformers import (
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 from tam.attention.config import TorusConfig
-from tam.attention.modules.layer import ToroidalAttention
+from tam.attention.layer import ToroidalAttention
 from tam.hosts.caches import CACHE, BoundedCache
 from tam.support.internals.transformers import choose_generation_cache
 

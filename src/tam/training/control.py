@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 
 from tam.attention.config import ORDINARY, TorusConfig, platter_width, resolve
-from tam.attention.geometry.rotary import usual_frequencies
-from tam.attention.modules.torus import Torus
+from tam.attention.rotary import usual_frequencies
+from tam.attention.torus import Torus
 from tam.hosts.architectures import Heads
 
 

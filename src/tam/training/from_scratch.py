@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tam.attention.config import TorusConfig, resolve
-from tam.attention.modules.layer import ToroidalAttention
+from tam.attention.layer import ToroidalAttention
 from tam.hosts.architectures import Heads
 from tam.models.opening import load_tokenizer
 from tam.models.scratch import ToroidalLM, ToroidalLMConfig, number_tokenizer

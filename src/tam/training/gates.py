@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, Trainer
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from tam.attention.modules.torus import Torus
+from tam.attention.torus import Torus
 from tam.hosts.architectures import layer_of
 from tam.training.maps import head_maps
 from tam.training.monitor import log_scalars, tensorboards

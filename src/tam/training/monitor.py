@@ -12,8 +12,8 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from tam.attention.geometry.platters import crossing_share, weights_by_head
-from tam.attention.modules.torus import Torus
+from tam.attention.ring.platters import crossing_share, weights_by_head
+from tam.attention.torus import Torus
 from tam.hosts.architectures import layer_of
 from tam.support.errors import TamError
 from tam.support.modes import evaluating

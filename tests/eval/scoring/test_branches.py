@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import tiny
-from eval.scoring import branches
 from eval.scoring.branches import Branch, SharedText, score_branches
 from eval.tasks.longcontext.baselines import baseline
 
@@ -32,7 +31,6 @@ MODELS = {
 @pytest.mark.parametrize("kind", MODELS)
 @torch.no_grad()
 def test_no_branch_sees_another(kind, monkeypatch):
-    monkeypatch.setattr(branches, "PIECE", 32)
     monkeypatch.setattr("eval.scoring.reading.PIECE", 32)
     model, text = MODELS[kind](), tiny.tokens(1, 100)[0].tolist()
     asked, want = [], []
@@ -56,8 +54,7 @@ def test_no_branch_sees_another(kind, monkeypatch):
 
 @pytest.mark.parametrize("kind", MODELS)
 @torch.no_grad()
-def test_each_branch_generates_what_it_would_alone(kind, monkeypatch):
-    monkeypatch.setattr(branches, "PIECE", 12)
+def test_each_branch_generates_what_it_would_alone(kind):
     model, text = MODELS[kind](), tiny.tokens(1, 100)[0].tolist()
     prompts = [tiny.tokens(1, 1 + 2 * n, seed=n + 1)[0].tolist() for n in range(5)]
 

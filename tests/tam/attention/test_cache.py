@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from reference import Case, cases, geared_cases, read_in_pieces
 from tam import TamError, ToroidalAttention, TorusConfig, toroidal_attention
-from tam.attention.backends.sdpa import kernel as fused
-from tam.attention.geometry import stretches
+from tam.attention.backends import kernel as fused
+from tam.attention.long import grouped
 
 GEARED = TorusConfig(depth=1, lambda_distance=0, period=16, collar=5, gear=3, anchors=2)
 MASKS = (None, "left", "left", "right", "packed")
@@ -32,7 +32,7 @@ def test_one_token_follows_the_definition(case):
 
 
 def test_keys_may_be_turned_in_pieces(monkeypatch):
-    monkeypatch.setattr(stretches, "TURNED_AT_ONCE", 1)
+    monkeypatch.setattr(grouped, "ROTATED_AT_ONCE", 1)
     case = Case(replace(GEARED, lambda_distance=1), n_q=1, n_k=777, planes=3, mask="left")
     assert case.errors("sdpa", torch.float64).max() < 1e-9
 

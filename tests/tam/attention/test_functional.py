@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from reference import Case, cases, naive_attention
+from reference import Case, attend, cases, naive_attention
 from tam import TamError, TorusConfig, toroidal_attention
-from tam.attention.backends.sdpa import kernel as fused
+from tam.attention.backends import kernel as fused
 from tam.attention.backends.sdpa import tiles
 
 GOLDEN = json.loads((Path(__file__).parents[2] / "golden/attention.json").read_text())
@@ -139,12 +139,12 @@ def test_nothing_near_the_size_of_the_dense_mask_is_built_or_kept(backend, mask)
 
 
 def test_decoding_does_not_copy_the_cache():
-    from tam.attention.modules.torus import Torus
+    from tam.attention.torus import Torus
 
     torus = Torus(TorusConfig(period=1000, collar=100, fusion_rank=1), 32, torch.rand(8))
     q, (k, v) = torch.randn(2, 8, 1, 32), torch.randn(2, 2, 8, 3000, 32)
     with torch.no_grad(), LargestStorage() as largest:
-        torus(q, k, v, inv_freq=torch.rand(8))
+        attend(torus, q, k, v, inv_freq=torch.rand(8))
     assert 0 < largest.bytes < k.nbytes / 50
 
 

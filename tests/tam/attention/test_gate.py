@@ -8,11 +8,12 @@ import torch
 import tam
 import tiny
 from eval.bias.hooks import Hooks
-from reference import Case, naive_attention
+from reference import Case, attend, naive_attention
 from tam import TamError, ToroidalAttention, TorusConfig
-from tam.attention import functional
-from tam.attention.modules.scales import HeadScales
-from tam.attention.modules.torus import Torus
+from tam.attention.backends import dispatch
+from tam.attention.options import Options
+from tam.attention.scales import HeadScales
+from tam.attention.torus import Torus
 from tam.hosts.conversions import tori
 from tam.hosts.sliding import local_layers
 
@@ -37,14 +38,16 @@ def test_outputs_and_gradients_follow_the_definition(backend, changes, n_q, mask
     fused = torch.einsum("ps,bgsrne->bgprne", mixing, by_platter).flatten(1, 3)
     want = own + torus.gate.weight[:, None, None] * (fused - own)
 
-    got, _ = torus(*inputs, **options)
+    got = attend(torus, *inputs, **options)
     torch.testing.assert_close(got, want)
     torch.testing.assert_close(*(torch.autograd.grad(x, leaves, grad) for x in (got, want)))
     with torch.no_grad():  # the first group is now skipped
-        torch.testing.assert_close(torus(*inputs, **options)[0], want)
-        torch.testing.assert_close(torus(*inputs, **options, return_attention=True)[0], want)
+        torch.testing.assert_close(attend(torus, *inputs, **options), want)
+        torch.testing.assert_close(
+            torus(*inputs, Options(**options), return_attention=True)[0], want
+        )
         torus.weights_hook = lambda weights: weights
-        torch.testing.assert_close(torus(*inputs, **options)[0], want)
+        torch.testing.assert_close(attend(torus, *inputs, **options), want)
 
 
 @pytest.mark.parametrize("name", tiny.HOSTS)
@@ -65,10 +68,8 @@ def test_a_gated_model_extends_as_its_host_does():
 
 
 def test_only_groups_with_an_open_gate_pay_for_the_torus(monkeypatch):
-    calls, attend = [], functional.ATTEND["sdpa"]
-    monkeypatch.setitem(
-        functional.ATTEND, "sdpa", lambda p: calls.append(p.q.shape[1:3]) or attend(p)
-    )
+    calls, sdpa = [], dispatch.ATTEND["sdpa"]
+    monkeypatch.setitem(dispatch.ATTEND, "sdpa", lambda p: calls.append(p.q.shape[1:3]) or sdpa(p))
     layer, x = ToroidalAttention(24, 6, GATED), torch.randn(1, 9, 24)
     with torch.no_grad():
         layer(x)

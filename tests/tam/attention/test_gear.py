@@ -6,10 +6,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from reference import Case, geared_cases, naive_attention
+from reference import Case, attend, geared_cases, naive_attention
 from tam import TamError, ToroidalAttention, TorusConfig, toroidal_attention
 from tam.attention.backends.sdpa import laps
-from tam.attention.modules.torus import Torus
+from tam.attention.torus import Torus
 
 BACKENDS = pytest.mark.parametrize("backend", ["sdpa", "chunked"])
 GEARED = TorusConfig(depth=1, lambda_distance=0, period=16, collar=5, gear=3, anchors=2)
@@ -52,11 +52,11 @@ def test_calibration_follows_the_definition(backend, reach, n_q, mask):
     *inputs, grad, options = case.tensors(torch.float64)
     leaves = [*(x.requires_grad_() for x in inputs), *torus.parameters()]
     want = naive_attention(*inputs, case.config, **options, calibration=torus.calibration)
-    got, _ = torus(*inputs, **options)
+    got = attend(torus, *inputs, **options)
     torch.testing.assert_close(got, want)
     torch.testing.assert_close(*(torch.autograd.grad(x, leaves, grad) for x in (got, want)))
     with torch.no_grad():  # heads that do not read far are now skipped
-        torch.testing.assert_close(torus(*inputs, **options)[0], want)
+        torch.testing.assert_close(attend(torus, *inputs, **options), want)
 
 
 def test_a_new_calibration_changes_nothing_and_its_weights_sum_to_one():

@@ -8,7 +8,8 @@ import torch
 
 from reference import naive_attention, rotate
 from tam import TamError, ToroidalAttention, TorusConfig
-from tam.attention.geometry.rotary import twist_angles, usual_frequencies
+from tam.attention.ring.platters import twist_angles
+from tam.attention.rotary import usual_frequencies
 
 layouts = pytest.mark.parametrize("layout", ["heads", "channels"])
 fusions = pytest.mark.parametrize("fusion_mode", ["low_rank", "attention", "mean"])

@@ -2,18 +2,21 @@
 
 import math
 import random
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reference import rotate
+from reference import attend, rotate
 from tam import TamError, ToroidalAttention, TorusConfig
-from tam.attention.cache.store import KVCache
-from tam.attention.modules.torus import Torus
-from tam.attention.sectors.packing import Packed
+from tam.attention.long import selector
+from tam.attention.long.blocks import BlockStore, Unquantised
+from tam.attention.long.cache import KVCache
+from tam.attention.torus import Torus
 
 SECTORS = TorusConfig(
     depth=1, lambda_distance=0, calibrated=True, period=64, collar=16, anchors=3, exact_length=24,
@@ -104,7 +107,10 @@ def test_outputs_and_gradients_follow_the_definition(backend, exact, collar):
     config = replace(SECTORS, backend=backend, exact_length=exact, collar=collar, sector_size=3)
     torus, *inputs = drawn(config, 90)
     wanted = [*(x.requires_grad_() for x in inputs), *list(torus.calibration.parameters())[:3]]
-    got, want = torus(*inputs, inv_freq=FREQUENCIES)[0][0], naive(torus, *(x[0] for x in inputs))
+    got, want = (
+        attend(torus, *inputs, inv_freq=FREQUENCIES)[0],
+        naive(torus, *(x[0] for x in inputs)),
+    )
     torch.testing.assert_close(got, want)
     grad = torch.randn_like(got)
     torch.testing.assert_close(*(torch.autograd.grad(x, wanted, grad) for x in (got, want)))
@@ -125,21 +131,31 @@ def test_padding_pieces_and_single_tokens_change_nothing(seed, padding, lengths)
     rng, cache, pieces = random.Random(seed), KVCache(torus.config), []
     while (start := cache.length) < 100:
         rows = slice(start, start + rng.choice([1, 1, 1, 2, 9, 40]))
-        options = {"mask": mask[..., : rows.stop], "turned_by": at[:, rows], "past": cache}
-        pieces.append(torus(*(x[:, :, rows] for x in inputs), inv_freq=FREQUENCIES, **options)[0])
-    whole = torus(*inputs, mask=mask, turned_by=at, inv_freq=FREQUENCIES)[0]
+        options = {"mask": mask[..., : rows.stop], "position_ids": at[:, rows], "past": cache}
+        pieces.append(
+            attend(torus, *(x[:, :, rows] for x in inputs), inv_freq=FREQUENCIES, **options)
+        )
+    whole = attend(torus, *inputs, mask=mask, position_ids=at, inv_freq=FREQUENCIES)
     for row, start in enumerate([0, padding]):
-        alone = torus(*(x[row, None, :, start:] for x in inputs), inv_freq=FREQUENCIES)[0][0]
+        alone = attend(torus, *(x[row, None, :, start:] for x in inputs), inv_freq=FREQUENCIES)[0]
         torch.testing.assert_close(whole[row, :, start:], alone)
         torch.testing.assert_close(torch.cat(pieces, dim=2)[row, :, start:], alone)
 
 
-def test_packing_is_within_half_a_level_and_takes_five_bits_a_number():
-    k, v = 100 + torch.randn(2, 3, 32, 8), torch.randn(2, 3, 32, 8)
+def stored(k, v):
+    """A store of the blocks (Hkv, S, 32, E), and the keys and values that it gives back."""
+    whole = Unquantised(k.flatten(1, 2)[None], v.flatten(1, 2)[None], [0], None)
+    store = BlockStore(whole.k, slice(None), 32)
+    store.update(whole)
+    return store, store.read(torch.arange(k.shape[1]), slice(None), k.dtype)
+
+
+def test_quantising_is_within_half_a_level_and_takes_five_bits_a_number():
+    k, v = 100 + torch.randn(2, 64, 32, 8), torch.randn(2, 64, 32, 8)
     v[..., 0] = 1  # a channel with no range
-    packed = Packed.of(k, v).narrowed()
-    assert packed.nbytes * 8 == 5 * (k.numel() + v.numel())
-    for got, want in zip(packed.unpacked(k.dtype), (k, v), strict=True):
+    store, restored = stored(k, v)
+    assert store.nbytes * 8 == 5 * (k.numel() + v.numel()) * 33 / 32  # with its spare room
+    for got, want in zip(restored, (k, v), strict=True):
         level = (want.amax(2, keepdim=True) - want.amin(2, keepdim=True)) / 15
         assert ((got - want).abs() <= 0.51 * level).all()
 
@@ -148,13 +164,13 @@ def test_packing_is_within_half_a_level_and_takes_five_bits_a_number():
 def test_a_channel_that_float16_cannot_place_is_still_within_half_a_level(size, spread):
     k, v = torch.randn(2, 2, 3, 32, 8)
     k[..., 0] = v[..., 1] = size + spread * torch.randn(2, 3, 32)
-    for got, want in zip(Packed.of(k, v).narrowed().unpacked(k.dtype), (k, v), strict=True):
+    for got, want in zip(stored(k, v)[1], (k, v), strict=True):
         level = (want.amax(2, keepdim=True) - want.amin(2, keepdim=True)) / 15
         assert ((got - want).abs() <= 0.55 * level + 2**-8).all()
 
 
 @torch.no_grad()
-def test_the_cache_grows_by_packed_keys_and_marks_alone():
+def test_the_cache_grows_by_quantised_blocks_and_the_selectors_index_alone():
     layer, sizes = (
         ToroidalAttention(256, 4, replace(SECTORS, period=128, collar=64, sector_size=32)),
         [],
@@ -164,7 +180,8 @@ def test_the_cache_grows_by_packed_keys_and_marks_alone():
     for _ in range(2):
         layer(torch.randn(1, 1024, 256), cache=cache)
         sizes.append(cache.nbytes)
-    assert (sizes[1] - sizes[0]) / 1024 == pytest.approx(2 * 128 * 5 / 8 + 66 * 4, rel=0.03)
+    blocks, index, votes = 2 * 128 * 5 / 8, 66 * 4, 47 * 4 / 32
+    assert (sizes[1] - sizes[0]) / 1024 == pytest.approx((blocks + index) * 33 / 32 + votes, 0.001)
 
 
 @pytest.mark.parametrize(
@@ -174,7 +191,6 @@ def test_the_cache_grows_by_packed_keys_and_marks_alone():
         ({"calibrated": False}, "and calibrated"),
         ({"sectors": 0}, "need sectors above 0"),
         ({"sector_size": 9}, "at most half of collar 16"),
-        ({"backend": "triton"}, "'triton' cannot read sectors"),
         ({"votes": False}, "No layer has chosen sectors"),
     ],
 )
@@ -190,3 +206,64 @@ def test_weights_are_given_within_the_exact_length_only():
     assert weights[0, 0, -1].all()
     with pytest.raises(TamError, match="weights for 24 tokens at most"):
         layer(x, return_attention=True)
+
+
+@pytest.mark.parametrize("backend", ["flash2", "triton"])
+@torch.no_grad()
+def test_the_gpu_backends_read_sectors_too(backend, request):
+    request.getfixturevalue(f"{backend.removesuffix('2')}_on_cpu")
+    torus, *inputs = drawn(SECTORS, 90)
+    torus, inputs = torus.float(), [x.half() for x in inputs]
+    want = attend(torus, *inputs, inv_freq=FREQUENCIES)
+    torus.config = replace(SECTORS, backend=backend)
+    torch.testing.assert_close(
+        attend(torus, *inputs, inv_freq=FREQUENCIES), want, atol=4e-3, rtol=0
+    )
+
+
+@torch.no_grad()
+def test_what_is_cropped_or_reordered_leaves_no_trace():
+    torus, *inputs = drawn(SECTORS, 100, batch=2)
+    cache, rows = KVCache(torus.config), torch.tensor([1, 1, 0])
+    attend(torus, *(x[:, :, :61] for x in inputs), inv_freq=FREQUENCIES, past=cache)
+    cache.keeps_all = True
+    attend(torus, *(x[:, :, :30] for x in inputs), inv_freq=FREQUENCIES, past=cache)
+    cache.crop(20)
+    cache.crop(10)
+    attend(torus, *(x[:, :, 61:70] for x in inputs), inv_freq=FREQUENCIES, past=cache)
+    cache.select(rows)
+    got = attend(torus, *(x[rows, :, 70:] for x in inputs), inv_freq=FREQUENCIES, past=cache)
+    torch.testing.assert_close(got, attend(torus, *inputs, inv_freq=FREQUENCIES)[rows, :, 70:])
+
+
+@pytest.fixture
+def next_token():
+    """Reads one more token after a text, each time that it is called."""
+    layer, x = ToroidalAttention(16, 2, SECTORS), torch.randn(1, 400, 16)
+    cache = layer.new_cache()
+    with torch.no_grad():
+        layer(x, cache=cache)
+        q, k, v = torch.randn(3, 1, 2, 1, 8)
+        yield lambda: attend(layer.torus, q, k, v, inv_freq=FREQUENCIES, past=cache)
+
+
+def test_a_generated_token_computes_only_its_own_votes(next_token, monkeypatch):
+    counts, real = [], selector.best_cosines
+    monkeypatch.setattr(
+        selector, "best_cosines", lambda x, *rest: counts.append(len(x)) or real(x, *rest)
+    )
+    for _ in range(9):
+        next_token()
+    assert counts == [1] * 9
+
+
+def test_a_generated_token_crosses_ten_files_at_most(next_token):
+    files = set()
+    sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+    try:
+        for _ in range(4):  # the last of them completes a block
+            next_token()
+    finally:
+        sys.setprofile(None)
+    folder = Path(selector.__file__).parents[1]
+    assert 5 < len([file for file in files if folder in file.parents]) <= 10

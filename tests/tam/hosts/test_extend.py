@@ -10,7 +10,7 @@ import runs
 import tam
 import tiny
 from eval import cli
-from tam.attention.cache.store import KVCache
+from tam.attention.long.cache import KVCache
 from tam.hosts.architectures import attention_of
 from tam.hosts.context import trained_length
 from tam.hosts.conversions import conversions

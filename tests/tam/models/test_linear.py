@@ -6,7 +6,7 @@ import torch
 import runs
 import tiny
 from tam import TamError, extend, load
-from tam.attention.modules.torus import Torus
+from tam.attention.torus import Torus
 from tam.models.checkpoint import read_checkpoint
 
 

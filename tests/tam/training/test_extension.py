@@ -1,6 +1,7 @@
 """Calibration, from `train.py fit` to every place that its checkpoint goes."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,11 +13,11 @@ import tam
 import tiny
 from eval import cli as eval_cli
 from eval.commands.suggestion import how_to_evaluate
-from tam.attention.modules.voter import Voter
+from tam.attention.long.selector import BlockSelector, TokenIndex, TopK
+from tam.attention.long.sparse import gap_of
 from tam.hosts.conversions import tori
 from tam.models.lengths import usable_length
 from tam.models.opening import open_model
-from tam.support.modes import swapped
 from tam.training import cli
 from tam.training.extension import lessons
 from tam.training.extension.asked import PEOPLE
@@ -226,19 +227,18 @@ def test_a_fitted_voter_finds_the_sectors_of_held_out_answers(read):
     module, found = read[1].model, {}
     text = module.lessons.text(torch.tensor(module.data.held_out[0]), "validation", 0)
     torus = tori(module.model)[0]
-    for name, voter in (("fitted", torus.voter), ("fresh", Voter(32))):
+
+    def add_to(index, voter, _, args):
+        index.append(voter(args[2]))
+
+    for name, voter in (("fitted", torus.voter), ("fresh", BlockSelector(32))):
         found[name] = []
         for question in (x for x in text.questions if x.probe == PEOPLE and x.position < 800):
-            ballot = {}
-            with swapped(torus, "voter", voter), torch.no_grad():
-                hook = torus.register_forward_hook(
-                    lambda _, args, kwargs, out, own=ballot: own.update(kwargs["ballot"]),
-                    with_kwargs=True,
-                )
-                with hook:
-                    module.model(torch.tensor([[*text.tokens, *question.prompt]]))
-            (chosen,) = ballot.values()
-            found[name].append(question.position // 8 in chosen[0, -1])
+            tokens, index = torch.tensor([[*text.tokens, *question.prompt]]), TokenIndex()
+            with torus.register_forward_pre_hook(partial(add_to, index, voter)), torch.no_grad():
+                module.model(tokens)
+            top = TopK(torus.config.sectors, 8, gap_of(torus.config))
+            found[name].append(question.position // 8 in voter.choose(index, [0], None, top, 1))
     assert len(found["fitted"]) > 15
     assert sum(found["fitted"]) > max(1.5 * sum(found["fresh"]), len(found["fitted"]) / 4)
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from eval.commands.benchmark.settings import HEAD_WIDTH, HEADS, Mode
 from tam.attention.config import Layout, TorusConfig
 from tam.attention.functional import toroidal_attention
-from tam.attention.geometry.platters import stack, unstack
-from tam.attention.geometry.ring import Ring, Span
-from tam.attention.geometry.rotary import usual_frequencies
 from tam.attention.registry import Backend, require
+from tam.attention.ring.laps import Ring, Span
+from tam.attention.ring.platters import stack, unstack
+from tam.attention.rotary import usual_frequencies
 from tam.hosts.extend import ANCHORS
 from tam.support.errors import TamError
 

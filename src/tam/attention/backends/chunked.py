@@ -1,15 +1,13 @@
 """The reference backend: matmul and softmax over chunks of queries, recomputed in backward."""
 
-from dataclasses import replace
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from tam.attention.geometry.problem import Operands
 from tam.attention.geometry.stretches import Stretch
 from tam.attention.merge import NO_KEYS, Attended, end_to_end
+from tam.attention.ring.platters import Platters
 
 SCORES_PER_CHUNK = {"cpu": 2**22, "cuda": 2**26}
 MAX_CHUNK = 128
@@ -33,15 +31,15 @@ def attend(stretch: Stretch) -> Attended:
 
 
 def softmax(stretch: Stretch, rows: slice) -> tuple[Tensor, Tensor, slice]:
-    """These queries' weights (B, G, D, R, T, D, K) and LSE, and the columns that those K are."""
+    """Return these queries' weights (B, G, D, R, T, D, K), their LSE, and the K keys' columns."""
     laps = list(stretch.laps(rows, gap=MAX_CHUNK))
     met = [lap.columns for lap in laps] or [slice(0, 1)]
     start, stop = min([x.start for x in met]), max([x.stop for x in met])
     q = stretch.q[..., rows, :]
     scores = q.new_full((*q.shape[:-1], stretch.depth, stop - start), NO_KEYS)
-    for turned, columns, along_ring in laps:
+    for rotated, columns, along_ring in laps:
         k = stretch.k[:, :, :, 0, columns]
-        products = torch.einsum("bgprie,bgsje->bgprisj", turned * stretch.scale, k)
+        products = torch.einsum("bgprie,bgsje->bgprisj", rotated * stretch.scale, k)
         if stretch.cap is not None:
             products = (products / stretch.cap).tanh() * stretch.cap
         bias = along_ring()[:, None, None, None, :, None]
@@ -56,7 +54,8 @@ def softmax(stretch: Stretch, rows: slice) -> tuple[Tensor, Tensor, slice]:
     return weights.unflatten(-1, (stretch.depth, -1)), lse, slice(start, stop)
 
 
-def mix(x: Operands, weights: Tensor, columns: slice = slice(None)) -> Tensor:
+def mix(x: Platters, weights: Tensor, columns: slice = slice(None)) -> Tensor:
+    """Sum the values in these columns by their weights."""
     weights = F.dropout(weights, x.dropout) if x.dropout else weights
     return torch.einsum(
         "bgprisj,bgsje->bgprie", weights, x.v[:, :, :, 0, columns].to(weights.dtype)
@@ -64,11 +63,12 @@ def mix(x: Operands, weights: Tensor, columns: slice = slice(None)) -> Tensor:
 
 
 def exact(stretch: Stretch) -> Stretch:
-    q, k, v = (x.to(stretch.score_dtype) for x in (stretch.q, stretch.k, stretch.v))
-    return replace(stretch, q=q, k=k, v=v).twisted()
+    """Return the stretch in float32 or better, with the twist applied."""
+    return stretch.mapped(lambda x: x.to(stretch.score_dtype)).twisted()
 
 
-def chunks(x: Operands) -> list[slice]:
+def chunks(x: Platters) -> list[slice]:
+    """Cut the queries into chunks whose scores fit a fixed budget of memory."""
     scores_per_query = x.q.shape[:4].numel() * x.depth * x.n_keys
     budget = SCORES_PER_CHUNK.get(x.q.device.type, SCORES_PER_CHUNK["cpu"])
     size = max(1, min(MAX_CHUNK, budget // max(1, scores_per_query)))

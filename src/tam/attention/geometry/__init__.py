@@ -1,1 +1,1 @@
-"""Where keys lie, as a query sees them. It knows no kernel and no cache."""
+"""How a set of keys, and their offsets from the queries, are described to a backend."""

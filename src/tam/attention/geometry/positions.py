@@ -1,47 +1,46 @@
-"""The positions of some tokens, in each row of a batch."""
+"""The positions of a run of consecutive tokens, in each row of a batch."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-Bounds = list[tuple[int, int]]  # by row: a lowest and a highest position
+from tam.support.devices import upload
+
+Bounds = list[tuple[int, int]]  # for each row, a lowest and a highest position
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class Positions:
-    """One row may stand for all. Consecutive positions are plain numbers, and stall no GPU."""
+    """Positions count from a row's first real token, so left padding lies at negative ones.
 
-    starts: list[int]  # left padding lies at negative positions
+    They are plain numbers, so that deciding which keys to read never waits for a GPU.
+    """
+
+    starts: list[int]  # the first token's position in each row; a single entry stands for all rows
     size: int
-    listed: Tensor | None = None  # (B or 1, size), on the CPU, if they are not consecutive
 
     def cut(self, part: slice) -> "Positions":
         kept = range(self.size)[part]
-        listed = None if self.listed is None else self.listed[:, part]
-        return Positions([first + kept.start for first in self.starts], len(kept), listed)
+        return Positions([first + kept.start for first in self.starts], len(kept))
 
-    def tensor(self) -> Tensor:
-        """(B or 1, size), on the CPU."""
-        if self.listed is not None:
-            return self.listed
-        return torch.tensor(self.starts)[:, None] + torch.arange(self.size)
+    def tensor(self, device: torch.device = CPU) -> Tensor:
+        """Return all the positions, (B or 1, size)."""
+        if len(self.starts) == 1:
+            return torch.arange(self.starts[0], self.starts[0] + self.size, device=device)[None]
+        return upload(torch.tensor(self.starts)[:, None] + torch.arange(self.size), device)
 
     def bounds(self) -> Bounds:
-        if self.listed is not None:
-            return list(zip(*(x.tolist() for x in self.listed.aminmax(dim=1)), strict=True))
         return [(start, start + self.size - 1) for start in self.starts]
 
     def inside(self, bounds: Bounds) -> Tensor:
-        """(B or 1, size)"""
+        """Return which tokens lie within their row's bounds, (B or 1, size), on the CPU."""
         low, high = torch.tensor(bounds).T[..., None]
         return (self.tensor() >= low) & (self.tensor() <= high)
 
     def extent(self, bounds: Bounds) -> slice:
-        """The fewest columns that hold, in every row, all positions within its bounds."""
-        if self.listed is not None:
-            found = self.inside(bounds).any(0).nonzero()
-            return slice(int(found[0]), int(found[-1]) + 1) if len(found) else slice(0, 0)
+        """Return the fewest columns that hold, in every row, all positions within its bounds."""
         rows = zip(self.starts, bounds, strict=True)
         parts = [(max(0, low - j), min(self.size, high - j + 1)) for j, (low, high) in rows]
         parts = [(start, stop) for start, stop in parts if start < stop] or [(0, 0)]

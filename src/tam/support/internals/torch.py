@@ -1,6 +1,7 @@
 """PyTorch's private names."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 from torch import nn
@@ -10,6 +11,11 @@ cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 cuda_attention = torch.ops.aten._scaled_dot_product_efficient_attention
 cuda_attention_backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward
+
+
+def allow_recompiles(count: int) -> AbstractContextManager[object]:
+    """Let `torch.compile` keep so many variants of one function, in place of its usual eight."""
+    return torch._dynamo.config.patch(recompile_limit=count)
 
 
 def drop_hooks(shallow_copy: nn.Module, *unwanted: Callable[..., object]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tam.attention.modules.calibration import Calibration
+from tam.attention.long.calibration import Calibration
 
 
 class HeadChoice:

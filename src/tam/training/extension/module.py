@@ -13,7 +13,8 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
-from tam.attention.modules.calibration import Calibration
+from tam.attention.long.calibration import Calibration
+from tam.attention.long.sparse import gap_of
 from tam.hosts.architectures import attention_of, heads_of
 from tam.hosts.context import trained_length
 from tam.hosts.conversions import tori
@@ -30,9 +31,9 @@ from tam.training.extension.data import LongTextData
 from tam.training.extension.heads import HeadChoice
 from tam.training.extension.lessons import Lessons
 from tam.training.extension.reading import Reading
+from tam.training.extension.selector import TEXTS, fit_selector
 from tam.training.extension.start import start_of
 from tam.training.extension.validation import LABELS, Validation, table
-from tam.training.extension.voting import TEXTS, fit_voter
 from tam.training.extension.whitening import WhitenedAdam, query_moments, whiteners
 from tam.training.held_out import HeldOutRecord, Scores
 from tam.training.hosted import HostedModule
@@ -133,7 +134,7 @@ class ContextExtension(HostedModule):
         self.plan_phases([("select", select_steps * shuts_more, lr), ("calibrate", steps, lr)])
 
         trained = trained_length(self.source.config) or 0
-        gap = start.layers[min(start.layers)].sector_gap
+        gap = gap_of(start.layers[min(start.layers)])
         enough = min(length, 3 * trained) if sectors else length
         self.length, self.text_length = length, enough if text_length is None else text_length
         check_size("model.text_length", self.text_length, trained + 1, length)
@@ -214,7 +215,7 @@ class ContextExtension(HostedModule):
         if torus.voter is not None and not self.has_voted:
             fillers = enumerate(map(torch.tensor, self.data.first_texts(TEXTS)))
             texts = [self.lessons.text(x, "train", number) for number, x in fillers]
-            fit_voter(self.model.eval(), torus.voter, torus.config.sector_size, texts)
+            fit_selector(self.model.eval(), torus.voter, torus.config.sector_size, texts)
             self.drawn.update(x.number for text in texts for x in text.questions)
             fitted = {name: x.cpu() for name, x in torus.voter.state_dict().items()}
             torus.voter.load_state_dict(self.trainer.strategy.broadcast(fitted))

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tam.attention.cache.store import KVCache
 from tam.attention.config import ORDINARY
+from tam.attention.long.cache import KVCache
 from tam.data.facts import Planted, Question
 from tam.hosts.architectures import head_of
 from tam.hosts.conversions import conversions, tori

@@ -16,11 +16,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tam.attention.cache.store import KVCache
-from tam.attention.geometry.ring import Ring
-from tam.attention.geometry.rotary import in_float64, turn
-from tam.attention.modules.calibration import Calibration
-from tam.attention.sectors.reading import offset_of
+from tam.attention.long.cache import KVCache
+from tam.attention.long.calibration import Calibration
+from tam.attention.long.sparse import offset_of
+from tam.attention.rotary import in_float64, rotate
 from tam.hosts.conversions import tori
 from tam.hosts.rotary import rotary_of
 
@@ -50,10 +49,8 @@ def query_moments(model: PreTrainedModel) -> Iterator[dict[int, list[Tensor]]]:
     """By layer, the second moments (H, E, E) of what the lens is given in each call meanwhile."""
     moments: dict[int, list[Tensor]] = defaultdict(list)
 
-    def record(layer: int, _: Calibration, args: tuple[Tensor, Tensor | None]) -> None:
-        q, angles = args
-        unturned = q if angles is None else turn(q.float(), -angles)
-        moments[layer].append(_second_moment(unturned[0]))
+    def record(layer: int, _: Calibration, args: tuple[Tensor]) -> None:
+        moments[layer].append(_second_moment(args[0][0]))
 
     with ExitStack() as hooks:
         for layer, torus in tori(model).items():
@@ -69,12 +66,12 @@ def whiteners(
     pairs = []
     for layer, torus in tori(model).items():
         gear, collar = torus.config.gear, torus.config.collar or 0
-        keys = stores[layer].geared_keys()[0].flatten(0, 2)[:, torus.config.anchors :].float()
+        keys = stores[layer].far_keys()[0, :, torus.config.anchors :].float()
         if rotary := rotary_of(model, layer):
             # As the text's last query, turned back to position 0, meets them.
             place = stores[layer].length // gear + collar - collar // gear
-            place = offset_of(Ring.of(torus.config, True)) if torus.config.sectors else place
-            keys = turn(keys, -place * in_float64(rotary.inv_freq, keys.device))
+            place = offset_of(torus.config) if torus.config.sectors else place
+            keys = rotate(keys, -place * in_float64(rotary.inv_freq, keys.device))
         left, right = inverse_root(torch.stack(queries[layer]).mean(0)), _second_moment(keys)
         pairs.append((left, inverse_root(right).repeat_interleave(len(left) // len(keys), dim=0)))
     return pairs

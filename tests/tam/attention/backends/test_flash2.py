@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import tiny
-from reference import Case, cases, geared_cases, read_in_pieces
+from reference import Case, attend, cases, geared_cases, read_in_pieces
 from tam import TamError, ToroidalAttention, TorusConfig, toroidal_attention
-from tam.attention.backends.sdpa import kernel as fused
+from tam.attention.backends import kernel as fused
 from tam.hosts.conversions import tori
 
 FLASH = TorusConfig(backend="flash2", period=16, collar=4)
@@ -41,7 +41,17 @@ def test_a_cache_a_gate_and_a_calibration_act_as_in_chunked(flash_on_cpu, case, 
     torch.testing.assert_close(got, want, atol=1e-2, rtol=1e-2)
 
 
-def test_an_extended_model_trains_and_generates_on_flash_attn_alone(flash_on_cpu, monkeypatch):
+def test_grouped_positions_within_one_lap_need_flash_attn_alone(flash_on_cpu, monkeypatch):
+    config = TorusConfig(1, 0.0, period=64, collar=16, gear=4, anchors=3)
+    case = Case(config, n_q=150, n_k=150, planes=3, mask="left")
+    toroidal_attention(*torch.randn(3, 1, 4, 8, 8).half(), FLASH)  # the self-check
+    monkeypatch.delattr(fused, "by_head")
+    assert case.errors("flash2", torch.float16).max() < 5e-3
+    got, want = read_in_pieces(case, "flash2", torch.float16)
+    torch.testing.assert_close(got, want, atol=1e-2, rtol=1e-2)
+
+
+def test_a_calibrated_model_trains_and_generates_as_in_chunked(flash_on_cpu):
     ids, mask = tiny.tokens(2, 150), (torch.arange(150) >= torch.tensor([[0], [41]])).long()
 
     def results(backend):
@@ -58,15 +68,13 @@ def test_an_extended_model_trains_and_generates_on_flash_attn_alone(flash_on_cpu
         return logits, steps[0], *(x.float() for x in grads)
 
     want = results("chunked")
-    toroidal_attention(*torch.randn(3, 1, 4, 8, 8).half(), FLASH)  # the self-check
-    monkeypatch.delattr(fused, "by_head")
     for ours, theirs in zip(results("flash2"), want, strict=True):
         assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
 @pytest.mark.parametrize("n", [1, 37])
 def test_the_twist_is_the_same_as_in_other_backends(flash_on_cpu, n):
-    from tam.attention.modules.torus import Torus
+    from tam.attention.torus import Torus
 
     q, (k, v) = torch.randn(2, 8, n, 16).half(), torch.randn(2, 2, 4, 37, 16).half()
     inv_freq = torch.rand(4)
@@ -74,15 +82,15 @@ def test_the_twist_is_the_same_as_in_other_backends(flash_on_cpu, n):
         Torus(TorusConfig(period=16, collar=4, fusion_rank=1, backend=backend), 16, inv_freq)
         for backend in ("flash2", "chunked")
     )
-    got, want = (torus(q, k, v, inv_freq=inv_freq)[0] for torus in (flash, chunked))
+    got, want = (attend(torus, q, k, v, inv_freq=inv_freq) for torus in (flash, chunked))
     torch.testing.assert_close(got, want, atol=4e-3, rtol=0)
 
 
 def test_backward_replays_the_dropout_of_forward(flash_on_cpu):
     layer = ToroidalAttention(32, 4, FLASH, dropout=0.5)
     q, k, v = torch.randn(3, 1, 4, 40, 8).half()
-    out, _ = layer.torus(q, k, v.requires_grad_(), dropout=0.5)
-    assert not torch.allclose(out, layer.torus(q, k, v)[0], atol=0.05)
+    out = attend(layer.torus, q, k, v.requires_grad_(), dropout=0.5)
+    assert not torch.allclose(out, attend(layer.torus, q, k, v), atol=0.05)
     (dv,) = torch.autograd.grad(out, v, out)
     # The output is linear in v, so ⟨dv, v⟩ = ⟨out, out⟩ only if both passes dropped the same.
     assert (dv * v).float().sum().item() == pytest.approx(out.float().square().sum().item(), 2e-3)

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from tam.attention.backends.flash2 import mask as masking
 from tam.attention.backends.lse import carrying, for_backward, merge, merge_two
-from tam.attention.geometry.ring import Band
 from tam.attention.geometry.stretches import Stretch
 from tam.attention.merge import NO_KEYS, Attended
+from tam.attention.ring.laps import Band
 from tam.support.errors import TamError
 from tam.support.internals import flash
 

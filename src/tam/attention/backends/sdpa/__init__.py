@@ -1,15 +1,14 @@
 """The default backend, on PyTorch's fused kernels. It picks the cheapest route for each stretch.
 
-kernel   those kernels, called directly for their log-sum-exp
-decode   one new token
-whole    a call's only stretch, in the calls that `tiles` lays out
-laps     any other stretch
+decode   One new token.
+whole    The stacked ring over all its keys, in the calls that `tiles` lays out.
+laps     Any other stretch, such as a local window or keys at grouped positions.
 """
 
 import torch.nn.functional as F
 
-from tam.attention.backends import chunked
-from tam.attention.backends.sdpa import decode, kernel, laps, whole
+from tam.attention.backends import chunked, kernel
+from tam.attention.backends.sdpa import decode, laps, whole
 from tam.attention.geometry.stretches import Stretch
 from tam.attention.merge import Attended
 
@@ -20,7 +19,7 @@ def attend(stretch: Stretch) -> Attended:
     if stretch.dropout or stretch.cap or not kernel.exists_for(stretch.q):
         # As in PyTorch's own SDPA, what no fused kernel computes is written out.
         return chunked.attend(stretch)
-    if stretch.n_queries == 1 and not stretch.needs_grad and stretch.query_at.listed is None:
+    if stretch.n_queries == 1 and not stretch.needs_grad:
         return decode.attend(stretch)
     return (whole if stretch.is_whole else laps).attend(stretch.twisted())
 

@@ -1,8 +1,8 @@
-"""One new token against a KV cache, in one pass and a few calls.
+"""Attention from one new token to a KV cache, in one pass and a few calls.
 
 Keys are read where they lie. Each platter of keys is a head of its own. All whole laps are one
-call, as heads of a strided view, each with its own turn of the query. The twist turns only the
-query too, and the platter penalty is added when the results are merged.
+call, as heads of a strided view, each with its own rotation of the query. The twist rotates only
+the query too, and the platter penalty is added when the results are merged.
 """
 
 from collections.abc import Iterator
@@ -12,13 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tam.attention.backends import kernel
 from tam.attention.backends.lse import merge
-from tam.attention.backends.sdpa import kernel
-from tam.attention.geometry.problem import StoredKeys
-from tam.attention.geometry.ring import Ring, Span
-from tam.attention.geometry.rotary import turn
 from tam.attention.geometry.stretches import Stretch
 from tam.attention.merge import NO_KEYS, Attended
+from tam.attention.ring.laps import Ring, Span
+from tam.attention.rotary import move
+from tam.support.devices import upload
 
 GAP = 256  # reading this many hidden keys is cheaper than another call
 
@@ -29,14 +29,17 @@ class _Rows(NamedTuple):
     """Some rows of the batch. In each list, one entry may stand for all."""
 
     q: Tensor
-    keys: StoredKeys
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
     query_at: list[int]
     starts: list[int]  # the first key's position
 
     def one(self, row: int) -> "_Rows":
-        (k, v, mask), own = self.keys, slice(row, row + 1)
-        keys = StoredKeys(k[own], v[own], mask if mask is None or len(mask) == 1 else mask[own])
-        return _Rows(self.q[own], keys, self.query_at[own], self.starts[own])
+        own = slice(row, row + 1)
+        mask = self.mask if self.mask is None or len(self.mask) == 1 else self.mask[own]
+        q, k, v = self.q[own], self.k[own], self.v[own]
+        return _Rows(q, k, v, mask, self.query_at[own], self.starts[own])
 
 
 @torch.compiler.disable  # the length changes with every token
@@ -45,10 +48,10 @@ def attend(stretch: Stretch) -> Attended:
     if len(at.starts) > 1:  # padding puts the stretch in other columns of each row
         ends = zip(stretch.met(), at.bounds(), strict=True)
         if any(low > first or high < last for (low, high), (first, last) in ends):
-            inside = at.inside(stretch.met())[:, None].to(stretch.k.device)
+            inside = upload(at.inside(stretch.met())[:, None], stretch.k.device)
             mask = inside if mask is None else inside & mask
-    keys = StoredKeys(stretch.k, stretch.v, mask)
-    rows = _Rows(stretch.queries_by_key_platter(), keys, stretch.query_at.starts, at.starts)
+    q = stretch.queries_by_key_platter()
+    rows = _Rows(q, stretch.k, stretch.v, mask, stretch.query_at.starts, at.starts)
     out, lse = _merged(stretch, rows)
     return Attended(out[:, :, 0], lse[:, :, 0].clamp(min=NO_KEYS))
 
@@ -60,15 +63,15 @@ def _merged(stretch: Stretch, rows: _Rows) -> Pieces:
     outputs, lses = pieces[0]
     if len(pieces) > 1:
         outputs, lses = (torch.cat(x, dim=2) for x in zip(*pieces, strict=True))
-    elif outputs.shape[2] == 1 and rows.keys.mask is None and stretch.ring.window < 0:
+    elif outputs.shape[2] == 1 and rows.mask is None and stretch.ring.window < 0:
         return outputs, lses
     out, lse = merge(outputs, lses, dim=2)
     return out[:, :, None], lse[:, :, None]
 
 
 def _pieces(stretch: Stretch, rows: _Rows) -> Iterator[Pieces]:
-    ring, count, gear = stretch.ring, stretch.n_keys, stretch.ring.gear
-    places = list(zip(rows.starts, map(ring.place, rows.query_at), strict=True))
+    ring, count, gear = stretch.ring, stretch.n_keys, stretch.gear
+    places = list(zip(rows.starts, map(stretch.place, rows.query_at), strict=True))
     lowest = max(0, min(place - (j + count - 1) // gear for j, place in places))
     highest = max(place - (j if gear == 1 else max(0, j)) // gear for j, place in places)
     # Rows whose keys lie at the same offsets share every call.
@@ -91,17 +94,17 @@ def _pieces(stretch: Stretch, rows: _Rows) -> Iterator[Pieces]:
 def _call(
     stretch: Stretch, rows: _Rows, start: int, stop: int, shift: int, laps: int = 1
 ) -> Pieces:
-    """Over these columns, and the same ones of the `laps` − 1 nearer laps. The last has `shift`."""
+    """Attend to these columns and their like in `laps` − 1 nearer laps. The last has `shift`."""
     ring, size, (batch, groups, depth) = stretch.ring, stop - start, rows.q.shape[:3]
     length, inv_freq = ring.period - ring.collar, stretch.inv_freq
-    step = length * ring.gear
+    step = length * stretch.gear
     columns = slice(start, stop + (laps - 1) * step)
-    k, v = (x.flatten(0, 3)[:, columns].unfold(1, size, step).mT for x in rows.keys[:2])
+    k, v = (x.flatten(0, 3)[:, columns].unfold(1, size, step).mT for x in (rows.k, rows.v))
     q = rows.q.reshape(batch, groups * depth, 1, -1, rows.q.shape[-1])
-    moves = [ring.place(i) - i + shift for i in rows.query_at]
+    moves = [stretch.place(i) - i + shift for i in rows.query_at]
     if inv_freq is not None and (laps > 1 or any(moves)):
         steps = torch.tensor(moves)[:, None] - length * torch.arange(laps - 1, -1, -1)
-        q = turn(q, steps.to(inv_freq)[:, None, :, None, None] * inv_freq)
+        q = move(q, steps[:, None, :, None], inv_freq)
     q = q.expand(-1, -1, laps, -1, -1).flatten(0, 1)
 
     by_key = _bias(stretch, rows, columns)
@@ -114,26 +117,27 @@ def _call(
     out, lse = out.reshape(shape), lse.reshape(shape[:-1])
     if depth > 1:
         lse = lse + stretch.platter_bias()[:, None, :, None, None]
-    if by_row is not None and (rows.keys.mask is not None or ring.window >= 0):
+    if by_row is not None and (rows.mask is not None or ring.window >= 0):
         blind = by_row.amax(-1).isneginf()[:, None, None, :, None, None, None]
         lse = lse.masked_fill(blind, -torch.inf)
     return out.flatten(2, 3), lse.flatten(2, 3)
 
 
 def _bias(stretch: Stretch, rows: _Rows, columns: slice) -> Tensor | None:
-    """(B or 1, K): the penalty along the ring, or −∞ for a hidden key. None if it is all zero."""
-    ring, (k, _, mask), count = stretch.ring, rows.keys, columns.stop - columns.start
-    bias = None
+    """Return the penalty (B or 1, K), which is −∞ for a hidden key, or None if it is all zero."""
+    ring, gear, k, mask = stretch.ring, stretch.gear, rows.k, rows.mask
+    count, bias = columns.stop - columns.start, None
     if stretch.strength or ring.window >= 0:
-        starts, places = [j + columns.start for j in rows.starts], [*map(ring.place, rows.query_at)]
-        tops = [place - j // ring.gear for place, j in zip(places, starts, strict=True)]
+        starts = [j + columns.start for j in rows.starts]
+        places = [stretch.place(i) for i in rows.query_at]
+        tops = [place - j // gear for place, j in zip(places, starts, strict=True)]
         capacity = 1 << max(count, *tops).bit_length()
         table = _falling_bias(ring, stretch.strength, capacity, stretch.score_dtype, k.device)
-        if ring.gear == 1 and len(set(tops)) == 1 and tops[0] >= count - 1:
+        if gear == 1 and len(set(tops)) == 1 and tops[0] >= count - 1:
             bias = table[None, capacity - 1 - tops[0] :][:, :count]
         else:
-            j, place = torch.tensor([starts, places], device=k.device)[..., None]
-            d = place - (j + torch.arange(count, device=k.device)) // ring.gear
+            j, place = upload(torch.tensor([starts, places]), k.device)[..., None]
+            d = place - (j + torch.arange(count, device=k.device)) // gear
             bias = table[capacity - 1 - d.clamp(min=0)]
     if mask is None:
         return bias
@@ -145,6 +149,6 @@ def _bias(stretch: Stretch, rows: _Rows, columns: slice) -> Tensor | None:
 def _falling_bias(
     ring: Ring, strength: float, capacity: int, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """The bias of the offsets `capacity` − 1 down to 0, which is the order that keys lie in."""
+    """Return the bias of the offsets `capacity` − 1 down to 0, which is the order of the keys."""
     d = torch.arange(capacity - 1, -1, -1, device=device)
     return ring.bias(d, Span(0, capacity, 0), strength, dtype)

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tam.attention.geometry.ring import Span
 from tam.attention.geometry.stretches import Stretch
+from tam.attention.ring.laps import Span
 
 CPU_TILE = 768  # from this many queries on, the CPU kernel uses its fastest blocking
 MIN_INTERIOR = 256
@@ -30,7 +30,7 @@ class KernelCall(NamedTuple):
 
 
 def sizes(stretch: Stretch) -> tuple[int, int]:
-    """Queries per tile and per strip. A strip wastes half its length in keys at each edge."""
+    """Return the queries per tile and per strip. A strip wastes half its length at each edge."""
     reach = max(span.last - span.first + 1 for span in stretch.spans())
     per_pair = stretch.depth**2 * stretch.q.shape[3]  # bias entries for a pair of tokens
     if stretch.q.is_cuda:  # launches cost more than waste; the bias is built, so bound its size
@@ -57,7 +57,7 @@ class TileLayout:
         self.has_holes = len(self.spans) > 1 or stretch.ring.window >= 0
 
     def __iter__(self) -> Iterator[tuple[slice, Iterator[KernelCall]]]:
-        """Each tile's queries, and its calls."""
+        """Yield each tile's queries, and its calls."""
         for stop in range(self.stretch.n_queries, 0, -self.tile):
             tile = slice(max(0, stop - self.tile), stop)
             yield tile, self._calls(range(self.stretch.n_keys)[-self.stretch.n_queries :][tile])
@@ -103,7 +103,7 @@ class TileLayout:
         )
 
     def _table(self, span: Span) -> Tensor:
-        """(D·R, offsets·D): the bias by query platter, falling offset and key platter."""
+        """Return the bias (D·R, offsets·D) by query platter, falling offset and key platter."""
         stretch, margin = self.stretch, self.strip - 1
         d = torch.arange(span.last + margin, span.first - margin - 1, -1, device=stretch.q.device)
         by_offset = stretch.ring.bias(d, span, stretch.strength, stretch.score_dtype)

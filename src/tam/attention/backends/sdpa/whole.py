@@ -1,4 +1,4 @@
-"""Forward and backward over a `TileLayout`.
+"""The forward and backward passes of the stacked ring, in the calls of a `TileLayout`.
 
 A query's calls are merged by log-sum-exp. Backward makes the same ones with the merged output,
 and so needs to keep no bias.
@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tam.attention.backends import kernel
 from tam.attention.backends.lse import for_backward, merge_two
-from tam.attention.backends.sdpa import kernel
 from tam.attention.backends.sdpa.tiles import TileLayout
-from tam.attention.geometry.problem import Operands
-from tam.attention.geometry.ring import Ring
 from tam.attention.geometry.stretches import Stretch
 from tam.attention.merge import Attended
+from tam.attention.ring.laps import Ring
+from tam.attention.ring.platters import Platters
 
 
 def attend(stretch: Stretch) -> Attended:
@@ -29,7 +29,7 @@ def attend(stretch: Stretch) -> Attended:
 
 
 def _tile(x: Tensor, queries: slice) -> Tensor:
-    """These queries of (B, G, D, R, Nq, …), last first, as (B, G, D·R, T, …)."""
+    """Return these queries of (B, G, D, R, Nq, …), last first, as (B, G, D·R, T, …)."""
     return x[:, :, :, :, queries].flip(4).flatten(2, 3).contiguous()
 
 
@@ -105,7 +105,7 @@ def _attend(
     ring: list[int], strength: float, scale: float,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     return forward(
-        Stretch.whole(Operands(q, k, v, Ring._make(ring), strength, scale, mask, inv_freq))
+        Stretch.whole(Platters(q, k, v, Ring._make(ring), strength, scale, mask, inv_freq))
     )
 
 
@@ -115,7 +115,7 @@ def _attend_backward(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, inv_freq: Tensor | None,
     ring: list[int], strength: float, scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    stretch = Stretch.whole(Operands(q, k, v, Ring._make(ring), strength, scale, mask, inv_freq))
+    stretch = Stretch.whole(Platters(q, k, v, Ring._make(ring), strength, scale, mask, inv_freq))
     with torch.autocast(q.device.type, enabled=False):
         return backward(stretch, grad, out, lse)
 

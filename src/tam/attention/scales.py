@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 
 class HeadScales(nn.Module):
-    """`count` parameters, which start as no change.
+    """It has `count` parameters, which start at values that change nothing.
 
     The first H scale a whole head each. Any more are dealt out to the heads in turn, and scale
     single channels.
@@ -17,7 +17,7 @@ class HeadScales(nn.Module):
         self.weight = nn.Parameter(torch.zeros(count))
 
     def forward(self, x: Tensor) -> Tensor:
-        """(B, H, N, E)"""
+        """Scale the heads' outputs (B, H, N, E)."""
         heads, width = x.shape[1], x.shape[3]
         whole, rest = self.weight[:heads], self.weight[heads:]
         whole = F.pad(whole, (0, heads - len(whole)))

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from tam.attention.cache.store import KVCache
-from tam.attention.config import TorusConfig, platter_width, resolve
-from tam.attention.geometry.platters import stack, unstack
-from tam.attention.geometry.ring import Ring
-from tam.attention.geometry.rotary import in_float64, turn, usual_frequencies, whole_harmonics
-from tam.attention.modules.torus import Torus
+from tam.attention.config import TorusConfig, check_bidirectional, platter_width, resolve
+from tam.attention.long.cache import KVCache
+from tam.attention.options import Options
+from tam.attention.ring.platters import stack, unstack
+from tam.attention.rotary import in_float64, rotate, usual_frequencies, whole_harmonics
+from tam.attention.torus import Torus
 from tam.support.errors import TamError, check_whole
 
 
@@ -18,9 +18,9 @@ class ToroidalAttention(nn.Module):
     Args:
         d_model: Width of the input and the output.
         n_heads: Query heads.
-        config: The torus. None: the defaults.
+        config: The settings. None gives the defaults.
         causal: Hide later tokens.
-        n_kv_heads: Key and value heads. None: one per query head.
+        n_kv_heads: Key and value heads. None gives one for each query head.
         dropout: Dropout on the attention weights while training.
         bias: Give the projections a bias.
     """
@@ -50,11 +50,12 @@ class ToroidalAttention(nn.Module):
         self.config = resolve(config or TorusConfig())
         self.causal, self.dropout = causal, dropout
         self.n_kv_heads, self.head_width = n_kv_heads, d_model // n_heads
-        ring = Ring.of(self.config, causal)
+        if not causal:
+            check_bidirectional(self.config)
         width = platter_width(self.config, n_kv_heads, self.head_width)
-        usual = usual_frequencies(width // 2)
+        usual, period = usual_frequencies(width // 2), self.config.period or 0
         # A line has no ring to close. It keeps the usual frequencies, and so is a fair control.
-        self.frequencies = whole_harmonics(usual, ring.period) if ring.wrap else usual
+        self.frequencies = whole_harmonics(usual, period) if self.config.wrap else usual
 
         self.q_proj = nn.Linear(d_model, d_model, bias=bias)
         self.k_proj = nn.Linear(d_model, n_kv_heads * self.head_width, bias=bias)
@@ -63,7 +64,7 @@ class ToroidalAttention(nn.Module):
         self.out_proj = nn.Linear(d_model, d_model, bias=bias)
 
     def new_cache(self) -> KVCache:
-        """An empty KV cache for `forward`, to read a text in pieces or a token at a time."""
+        """Return an empty KV cache for `forward`, to read a text in pieces or a token at a time."""
         if not self.causal:
             raise TamError("A cache is for causal attention: here later tokens change the past.")
         return KVCache(self.config)
@@ -89,7 +90,7 @@ class ToroidalAttention(nn.Module):
         return out if weights is None else (out, weights)
 
     def _project(self, x: Tensor, start: int = 0) -> tuple[Tensor, Tensor, Tensor]:
-        """q, k and v by head, for tokens from position `start` on."""
+        """Return q, k and v by head, with rotary positions, from position `start` on."""
         q, k, v = (
             projection(x).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
@@ -98,7 +99,7 @@ class ToroidalAttention(nn.Module):
         positions = torch.arange(start, start + x.shape[1], device=frequencies.device)
         angles = positions[:, None] * frequencies
         q, k = (
-            unstack(turn(stack(t, self.config, self.n_kv_heads), angles), self.config)
+            unstack(rotate(stack(t, self.config, self.n_kv_heads), angles), self.config)
             for t in (q, k)
         )
         return q, k, v
@@ -113,17 +114,13 @@ class ToroidalAttention(nn.Module):
         cache: KVCache | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         config = self.config
-        # Else keys move only by laps of a whole period, which whole harmonics do not notice.
-        turns = config.collar or config.gear > 1 or config.calibrated
-        out, weights = self.torus(
-            q,
-            k,
-            v,
-            causal=self.causal,
-            mask=mask,
-            inv_freq=self.frequencies if turns else None,
+        # Otherwise keys move only by whole periods, which whole harmonics do not notice.
+        moves_keys = config.collar or config.gear > 1 or config.calibrated
+        options = Options(
+            self.causal,
+            mask,
+            inv_freq=self.frequencies if moves_keys else None,
             dropout=self.dropout if self.training else 0.0,
-            return_attention=return_attention,
-            past=cache,
         )
+        out, weights = self.torus(q, k, v, options, past=cache, return_attention=return_attention)
         return self.out_proj(out.transpose(1, 2).flatten(2)), weights

@@ -1,7 +1,11 @@
-"""Where a key lies on the ring, as a function of its offset d = query position − key position."""
+"""Where a key lies on the ring, as a function of its offset d = query position − key position.
+
+`Ring.distance` and `Ring.bias` are the definition. The other methods list the visible offsets as a
+few runs, so that a kernel can skip hidden keys and rotate its queries just once for each lap.
+"""
 
 from collections.abc import Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,75 +13,46 @@ from torch import Tensor
 from tam.attention.config import DEFAULT_PERIOD, TorusConfig
 from tam.support.errors import TamError
 
-Position = TypeVar("Position", int, Tensor)
-ENDLESS = 2**30  # beyond every position, yet safe to add to one in int32
-
 
 class Band(NamedTuple):
-    """Visible offsets `first..last`, all in one lap, over which the distance is a straight line."""
+    """The visible offsets `first..last` of one lap, over which the distance rises or falls."""
 
     first: int
     last: int
-    shift: int  # wrapped offset − offset
+    shift: int  # w − d
     distance: int  # at `first`
     slope: int  # +1 or −1 per offset
 
 
 class Span(NamedTuple):
-    """Offsets `first..last`, whose keys all meet the query turned by `shift` positions."""
+    """The offsets `first..last`, for all of which the query is rotated by `shift` = w − d."""
 
     first: int
     last: int
     shift: int
 
     def keys(self, queries: range, n_keys: int) -> range:
-        """The keys that any of the queries at these positions has in this span."""
+        """Return the keys that any of the queries at these positions has in this span."""
         return range(max(0, queries.start - self.last), min(n_keys, queries.stop - self.first))
 
 
 class Ring(NamedTuple):
-    period: int
-    collar: int
-    window: int  # negative: none
-    wrap: bool
+    period: int  # P
+    collar: int  # c, the nearest offsets, which never wrap
+    window: int  # keys at a greater distance are hidden. A negative window hides none
+    wrap: bool  # False makes the ring a line
     causal: bool
-    gear: int = 1
-    anchors: int = 0
-    exact_length: int = 0
-    sectors: int = 0
-    sector_size: int = 1
-    sector_gap: int = 0
 
     @staticmethod
     def of(config: TorusConfig, causal: bool) -> "Ring":
         period, collar = config.period or DEFAULT_PERIOD, config.collar or 0
         if collar >= period:
             raise TamError(f"collar {collar} must be smaller than period {period}.")
-        if collar and not causal:
-            raise TamError(f"Bidirectional attention needs collar 0, not {collar}.")
-        if config.counts_from_start and not causal:
-            raise TamError("gear, anchors, calibrated and exact_length are for causal attention.")
         window = -1 if config.window_size is None else config.window_size
-        gear = ENDLESS if config.sectors else config.gear  # the anchors stay just behind the collar
-        return Ring(
-            period, collar, window, config.wrap, causal, gear, config.anchors,
-            config.exact_length, config.sectors, config.sector_size, config.sector_gap,
-        )  # fmt: skip
-
-    @property
-    def horizon(self) -> int | None:
-        """The largest offset i − j at which a key other than an anchor shows, if there is one."""
-        if self.wrap or self.window < 0:
-            return None
-        if self.window < self.collar:
-            return self.window
-        return (self.window - self.collar + self.collar // self.gear + 1) * self.gear - 1
-
-    def place(self, i: Position) -> Position:
-        """Of a query at position `i`. That of a key at j is ⌊j / gear⌋."""
-        return i // self.gear + (self.collar - self.collar // self.gear)
+        return Ring(period, collar, window, config.wrap, causal)
 
     def distance(self, d: Tensor) -> Tensor:
+        """Return ρ, the shorter way around the ring from the query to the wrapped offset w."""
         if not self.wrap:
             return d.abs()
         lapped = self.collar + (d - self.collar) % (self.period - self.collar)
@@ -85,7 +60,7 @@ class Ring(NamedTuple):
         return torch.minimum(w, self.period - w)
 
     def bias(self, d: Tensor, span: Span, strength: float, dtype: torch.dtype) -> Tensor:
-        """−λ · ρ / P for the visible offsets in the span, and −∞ for all others."""
+        """Return the penalty −λ · ρ / P for the span's visible offsets, and −∞ for all others."""
         distance = self.distance(d)
         hidden = (d < span.first) | (d > span.last)
         if self.window >= 0:
@@ -93,7 +68,7 @@ class Ring(NamedTuple):
         return (distance.to(dtype) * (-strength / self.period)).masked_fill(hidden, -torch.inf)
 
     def bands(self, n_queries: int, n_keys: int) -> Iterator[Band]:
-        """Every visible offset exactly once, in rising order, for queries at the last positions."""
+        """Yield each visible offset once, in rising order, for queries at the last positions."""
         lowest, highest = 0 if self.causal else 1 - n_queries, n_keys - 1
         if not self.wrap:
             reach = self.window if self.window >= 0 else n_keys + n_queries
@@ -115,7 +90,7 @@ class Ring(NamedTuple):
                     yield Band(first, last, shift, min(w, self.period - w), slope)
 
     def spans(self, n_queries: int, n_keys: int, *, laps: bool, gap: int = 0) -> list[Span]:
-        """Bands joined across up to `gap` hidden offsets, and across laps unless `laps` matter."""
+        """Join the bands across up to `gap` hidden offsets, and across laps unless `laps`."""
         spans: list[Span] = []
         for band in self.bands(n_queries, n_keys):
             shift = band.shift if laps else 0
@@ -126,10 +101,11 @@ class Ring(NamedTuple):
         return spans
 
     def lap_of(self, d: int) -> int:
+        """Count the times that an offset has wrapped."""
         return max(0, d - self.collar) // (self.period - self.collar) if self.wrap else 0
 
     def repeated_spans(self, low: int, high: int, gap: int) -> list[tuple[Span, int]]:
-        """The spans from offset `low` ≥ 0 to `high`, each with the number of laps that repeat it.
+        """Return the spans from offset `low` ≥ 0 to `high`, each with how many laps repeat it.
 
         However many laps there are, this takes the same time and gives at most six spans.
         """

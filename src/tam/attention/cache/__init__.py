@@ -1,1 +1,0 @@
-"""Where the keys that were read are kept, and in which rotation."""

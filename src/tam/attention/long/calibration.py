@@ -1,0 +1,92 @@
+"""Calibration: a learned correction of each head's scores for the far keys.
+
+Far keys are many and crowded into few offsets, so a head's weights over them are flat and their
+total is wrong. With N the log-sum-exp (LSE) of the near scores, a far score s becomes
+
+    N + α · (s − N) + β + scale · (q L) · k
+
+α sharpens the far scores and β shifts them. L, the `lens`, is a projection of the query that only
+the far keys see. Each KV head also has a retrieval-head gate, its `reach`, as in DuoAttention:
+
+    out = near + reach · (full − near)
+
+A head whose reach is 0 reads no far key, so the cache keeps none for it. All of these parameters
+start at values that change nothing.
+
+Far queries stay in float32 in a half-precision model. Scores such as Phi-2's are in the thousands,
+and α · s − α · N would keep little but the rounding error of α · q.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from tam.attention.merge import Attended
+
+Heads = Tensor | slice  # the indices of some KV heads, or a slice of them all
+ALL = slice(None)
+
+
+class Calibration(nn.Module):
+    """The parameters log α, β and L of each query head, and the reach of each KV head."""
+
+    def __init__(self, heads: int, kv_heads: int, width: int) -> None:
+        super().__init__()
+        self.log_sharpness = nn.Parameter(torch.zeros(heads))
+        self.offset = nn.Parameter(torch.zeros(heads))
+        self.lens = nn.Parameter(torch.zeros(heads, width, width))
+        self.reach = nn.Parameter(torch.ones(kv_heads))
+        self.learns_reach = False  # set only while training chooses the heads that read far
+
+    def forward(self, q: Tensor) -> Tensor:
+        """Return the far queries α · q + q L, for queries (B, H, Nq, E) with no rotary position."""
+        q = q.to(torch.promote_types(q.dtype, self.lens.dtype))
+        return (q @ self.lens.to(q.dtype)).addcmul_(q, self.log_sharpness.exp()[:, None, None])
+
+    def far_heads(self, q: Tensor | None = None) -> Heads:
+        """Return the KV heads whose far keys count, or could come to count through a gradient.
+
+        Finding them waits for a GPU. If `q` is a single query there, all heads are read instead.
+        """
+        is_learning = self.learns_reach and self.reach.requires_grad and torch.is_grad_enabled()
+        if is_learning or (q is not None and q.shape[-2] == 1 and not q.is_cpu):
+            return ALL
+        return ALL if self.reach.all() else self.reach.nonzero()[:, 0]
+
+    def merge(self, near: Attended, far: Attended, heads: Heads) -> Tensor:
+        """Return the output (B, Hkv, …, Nq, E). `far` holds only these KV heads."""
+        near_out, far_out, far_lse = (
+            near.out.to(near.lse.dtype),
+            far.out.to(near.lse.dtype),
+            far.lse,
+        )
+        if isinstance(heads, Tensor):  # the other heads get their near output on both sides
+            far_out = near_out.index_copy(1, heads, far_out)
+            far_lse = near.lse.index_copy(1, heads, far_lse.to(near.lse.dtype))
+        by_head = (*near.lse.shape[1:-1], 1)
+        alpha, beta = self.log_sharpness.exp().view(by_head), self.offset.view(by_head)
+        reach = self.reach if self.learns_reach else self.reach.detach()
+        far_weight = torch.sigmoid(torch.addcmul(far_lse, alpha, near.lse, value=-1) + beta)
+        far_weight = far_weight * reach.view(-1, *[1] * (far_weight.ndim - 2))
+        return torch.lerp(near_out, far_out, far_weight[..., None].to(near_out.dtype))
+
+
+def recomputed(attend: Callable[[], Attended], q: Tensor) -> Attended:
+    """Attend to far keys, and again in backward. Autograd would keep them in float32 otherwise."""
+    if not (q.requires_grad and torch.is_grad_enabled()):
+        return attend()
+    # The argument tells `checkpoint` on which device to replay dropout.
+    return checkpoint(lambda _: attend(), q, use_reentrant=False)
+
+
+def centred(q: Tensor, k: Tensor, scale: float, skipped: int = 0) -> tuple[Tensor, Tensor]:
+    """Subtract the first key from all keys, and return them with what that takes from each LSE.
+
+    The softmax stays the same, but its scores become small. With scores in the thousands, even
+    float32's rounding would swamp the gradient of α. The first `skipped` channels are left alone.
+    """
+    shared = F.pad(k.detach()[..., :1, skipped:], (skipped, 0))
+    return k - shared, scale * (q * shared).sum(-1)

@@ -1,1 +1,0 @@
-"""The parameters: fusion, gate, calibration, and the layer that holds them."""

@@ -1,0 +1,33 @@
+"""The stacked ring: toroidal attention itself.
+
+Ordinary attention lays tokens on a line, and each head works alone. Here tokens lie on a ring of
+P positions (`period`), and D heads (`depth`) are stacked like the platters of a disk. A query
+attends to the keys of all D platters of its group, in one softmax.
+
+A query at position i on platter p gives the key at position j on platter p' this score:
+
+    d = i − j                                             the offset
+    w = d if d < c, else c + (d − c) mod (P − c)          the wrapped offset
+    ρ = min(w, P − w)                                     the distance around the ring
+
+    score = scale · (R(w − d) q) · k  −  λ · (ρ / P + |p − p'| / D)
+
+- The nearest c offsets (`collar`, a local window) never wrap. Past them, the offsets run from c to
+  P − 1 again and again, and each such run is a lap.
+- q and k already carry rotary positions, and R(t) rotates q on by t more. So a key that is more
+  than P tokens back appears at offset w, which a pretrained model knows.
+- λ (`lambda_distance`) penalises distance around the ring and between platters.
+- Before scoring, the twist rotates q and k by an angle that depends on their platter. It cancels
+  within a platter, and tells the other platters apart.
+
+For example, with P = 8 and c = 2, a key 11 tokens back has w = 5 and ρ = 3.
+
+Afterwards, fusion mixes the D outputs of a group, and an optional gate blends the result into the
+attention that the head had before.
+
+    laps.py       w and ρ, and the runs of offsets that make up each lap
+    platters.py   stacking heads into platters, the twist, and the penalty between platters
+    mixing.py     fusion and the gate
+
+`backends/chunked.py` computes the score as it is written here.
+"""
