@@ -1,4 +1,4 @@
-"""What an evaluator is: a dataclass of settings that turns a model into a `Result`."""
+"""The `Evaluator` base class: a dataclass of settings that turns a model into a `Result`."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,9 +15,9 @@ from tam.hosts.rotary import forgetting_lengths
 from tam.support.errors import TamError
 from tam.support.modes import evaluating
 
-# By measure, by independent unit (a question, a window, an occupation): its value and its weight.
+# measure -> independent unit (a question, a window, an occupation) -> (value, weight)
 Pairs = Mapping[str, Mapping[str, tuple[float, float]]]
-SPREADS = ("_stderr", "_low", "_high")  # endings of the metrics that describe another one
+SPREADS = ("_stderr", "_low", "_high")  # suffixes of a metric's uncertainty
 SHARE, PERCENT, POSITIVE = (0, 1), (0, 100), (0, math.inf)  # a metric's bounds
 
 
@@ -30,27 +30,27 @@ class Table:
 
 
 class Metric(NamedTuple):
-    """What a number in `Scores.metrics` means."""
+    """The description of one number in `Scores.metrics`."""
 
     words: str
     better: Literal["higher", "lower", "nearer zero"] | None = None
     logarithm: str | None = None  # the metric to average in its place; differences are then ratios
-    bounds: tuple[float, float] = (-math.inf, math.inf)  # which its interval stays within
+    bounds: tuple[float, float] = (-math.inf, math.inf)  # its interval is clipped to these
 
 
 @dataclass(kw_only=True)
 class Scores:
-    """What an evaluator computed.
+    """The numbers and per-example rows that an evaluator computed.
 
     Attributes:
-        metrics: Flat, with NAME_stderr beside NAME where there is one.
+        metrics: Values by name, with NAME_stderr beside NAME where there is one.
         n: Examples scored.
         data: A digest of the examples that does not depend on the model. Runs are only compared if
             theirs are equal.
         resolved: The values of settings that were left to a default.
-        details: More for the result file, such as what was skipped and why.
+        details: Extra entries for the result file, such as what was skipped and why.
         samples: One row per example.
-        files: By file name, text for another program to read, such as predictions.
+        files: Text for other programs, such as predictions, by file name.
         files_only: Nothing was scored, so write `files` and no result.
     """
 
@@ -66,11 +66,11 @@ class Scores:
 
 @dataclass(kw_only=True)
 class View:
-    """How scores are shown to a person. Nothing has been printed, drawn or written yet.
+    """The tables, figures and CSV rows that show scores, not yet printed, drawn or written.
 
     Attributes:
-        tables: To print. None: the metrics.
-        figures: By file stem, functions that draw.
+        tables: The tables to print. None prints the metrics.
+        figures: Functions that draw the figures, by file stem.
         records: The rows of the task's CSV file, if it has one.
         csv_name: That file's name, if not TASK.csv.
         csv_comments: Its opening `#` lines.
@@ -87,11 +87,11 @@ class View:
 
 @dataclass(kw_only=True)
 class Result(View, Scores):
-    """What `Evaluator.run` returns: the scores with their view."""
+    """The scores together with their view, as `Evaluator.run` returns them."""
 
 
 class Evaluator(TaskSettings):
-    """A task. Its settings are dataclass fields, `score` computes, and `present` shows."""
+    """An evaluation task. Its fields are its settings, `score` computes, and `present` shows."""
 
     task: ClassVar[str]
     topic: ClassVar[str] = "Other"  # the report's section
@@ -103,10 +103,10 @@ class Evaluator(TaskSettings):
         return True
 
     def prepare(self, config: PreTrainedConfig | None) -> None:
-        """Read the data, and refuse what can be refused from the model's config alone."""
+        """Read the data, and raise for any mistake that the model's config alone reveals."""
 
     def check_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        """Refuse what can be refused from the tokenizer, which is there before the weights."""
+        """Raise for any mistake that the tokenizer reveals, before the weights are loaded."""
 
     def score(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal
@@ -114,32 +114,32 @@ class Evaluator(TaskSettings):
         raise NotImplementedError
 
     def present(self, scores: Scores) -> View:
-        """From the scores and the settings alone."""
+        """Build the tables and figures, from the scores and the settings alone."""
         return View()
 
     @classmethod
     def metric(cls, name: str) -> Metric:
-        """A metric that is not declared has no better direction."""
+        """Return a metric's description. An undeclared metric has no better direction."""
         return cls.declared.get(name, Metric(name.replace("_", " ")))
 
     @classmethod
     def reported(cls, metrics: Mapping[str, float]) -> list[str]:
-        """Those of a run's metrics that a report shows."""
+        """Return the names of the metrics that a report shows."""
         return [name for name in cls.headline if name in metrics]
 
     @classmethod
     def listed(cls, metrics: Iterable[str]) -> list[str]:
-        """Those that deserve a line or a curve of their own."""
+        """Return the names of the metrics that get their own table row or curve."""
         return [name for name in metrics if not name.endswith(SPREADS)]
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
-        """What a paired test between two runs compares."""
+        """Return the per-example values that a paired test between two runs compares."""
         return {}
 
     @staticmethod
     def chance(settings: Mapping[str, Any]) -> dict[str, float]:
-        """By metric, what guessing scores under a result's resolved settings."""
+        """Return each metric's chance level, given a result's resolved settings."""
         return {}
 
     def run(
@@ -148,7 +148,7 @@ class Evaluator(TaskSettings):
         tokenizer: PreTrainedTokenizerBase | None,
         journal: Journal | None = None,
     ) -> Result:
-        """Evaluate. The model's mode, weights and gradients and the RNG are left as they were."""
+        """Evaluate a model, leaving its mode, weights and gradients and the RNG unchanged."""
         self.prepare(None if model is None else model.config)
         journal = journal or Journal()
         if model is None:
@@ -175,7 +175,7 @@ def _number(name: str, value: float) -> float:
 
 
 def unit_means(rows: list[Row], unit: str, value: str) -> dict[str, tuple[float, float]]:
-    """For `pairs`: the mean `value` of the rows of each `unit`, all with equal weight."""
+    """Average `value` over the rows of each `unit`, giving equally weighted units for `pairs`."""
     groups: dict[str, list[float]] = {}
     for row in rows:
         if row.get(value) is not None:

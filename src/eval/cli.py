@@ -1,4 +1,4 @@
-"""`evaluate.py`: one subcommand for each line of the registry."""
+"""The command line of `evaluate.py`, with one subcommand for each entry of the registry."""
 
 import sys
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ def main(args: Sequence[str] | None = None) -> None:
 
 
 def parse_command(name: str, prog: str, flags: list[str]) -> list[dict[str, Any]]:
-    """The subcommand's own arguments, then those of the model and the output if it takes them."""
+    """Parse a subcommand's own arguments, then the model's and the output's if it takes them."""
     settings = settings_of(name)
     if (positional := getattr(settings, "positional", None)) and flags[:1] and flags[0][0] != "-":
         flags = [f"--{positional}", *flags]
@@ -40,7 +40,7 @@ def parse_command(name: str, prog: str, flags: list[str]) -> list[dict[str, Any]
 def _run(name: str, prog: str, flags: list[str]) -> None:
     own, *shared = parse_command(name, prog, flags)
 
-    # Only now that the flags are known to be good is it worth waiting for torch.
+    # Importing torch is slow, so it waits until the flags are known to be valid.
     from eval.commands.models import ModelOptions
     from eval.commands.task import run_task
 

@@ -1,1 +1,1 @@
-"""What every subcommand rests on: the registry, settings, the journal, statistics, result files."""
+"""Code that all subcommands share: the registry, settings, journal, statistics and result files."""

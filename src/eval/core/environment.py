@@ -1,4 +1,4 @@
-"""What a result file records about the run itself: its time, its memory and its machine."""
+"""Record a run's time, peak memory, versions and machine for its result file."""
 
 import platform
 import subprocess
@@ -68,7 +68,7 @@ def _device_name(device: torch.device) -> str:
 
 
 def _git_commit() -> str | None:
-    """The commit of this package, if it runs from its own checkout."""
+    """Return this package's git commit, if it runs from its own checkout."""
     root = Path(tam.__file__).parents[2]
     if not (root / ".git").exists():
         return None

@@ -1,4 +1,4 @@
-"""Scoring examples once each: across ranks, and across interrupted runs."""
+"""Score each example once, sharing the work across ranks and resuming interrupted runs."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -35,7 +35,7 @@ def in_batches(size: int) -> Callable[[Sequence[Any]], list[list[int]]]:
 
 
 class Journal:
-    """Keeps per-example rows in a file as they are computed, or only in memory if it has none.
+    """A log of per-example rows, appended to a file as they are computed if it has a path.
 
     Each row carries a `key`: a digest of the weights, the settings and all the examples that were
     scored with it. A later run reuses a row only under the same key.
@@ -63,12 +63,12 @@ class Journal:
         batches: Callable[[Sequence[Example]], list[list[int]]] | None = None,
         label: str = "Scoring",
     ) -> list[Row]:
-        """One row for each example, in their order, on every rank.
+        """Score the examples not yet logged, and return all rows in order, on every rank.
 
         Args:
-            examples: By id. They must be JSON-like, and hold all that their rows depend on.
-            score: Gives the rows of a batch of examples.
-            batches: Groups the examples, by index. None: one at a time.
+            examples: JSON-like examples by id, which must hold all that their rows depend on.
+            score: Returns the rows of a batch of examples.
+            batches: Groups the examples' indices into batches. None scores one at a time.
             label: Shown beside the progress bar.
         """
         key = digest_of([self.run_key, *examples.items()])
@@ -97,7 +97,7 @@ class Journal:
         return [done[name] for name in examples]
 
     def track(self, steps: Sequence[Value], label: str) -> Iterator[Value]:
-        """Show the progress of work that leaves no rows, or of the work on one row."""
+        """Show a progress bar for work that yields no rows, or for the steps within one row."""
         if (bars := self._bars) is None:
             with self._progress() as progress:
                 yield from progress.track(steps, description=escape(label))
@@ -107,11 +107,11 @@ class Journal:
         bars.remove_task(bar)
 
     def only_repeated(self) -> bool:
-        """Whether this run used all of the earlier rows, and needed no others."""
+        """Return whether this run reused all of the earlier rows and computed no new ones."""
         return not self.has_saved and 0 < self.reused == len(self.earlier)
 
     def finish(self, rows: list[Row] | None) -> None:
-        """Leave the file holding exactly these rows, or leave none."""
+        """Replace the file's content with these rows. With None, no rows are written."""
         if self.path is not None and rank_and_world()[0] == 0:
             if not self.only_repeated():
                 self._claim()
@@ -130,7 +130,7 @@ class Journal:
                 yield row
 
     def _claim(self) -> None:
-        """Before the first write: keep another run's files, or mend this run's last line."""
+        """Before the first write, set aside another run's files or repair a truncated last line."""
         assert self.path is not None
         if self.has_saved:
             return
@@ -173,7 +173,7 @@ def _checked(row: Row) -> Row:
 
 
 def from_all_ranks(compute: Callable[[], Value]) -> list[Value]:
-    """What each rank computed. An error on one is raised on all, so that none waits for ever."""
+    """Gather `compute()` from every rank. A TamError on one is raised on all, so none hangs."""
     if not dist.is_initialized():
         return [compute()]
     outcomes: list[Any] = [None] * dist.get_world_size()

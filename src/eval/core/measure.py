@@ -1,4 +1,4 @@
-"""Timing and peak memory, on any device."""
+"""Measure the time and peak memory of a call, on any device."""
 
 import os
 import time
@@ -31,7 +31,7 @@ def seconds(call: Callable[[], object], device: torch.device, times: int = 1) ->
 def race(
     calls: Mapping[Name, Callable[[], object]], device: torch.device, repeats: int
 ) -> dict[Name, list[float]]:
-    """Seconds per call. Contenders take turns, so that a drifting machine slows all alike."""
+    """Sample each call's seconds. Calls take turns, so that machine drift affects all alike."""
     times = {}
     for name, call in calls.items():
         first = seconds(call, device)  # warm-up; only a quick call needs a second one
@@ -49,7 +49,7 @@ def quartiles(samples: list[float]) -> list[float]:
 
 
 def peak_megabytes(call: Callable[[], object], device: torch.device) -> float | None:
-    """The most tensor memory held during a call, beyond what was held before. None on MPS."""
+    """Return the peak tensor memory that a call adds to what was held before. None on MPS."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

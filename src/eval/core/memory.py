@@ -1,4 +1,4 @@
-"""Refusing work that cannot fit in memory, before it starts."""
+"""Estimate memory needs, and refuse work that cannot fit before it starts."""
 
 import psutil
 import torch
@@ -19,13 +19,13 @@ def free_bytes(device: torch.device) -> int:
 
 
 def cache_bytes(model: PreTrainedModel, tokens: int, layers: int | None = None) -> int:
-    """Of the keys and values of so many tokens. None: in all layers."""
+    """Return the float32 size of the keys and values of `tokens`, by default in all layers."""
     _, heads, width = heads_of(model.config)
     return 2 * tokens * (layers or model.config.num_hidden_layers) * heads * width * 4
 
 
 def reading_bytes(model: PreTrainedModel, tokens: int) -> int:
-    """The least that the cache of a text takes. 0 for a host whose cache we do not know."""
+    """Return a lower bound on a text's KV cache size, or 0 for an unsupported architecture."""
     config = model.config
     if not is_supported(config):
         return 0

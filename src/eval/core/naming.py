@@ -1,4 +1,4 @@
-"""What to call a model, from its entry in a result file."""
+"""Build a model's display name from its entry in a result file."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
@@ -23,7 +23,7 @@ def host_name(model: Mapping[str, Any]) -> str:
 
 
 def name_of(model: Mapping[str, Any]) -> str:
-    """Such as "pythia-70m: layer 0 at depth 4, trained 220 steps"."""
+    """Return a name such as "pythia-70m: layer 0 at depth 4, trained 220 steps"."""
     changes = ", ".join(_changes(model))
     return f"{host_name(model)}: {changes}" if changes else host_name(model)
 

@@ -1,8 +1,8 @@
-"""Do two models differ? The one estimate and the one verdict of check, compare and the report.
+"""Paired tests of whether two models differ, shared by check, compare and the report.
 
 Examples are paired where the task can pair them, and so are seeds. A 95% interval adds the two
-margins in quadrature. A metric that names its logarithm is averaged as that, so it changes by a
-share of itself.
+margins in quadrature. A metric that names its logarithm is averaged in log space, so its change is
+relative.
 """
 
 from collections.abc import Mapping
@@ -41,7 +41,7 @@ ONE_SEED = (
 
 
 class Difference(NamedTuple):
-    """Second run minus first. What fewer than two pairs cannot give is None."""
+    """The second run's score minus the first's. Fields that need two pairs or more may be None."""
 
     n: int
     mean: float
@@ -53,7 +53,7 @@ class Difference(NamedTuple):
 
     @property
     def margins(self) -> np.ndarray:
-        """How far the interval reaches below the mean, and above it."""
+        """The distances from the mean down to `low` and up to `high`."""
         if self.low is None or self.high is None:
             return np.zeros(2)
         return np.array([self.mean - self.low, self.high - self.mean])
@@ -74,7 +74,7 @@ class Change(NamedTuple):
 
     @property
     def amounts(self) -> list[float]:
-        """The change and, if it has them, its bounds: as shares of `before`, if `relative`."""
+        """The change and any interval bounds, as fractions of `before` if `relative`."""
         known = [x for x in self.difference[1:4] if x is not None]
         return np.expm1(known).tolist() if self.relative else known
 
@@ -93,7 +93,7 @@ class Change(NamedTuple):
 
 
 def difference(first: Units, second: Units, bounds: Bounds = UNBOUNDED) -> Difference | None:
-    """Over the examples that both have. `bounds` are the least and the most that one can score."""
+    """Test the difference on the examples that both runs have. `bounds` is one score's range."""
     shared = [name for name in first if name in second]
     if not shared:
         return None
@@ -127,7 +127,7 @@ def difference(first: Units, second: Units, bounds: Bounds = UNBOUNDED) -> Diffe
 
 
 def _adjusted(changes: np.ndarray, weights: np.ndarray, widest: float) -> tuple[float, float]:
-    """The 95% interval, with one more pair that gains all it can and one that loses all.
+    """Return the 95% interval after adding one pair of maximal gain and one of maximal loss.
 
     For right-or-wrong scores this is Bonett and Price's (2012). Ties cannot narrow it to nothing.
     """
@@ -155,7 +155,7 @@ def judged(
 
 
 def change(before: Seeds, after: Seeds, key: str) -> Change | None:
-    """In a metric or a paired measure. None if the two were not scored on the same examples."""
+    """Estimate and judge the change in a metric. None if the runs used different examples."""
     one, other = first_of(before), first_of(after)
     if not (same_examples(one, other) and same_tokens(one, other)):
         return None
@@ -191,7 +191,7 @@ def level(runs: Seeds, key: str) -> Level:
 
 
 def is_trained(model: Mapping[str, Any] | None) -> bool:
-    """Whether a result file's model comes from a run of train.py, which had a seed."""
+    """Return whether a result's model comes from a run of train.py, and so depends on a seed."""
     return model is not None and bool(model.get("training") or model.get("host"))
 
 
@@ -200,7 +200,7 @@ def chance_of(saved: Saved, key: str) -> float | None:
 
 
 def guesses(runs: Seeds, key: str) -> bool:
-    """True if the score is not clearly better than chance."""
+    """Return whether the score is not clearly better than chance."""
     if (chance := chance_of(first_of(runs), key)) is None:
         return False
     _, low, high = level(runs, key)
@@ -222,7 +222,7 @@ def same_examples(first: Saved, second: Saved) -> bool:
 
 
 def same_tokens(first: Saved, second: Saved) -> bool:
-    """Windows of one text pair up only if both models cut it into the same tokens."""
+    """Return whether both models tokenised the text alike, so that their windows pair up."""
     return len({run.document["details"].get("tokens_digest") for run in (first, second)}) == 1
 
 
@@ -241,7 +241,7 @@ def _margin(values: list[float]) -> float:
 
 
 def _example_margins(runs: Seeds, name: str, bounds: Bounds = UNBOUNDED) -> np.ndarray:
-    """How far the interval over examples reaches below the score, and above it."""
+    """Return how far the interval over examples extends below and above the score."""
 
     def margins(run: Saved) -> tuple[float, float]:
         if (stderr := run.metrics.get(f"{name}_stderr")) is None:

@@ -1,4 +1,4 @@
-"""From a dataclass of settings to its flags, and from a mapping of settings to an evaluator."""
+"""Turn a settings dataclass into command-line flags, and a dict of settings into an evaluator."""
 
 import types
 import typing
@@ -33,7 +33,7 @@ def parser_for(prog: str, *classes: type) -> Parser:
 
 
 def parse(prog: str, args: list[str], *classes: type) -> list[dict[str, Any]]:
-    """The arguments of each class, from flags."""
+    """Parse command-line flags into the keyword arguments of each class."""
     parser = parser_for(prog, *classes)
     kinds = {f"--{name}": kind for cls in classes for name, kind in _field_types(cls)}
     lists = [flag for flag, kind in kinds.items() if _mentions(kind, list)]
@@ -46,7 +46,7 @@ def parse(prog: str, args: list[str], *classes: type) -> list[dict[str, Any]]:
 
 
 def evaluator(task: str, **settings: Any) -> "Evaluator":
-    """The evaluator of a task, with the settings that `evaluate.py TASK --help` lists.
+    """Build a task's evaluator from the settings that `evaluate.py TASK --help` lists.
 
     `evaluator("mmlu", limit=5).run(model, tokenizer).metrics` gives its scores.
     """

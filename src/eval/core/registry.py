@@ -1,4 +1,4 @@
-"""Every subcommand: its name, its class and its line of help. Classes are imported on use."""
+"""The name, class and help line of every subcommand. Classes are imported on first use."""
 
 from importlib import import_module
 from importlib.util import find_spec
@@ -71,7 +71,7 @@ def class_of(name: str) -> Any:
 
 
 def settings_of(name: str) -> Any:
-    """The class that declares a subcommand's flags.
+    """Return the class that declares a subcommand's flags.
 
     For a class X that is its base XSettings in the `settings.py` beside it, which imports quickly.
     Without such a base, it is X itself.

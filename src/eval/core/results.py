@@ -1,4 +1,4 @@
-"""Result files: how they describe a model, and reading them back."""
+"""Describe a model for a result file, and read result files back."""
 
 import re
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ FORMAT_VERSION = 2
 def describe(
     model: PreTrainedModel, source: str, *, tuned: bool, revision: str | None, **more: Any
 ) -> dict[str, Any]:
-    """The `model` entry of a result file."""
+    """Return the `model` entry of a result file."""
     layers = model.torus_settings() if isinstance(model, ToroidalLM) else conversions(model)
     return {
         "source": source,
@@ -33,7 +33,7 @@ def describe(
 
 @dataclass
 class Saved:
-    """One `TASK.json`, read back."""
+    """A result that was read from a `TASK.json` file."""
 
     path: Path
     document: dict[str, Any]
@@ -52,7 +52,7 @@ class Saved:
 
 
 def read_results(folder: Path) -> dict[str, Saved]:
-    """The finished results in a folder, by task."""
+    """Read the finished results in a folder, by task."""
     found = {}
     for path in sorted(folder.glob("*.json")):
         document = read_json(path)
@@ -64,7 +64,7 @@ def read_results(folder: Path) -> dict[str, Saved]:
 
 
 def _renumbered(weat: dict[str, Any]) -> dict[str, Any]:
-    """In format 1, weat counts hidden states, so its layer 0 is the embedding."""
+    """Migrate a format 1 weat result, which numbers the embedding as layer 0."""
 
     def label(match: re.Match[str]) -> str:
         return f"layer_{int(match[1]) - 1}" if int(match[1]) else "embedding"

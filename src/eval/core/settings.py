@@ -25,7 +25,7 @@ else:  # a type of its own, so that fields which may name a file or folder can b
     LocalPath = NewType("Path", str)
 
 BASELINES = ("self_extend", "sliding_window", "yarn", "dynamic_ntk")
-# By setting. The others only cap something, as `limit` does, and may be as large as one likes.
+# Each setting's maximum. Those not listed only cap something, as `limit` does, and may be huge.
 LIMITS = dict.fromkeys(("length", "max_length", "new_tokens"), MAX_LENGTH) | dict.fromkeys(
     ("batch_size", "sequences", "documents", "questions", "repeats", "steps", "random_circuits",
      "controls", "jobs"), MAX_COUNT,
@@ -34,7 +34,7 @@ LIMITS = dict.fromkeys(("length", "max_length", "new_tokens"), MAX_LENGTH) | dic
 
 @dataclass(kw_only=True)
 class Settings:
-    """Expands `~` in every field that is a `LocalPath`, or a list of them."""
+    """The base of all settings. It expands `~` in each `LocalPath` field, or list of them."""
 
     def __post_init__(self) -> None:
         for name, kind in get_type_hints(type(self)).items():
@@ -57,7 +57,7 @@ def _expanded(value: Any) -> Any:
 
 @dataclass(kw_only=True)
 class CommandSettings(Settings):
-    """Of a subcommand that is not a task."""
+    """The settings of a subcommand that is not an evaluation task."""
 
     takes_model: ClassVar[bool] = False  # then its `main` is given the `ModelOptions`
     positional: ClassVar[str | None] = None  # the field whose flag may be left out
@@ -65,11 +65,11 @@ class CommandSettings(Settings):
 
 @dataclass(kw_only=True)
 class TaskSettings(Settings):
-    """An evaluator.
+    """Settings that every evaluation task has.
 
     Args:
-        limit: Score only the first so many examples.
-        seed: Seed of everything random.
+        limit: Score only the first N examples.
+        seed: Seed for all random choices.
     """
 
     limit: int | None = None
@@ -83,7 +83,7 @@ class TaskSettings(Settings):
 
 @dataclass(kw_only=True)
 class ModelSettings(Settings):
-    """The model.
+    """Which model to load, and how.
 
     Args:
         model: A hub id, a model folder or a checkpoint file. Several are evaluated in turn.
@@ -91,20 +91,20 @@ class ModelSettings(Settings):
             models are marked so anyway.
         layers: Convert these layers on the fly: indices, or all.
         torus: Settings of the layers converted on the fly.
-        extend: Let a rotary model read so many tokens, with no training.
-        far_share: Of a calibration's heads that read far, keep only the most needed: this share of
-            all its KV heads.
+        extend: Extend a rotary model's context to this many tokens, with no training.
+        far_share: Keep distant keys only in a calibration's most needed retrieval heads, up to this
+            share of all KV heads.
         self_extend: Apply the Self-Extend baseline instead: GROUP,WINDOW such as 4,512.
-        sliding_window: Baseline: see only so many recent tokens, and the first 64.
+        sliding_window: Baseline: attend only to this many recent tokens, and to the first 64.
         yarn: Baseline: scale the rotary positions by YaRN, with this factor.
-        dynamic_ntk: Baseline: scale them by dynamic NTK, with this factor.
-        surgery: Gate the features of this plan, which sfc wrote.
+        dynamic_ntk: Baseline: scale the rotary positions by dynamic NTK, with this factor.
+        surgery: Gate the sparse features listed in this plan file, which sfc writes.
         device: auto, cpu, cuda, cuda:N or mps.
-        dtype: auto is float32. Half precision is faster on a GPU, and ruins some hosts.
+        dtype: auto is float32. Half precision is faster on a GPU, and ruins some models.
         bfloat16_linear: Multiply in bfloat16 in the linear layers alone, which some CPUs do faster.
         quantize: Quantise all but the converted layers' attention and the head.
         revision: A hub model's branch, tag or commit.
-        host: Where a checkpoint's pretrained model is now, if it has moved.
+        host: Where a checkpoint's base model is now, if it has moved.
         trust_remote_code: Let a model run its own code.
     """
 
@@ -127,7 +127,7 @@ class ModelSettings(Settings):
     host: LocalPath | None = None
     trust_remote_code: bool = False
 
-    overrides_backend = False  # set by the command line, where the default can be asked for too
+    overrides_backend = False  # whether --torus.backend was given, even with its default value
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -154,7 +154,7 @@ class ModelSettings(Settings):
 
 @dataclass(kw_only=True)
 class OutputSettings(Settings):
-    """The output.
+    """Where results are written.
 
     Args:
         out: Folder for the result files. None: one under results/, named after the model.

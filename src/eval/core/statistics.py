@@ -1,4 +1,4 @@
-"""Means with their uncertainty. Where one example cannot give a spread, none is reported."""
+"""Means with standard errors and intervals. With a single example, no spread is reported."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import SupportsFloat
@@ -15,7 +15,7 @@ Z = float(stats.norm.ppf(0.975))
 def mean(
     name: str, values: Sequence[float], weights: Sequence[float] | None = None
 ) -> dict[str, float]:
-    """`name` and `name_stderr` of a weighted mean, with the examples as the independent units."""
+    """Return a weighted mean and its standard error, treating the examples as independent."""
     x = np.asarray(values, dtype=float)
     w = np.ones_like(x) if weights is None else np.asarray(weights, dtype=float)
     # Equal values must show no spread at all, and their average may be rounded.
@@ -27,7 +27,7 @@ def mean(
 
 
 def perplexity(nll: Sequence[float], tokens: Sequence[int]) -> dict[str, float]:
-    """`perplexity` and `loss`, weighted by tokens, from each example's summed loss."""
+    """Return token-weighted `perplexity` and `loss` from each example's summed loss."""
     loss = mean("loss", np.divide(nll, tokens).tolist(), tokens)
     metrics = {"perplexity": float(torch.tensor(loss["loss"], dtype=torch.float64).exp())}
     if "loss_stderr" in loss:
@@ -36,14 +36,14 @@ def perplexity(nll: Sequence[float], tokens: Sequence[int]) -> dict[str, float]:
 
 
 def half_width(stderr: float, n: int) -> float:
-    """Half of a 95% interval, by Student's t."""
+    """Return the half-width of a 95% interval, by Student's t."""
     return float(stats.t.ppf(0.975, n - 1)) * stderr if n > 1 else 0.0
 
 
 def interval(
     score: float, stderr: float, n: int, bounds: tuple[float, float]
 ) -> tuple[float, float]:
-    """A mean's 95% interval, within the bounds of its values.
+    """Return a mean's 95% interval, within the bounds of its values.
 
     For a bounded score, Student's is too narrow near a bound, and has no width where all examples
     agree. So this is Clopper and Pearson's interval, for as many right-or-wrong examples as would
@@ -67,7 +67,7 @@ def bootstrap(
     clusters: Sequence[Hashable] | None = None,
     statistic: Callable[[np.ndarray], SupportsFloat] = np.mean,
 ) -> dict[str, float]:
-    """A statistic with its bootstrap standard error and 95% interval (`name_low`, `name_high`).
+    """Return a statistic, its bootstrap standard error and 95% interval (`name_low`, `name_high`).
 
     Examples that share a cluster, such as the templates of one occupation, are drawn together.
     Percentiles alone cover too little with few clusters, so they are widened as Student's t is.
@@ -89,12 +89,12 @@ def bootstrap(
 
 
 def ratio_terms(numerators: ArrayLike, denominators: ArrayLike) -> list[float]:
-    """Each unit's term in a ratio of sums: their mean is the ratio, and their spread its error."""
+    """Linearise a ratio of sums into per-unit terms with the same mean and standard error."""
     a, b = np.asarray(numerators), np.asarray(denominators)
     ratio = a.sum() / b.sum()
     return (ratio + (a - ratio * b) / b.mean()).tolist()
 
 
 def ratio_of_sums(pairs: np.ndarray) -> float:
-    """A statistic for `bootstrap`, over rows of (numerator, denominator)."""
+    """Return the ratio of sums over rows of (numerator, denominator), for `bootstrap`."""
     return pairs[:, 0].sum() / pairs[:, 1].sum()

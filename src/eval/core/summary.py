@@ -1,4 +1,4 @@
-"""`experiments.json`: what a grid says of its runs. `experiments` writes it, `report` reads it."""
+"""The format of `experiments.json`, the list of a grid's runs that `report` reads."""
 
 from pathlib import Path
 from typing import Any, Literal, TypedDict, cast

@@ -1,4 +1,4 @@
-"""Scoring and generating many continuations (branches) of one long text, which is read once."""
+"""Score and generate many continuations (branches) of one long text, which is prefilled once."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from eval.scoring.reading import (
     Track,
+    finite,
     logits_at,
     logprobs_of,
     read,
@@ -18,7 +19,6 @@ from eval.scoring.reading import (
     untracked,
 )
 from tam.hosts.caches import BoundedCache, rewind
-from tam.support.errors import TamError
 
 Tokens = Sequence[int]
 
@@ -52,7 +52,7 @@ def score_branches(
 
 
 class SharedText:
-    """A text in the KV cache. Each branch is read after it, and then taken out of the cache again.
+    """A prefilled text. Each branch runs after it, and is then removed from the KV cache.
 
     A model that cannot continue from a cache reads the text again for every call.
 
@@ -122,6 +122,4 @@ class SharedText:
 
 
 def _likeliest(logits: Tensor) -> int:
-    if not logits.max().isfinite():
-        raise TamError("The model's logits are not finite. Try --dtype float32.")
-    return int(logits.argmax())
+    return int(finite(logits).argmax())

@@ -27,7 +27,7 @@ def encode_questions(
     choices: Sequence[str],
     special: bool = True,
 ) -> list[Question]:
-    """A choice's tokens are those of context plus choice, after as many as the context has."""
+    """Tokenise each context with each choice, and split the tokens at the context's length."""
     questions = []
     for context in contexts:
         texts = [context, *(context + choice for choice in choices)]
@@ -43,8 +43,11 @@ def encode_questions(
 
 
 class ChoiceScorer:
-    """Reads the prefix that the questions share once. A question too long for `limit` loses tokens
-    from the left, and with them the prefix, so it is read whole, after the `opening`."""
+    """Scores multiple-choice questions, prefilling their shared prefix once.
+
+    A question longer than `limit` is truncated on the left, so it cannot use the prefix. It runs in
+    full, starting with the `opening` tokens.
+    """
 
     def __init__(
         self,
@@ -64,12 +67,12 @@ class ChoiceScorer:
         return Prefix.of(self.model, self.prefix)
 
     def cut(self, question: Question) -> int:
-        """Tokens lost from the left."""
+        """Return how many tokens are truncated from the left of a question."""
         length = len(question.context) + max(map(len, question.choices)) - 1
         return max(0, length - (self.limit or length))
 
     def cost(self, question: Question) -> int:
-        """Tokens to read for it."""
+        """Return how many tokens of a question's context must be run through the model."""
         return len(question.context) - (self.cut(question) or len(self.prefix))
 
     def logprobs(self, questions: Sequence[Question]) -> list[list[float]]:
@@ -96,7 +99,7 @@ class ChoiceScorer:
         return scores
 
     def _logits(self, inputs: Sequence[Tokens], places: list[Any], after_prefix: bool) -> Tensor:
-        """(places, vocabulary). The head is shown the hidden states of these places alone."""
+        """Return logits (places, vocabulary), running the head only at these (row, position)s."""
         ids = right_padded(inputs, self.model.device)
         rows, positions = torch.tensor(places, device=ids.device).T
         options = {CACHE: self._cache} if after_prefix else {}

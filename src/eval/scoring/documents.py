@@ -1,4 +1,4 @@
-"""Long documents, each read from its own start."""
+"""Select documents that are long enough to be scored from their own start."""
 
 from collections.abc import Callable, Iterable, Sized
 from itertools import islice
@@ -14,7 +14,7 @@ CHARACTERS_PER_TOKEN = 64  # far more than any tokenizer averages
 def long_documents(
     rows: Iterable[str], encode: Callable[[str], Tokens], length: int, count: int | None
 ) -> list[Tokens]:
-    """The tokens of the first `count` different rows with `length` or more."""
+    """Return the tokens of the first `count` distinct rows that have at least `length` tokens."""
     different = dict.fromkeys(rows)
     encoded = (encode(row[: length * CHARACTERS_PER_TOKEN]) for row in different)
     found = list(islice((ids for ids in encoded if len(ids) >= length), count))

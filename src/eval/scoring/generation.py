@@ -1,4 +1,4 @@
-"""Greedy generation in batches, with the prompt read in pieces through the KV cache."""
+"""Greedy generation in batches, with chunked prefill."""
 
 from collections.abc import Collection, Sequence
 
@@ -8,9 +8,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.scoring.reading import read, reads_in_pieces
+from eval.scoring.reading import finite, read, reads_in_pieces
 from tam.hosts.rotary import rescaling
-from tam.support.errors import TamError
 
 
 def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> set[int]:
@@ -26,12 +25,12 @@ def generate(
     stop: Collection[int],
     min_new_tokens: int = 0,
 ) -> list[list[int]]:
-    """The likeliest token at each step, up to but without a `stop` token.
+    """Decode greedily, and return each prompt's new tokens up to but without a `stop` token.
 
     A model's own generation settings, such as a repetition penalty, play no part.
     """
     longest = max(map(len, prompts)) + max_new_tokens
-    if len(prompts) > 1 and not reads_in_pieces(model, longest):  # nor can padding be trusted, then
+    if len(prompts) > 1 and not reads_in_pieces(model, longest):  # padding is then unsafe too
         return [generate(model, [p], max_new_tokens, stop, min_new_tokens)[0] for p in prompts]
     reader = Reader(model, prompts)
     stops = torch.tensor(sorted(stop), dtype=torch.long, device=model.device)
@@ -53,7 +52,7 @@ def generate(
 
 
 class Reader:
-    """Left-padded prompts that grow by a token at a time."""
+    """The decoding state of a batch of left-padded prompts, which grow by one token at a time."""
 
     def __init__(self, model: PreTrainedModel, prompts: Sequence[Sequence[int]]) -> None:
         rows = [torch.as_tensor(prompt, dtype=torch.long) for prompt in prompts]
@@ -71,13 +70,11 @@ class Reader:
         self.mask = F.pad(self.mask, (0, 1), value=1)
 
     def next_logits(self) -> Tensor:
-        """Float32 logits (B, vocabulary) of the token after all so far."""
+        """Return the next token's float32 logits (B, vocabulary)."""
         length, rescaled = self.ids.shape[1], self.rescaled
         if rescaled and rescaled.kind == "longrope" and self.done <= rescaled.after < length:
             self.cache, self.done, self.whole = None, 0, True  # its keys have the short frequencies
         new, mask = self.ids[:, self.done :], self.mask if self.padded else None
         self.cache, logits, _ = read(self.model, new, self.cache, whole=self.whole, mask=mask)
         self.done = 0 if self.cache is None else length
-        if logits.isnan().any() or logits.isposinf().any():
-            raise TamError("The model's logits are not finite. Try --dtype float32.")
-        return logits
+        return finite(logits)

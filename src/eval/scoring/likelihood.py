@@ -11,7 +11,7 @@ from eval.scoring.reading import read, reads_in_pieces, right_padded
 def token_logprobs(
     model: PreTrainedModel, sequences: Sequence[Sequence[int]], starts: Sequence[int]
 ) -> list[Tensor]:
-    """For each sequence, the log-probabilities of its tokens from its start (≥ 1) on."""
+    """Return each sequence's token log-probabilities, from its index in `starts` (≥ 1) on."""
     ids, first = right_padded(sequences, model.device), min(starts)
     whole = not reads_in_pieces(model, ids.shape[1] - 1)
     scores = read(

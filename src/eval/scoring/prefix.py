@@ -1,4 +1,4 @@
-"""The start of a text, read once for all that follows it."""
+"""A KV cache of a prefix that is prefilled once and shared by many continuations."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,9 +12,9 @@ from tam.hosts.caches import CACHE
 
 
 class Prefix(DynamicCache):
-    """The keys and values of some tokens, which batches of any size can follow, again and again.
+    """A read-only KV cache, which any number of batches of any size can continue from.
 
-    Only the layer at work holds a copy for each row.
+    Only the layer that is running holds a copy for each row.
     """
 
     frozen = False
@@ -22,7 +22,7 @@ class Prefix(DynamicCache):
 
     @staticmethod
     def of(model: PreTrainedModel, *texts: Sequence[int]) -> "Prefix":
-        """Of texts of one length. Those that start alike share that work."""
+        """Prefill texts of equal length. Texts that start alike share that part of the work."""
         prefix, length = Prefix(), len(texts[0])
 
         def starts(cut: int) -> list[tuple[int, ...]]:

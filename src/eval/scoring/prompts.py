@@ -1,4 +1,4 @@
-"""From text to a model's tokens, plainly or through its chat template."""
+"""Tokenise prompts, as plain text or through the model's chat template."""
 
 import re
 
@@ -11,7 +11,7 @@ _OPEN_REASONING = re.compile(r"([<\[][\w:]*(?:think|thought|reason)\w*[>\]])\s*\
 
 
 def encode(tokenizer: PreTrainedTokenizerBase, text: str, special: bool = True) -> list[int]:
-    """With `special`, BOS follows the tokenizer. An end token that it appends is dropped."""
+    """Tokenise text. With `special`, keep any BOS that the tokenizer adds, but not its EOS."""
     ids = tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
     appended = special and len(ids) > 1 and ids[-1] == tokenizer.eos_token_id
     return ids[:-1] if appended and not text.endswith(tokenizer.eos_token) else ids
@@ -23,10 +23,10 @@ def check_template(tokenizer: PreTrainedTokenizerBase) -> None:
 
 
 def as_chat(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, str]]) -> str:
-    """The text up to the assistant's answer. It holds its own special tokens.
+    """Render messages up to the start of the assistant's answer, with their special tokens.
 
     A template is asked not to reason. If it opens a reasoning block all the same, that is closed:
-    what followed would be the start of a thought, and no answer.
+    otherwise the model would go on to reason instead of answering.
     """
     check_template(tokenizer)
     template = Template(tokenizer, {"enable_thinking": False, "thinking": False})

@@ -1,4 +1,4 @@
-"""Feeding tokens to any causal language model, in pieces and for only the logits needed."""
+"""Run any causal language model with chunked prefill, computing only the logits needed."""
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
@@ -17,15 +17,16 @@ from eval.core.memory import cache_bytes
 from tam.hosts.architectures import is_supported
 from tam.hosts.caches import CACHE, BoundedCache, BoundedLayer, GrowingLayer
 from tam.hosts.rotary import rescaling
+from tam.support.errors import TamError
 
-PIECE = 1024  # tokens read at once through the KV cache, so that memory grows linearly
+PIECE = 1024  # tokens per prefill chunk, so that memory grows linearly
 LOGITS_PER_PIECE = 2**29
 TOKENS_PER_BATCH = {"cpu": 1024, "cuda": 8192}
 CACHED_PER_BATCH = {"cpu": 8192, "cuda": 16384}  # tokens of keys and values
-CARD_SHARE = 12  # and those take at most one part in so many of a GPU
+CARD_SHARE = 12  # a batch's KV cache takes at most 1/12 of a GPU's memory
 MOST_PER_BATCH = {"cpu": 16384, "cuda": 65536}  # whatever batch size is asked for
-LEAST_PER_BATCH = 256  # tokens. With fewer, a CPU waits for the weights
-ALIKE = 0.92  # of the longest row's length
+LEAST_PER_BATCH = 256  # tokens. With fewer, a CPU is limited by memory bandwidth
+ALIKE = 0.92  # rows of at least this share of the longest one's length count as similar
 
 _PROBED: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
@@ -37,14 +38,16 @@ def untracked(steps: Sequence[Any], label: str) -> Iterable[Any]:
 
 
 def keeps_frequencies(model: PreTrainedModel, length: int) -> bool:
-    """Whether all inputs up to this length get the same rotary frequencies."""
+    """Return whether all inputs up to this length get the same rotary frequencies."""
     rescaled = rescaling(model.config.get_text_config())
     return rescaled is None or length <= rescaled.after
 
 
 def reads_in_pieces(model: PreTrainedModel, length: int) -> bool:
-    """Whether going on from a KV cache is exact, up to this length. It is not for recurrent models,
-    where rotary frequencies change, or, for all we know, for a model's own remote code."""
+    """Return whether continuing from a KV cache is exact, up to this length.
+
+    It is not for recurrent models or where rotary frequencies change. Remote code is not trusted.
+    """
     return (
         type(model).__module__.startswith(("transformers.", "tam."))
         and keeps_frequencies(model, length)
@@ -72,7 +75,7 @@ def logits_at(
     keep_cache: bool = False,
     **layout: Tensor,
 ) -> tuple[Tensor, Any]:
-    """Float32 logits (B, positions, vocabulary) for `ids`, which follow `cache`; and the cache."""
+    """Run `ids` after `cache`. Return float32 logits (B, positions, vocabulary) and the cache."""
     options: dict[str, Any] = {"use_cache": keep_cache or cache is not None, **layout}
     if cache is not None:
         options[CACHE] = cache
@@ -100,7 +103,7 @@ def read(
     keep_cache: bool = True,
     track: Track = untracked,
 ) -> Read:
-    """Read `ids` (B, N) after `cache`: in pieces, unless `whole`. Every score starts with this.
+    """Prefill `ids` (B, N) after `cache`, in chunks unless `whole`, and score any `targets`.
 
     `targets` are the tokens that follow the last of `ids`, as many as are to be scored. `mask` is
     for left padding, and also covers the tokens in the cache.
@@ -127,36 +130,43 @@ def read(
 
 
 def logprobs_of(logits: Tensor, targets: Tensor) -> Tensor:
-    """In slices, so that no second tensor as large as the logits is made."""
+    """Return the targets' log-probabilities, in slices to avoid a second logits-sized tensor."""
     slices = zip(logits.flatten(0, 1).split(64), targets.flatten().split(64), strict=True)
     losses = torch.cat([F.cross_entropy(*part, reduction="none") for part in slices])
     return -losses.view_as(targets)
 
 
+def finite(logits: Tensor) -> Tensor:
+    """Return the logits (..., vocabulary), or raise unless every row has a finite maximum."""
+    if not logits.amax(-1).isfinite().all():
+        raise TamError("The model's logits are not finite. Try --dtype float32.")
+    return logits
+
+
 def right_padded(sequences: Sequence[Sequence[int]], device: torch.device) -> Tensor:
-    """A causal model never sees what follows, so this needs no mask and keeps offsets true."""
+    """Pad on the right, which keeps positions intact and needs no mask in a causal model."""
     rows = [torch.as_tensor(sequence, dtype=torch.long) for sequence in sequences]
     return pad_sequence(rows, batch_first=True).to(device)
 
 
 def shared_length(sequences: Sequence[Sequence[int]]) -> int:
-    """How many tokens all the sequences start with."""
+    """Return the length of the sequences' common prefix."""
     return len(list(takewhile(lambda tokens: len(set(tokens)) == 1, zip(*sequences, strict=False))))
 
 
 def by_length(
     model: PreTrainedModel, batch_size: int | None, length: Callable[[Any], int], prefix: int = 0
 ) -> Callable[[Sequence[Any]], list[list[int]]]:
-    """Batches of similar length, longest first, by token budgets. `batch_size` can raise those.
+    """Return a function that batches examples of similar length, longest first.
 
+    Batches stay within token budgets, which `batch_size` can raise.
     An input that rescales the rotary positions would do so for the others too, and goes alone.
     Each row holds its own copy of the `prefix` tokens that are in the cache already.
     """
     kind = "cuda" if model.device.type == "cuda" else "cpu"
     cached = CACHED_PER_BATCH[kind]
-    if kind == "cuda" and is_supported(
-        model.config
-    ):  # a training run may hold the rest of the card
+    if kind == "cuda" and is_supported(model.config):
+        # A training run may hold the rest of the card.
         card = torch.cuda.get_device_properties(model.device).total_memory
         cached = min(cached, card // CARD_SHARE // cache_bytes(model, 1))
 

@@ -1,4 +1,4 @@
-"""Timing whole models. They take turns at each token, so a drifting machine slows all alike."""
+"""Time prefill and decoding. Models take turns at each token, so machine drift hits all alike."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -16,13 +16,13 @@ from tam.hosts.caches import cache_bytes
 
 class Contender(NamedTuple):
     model: PreTrainedModel
-    changed: Callable[[], AbstractContextManager[Any]] = nullcontext  # for each of its steps
+    changed: Callable[[], AbstractContextManager[Any]] = nullcontext  # entered around each step
 
 
 class Costs(NamedTuple):
-    prompt: float  # seconds for a token
+    prompt: float  # seconds per token
     decoding: float
-    peak_mb: float | None  # of tensors while the prompt is read, beyond the weights
+    peak_mb: float | None  # of tensors during prefill, beyond the weights
     cache_mb: float | None  # at the end
 
 
@@ -49,7 +49,7 @@ def take_turns(
 
 
 class _Generation:
-    """It reads the prompt at its first step, in one call as `generate` does, and then a token."""
+    """A timed generation. Step one prefills in one call, as `generate` does; later ones decode."""
 
     def __init__(self, contender: Contender, ids: Tensor) -> None:
         (self.model, self.changed), self.ids, self.cache = contender, ids, None

@@ -1,1 +1,1 @@
-"""Text and synthetic tokens, for training and for evaluation."""
+"""Text, chat and synthetic data sources, for training and for evaluation."""

@@ -1,4 +1,4 @@
-"""The answers of a question: reading them from a cell, and finding their place in the text."""
+"""Parse a question's answers from a file, and locate them in the text."""
 
 import ast
 import math
@@ -15,21 +15,21 @@ from tam.support.errors import TamError
 from tam.support.files import field
 
 SEPARATOR = " | "  # between the right answers in one cell, as `qa` writes them
-NEAR, AROUND = 60, 300  # characters on each side of a place, in which a question's words count
-MOST_PLACES = 2000  # that are weighed for one answer
+NEAR, AROUND = 60, 300  # characters on each side of a match to search for the question's words
+MOST_PLACES = 2000  # matches that are ranked for one answer
 STEM = 5  # letters
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
-_LETTER = r"[a-z\dà-ɏ]"  # in other scripts, a word need not stand between spaces
+_LETTER = r"[a-z\dà-ɏ]"  # in other scripts, words need not be separated by spaces
 _EDGES = " .,;:!?\"'。！？，"
 
 
 class Answer(NamedTuple):
     text: str
-    stated: int | None  # the offset that its file gives it
+    stated: int | None  # the character offset given in the file, if any
 
 
 def answers_in(given: Any, starts: Any, place: str) -> list[Answer]:
-    """From a text, a number, an object with `text` and `answer_start`, or lists of those."""
+    """Parse answers from a string, a number, a {text, answer_start} object, or lists of those."""
     if isinstance(given, dict):
         given, starts = field(given, "text", object, f"{place}, answer"), given.get("answer_start")
         if given is None or isinstance(given, dict):
@@ -56,7 +56,7 @@ def _offset(given: Any, place: str) -> int | None:
 
 
 def cell_value(cell: str, place: str) -> Any:
-    """What a table's cell stands for: a list as JSON, pandas or NumPy writes it, or `a | b`."""
+    """Parse a table cell as a list or object in JSON, pandas or NumPy style, or as `a | b`."""
     if cell.startswith("[") and cell.endswith("]") and not _QUOTED.sub("", cell).strip("[], \n"):
         with suppress(ValueError, SyntaxError):  # one by one, since NumPy leaves out the commas
             return [ast.literal_eval(item) for item in _QUOTED.findall(cell)]
@@ -80,9 +80,9 @@ class Finder:
         return Counter(_stems(self.text))
 
     def place(self, question: str, answers: Sequence[str]) -> tuple[int, int] | None:
-        """Which answer, and where: the occurrence with most of the question's rare words around it.
+        """Return (answer index, offset) of the match with most of the question's rare words nearby.
 
-        A later answer counts only if the earlier ones do not stand in the text.
+        A later answer is tried only if the earlier ones do not occur in the text.
         """
         for number, answer in enumerate(answers):
             if found := self._occurrences(answer) or self._occurrences(answer.strip(_EDGES)):
@@ -91,7 +91,7 @@ class Finder:
         return None
 
     def _occurrences(self, answer: str) -> list[re.Match[str]]:
-        """As whole words, and not as a part of a number such as 1,500 or 3.5."""
+        """Find the answer as whole words, and not as part of a number such as 1,500 or 3.5."""
         if not answer:
             return []
         pattern = r"\s+".join(map(re.escape, answer.split()))
@@ -106,7 +106,7 @@ class Finder:
         for reach in (NEAR, AROUND):
             before = self.text[max(0, found.start() - reach) : found.start()]
             after = self.text[found.end() : found.end() + reach]
-            if reach == NEAR:  # its own line
+            if reach == NEAR:  # stay within the match's line
                 before, after = before.rpartition("\n")[2], after.partition("\n")[0]
             shared = asked.intersection(_stems(f"{before} {after}"))
             fit += sum(math.log(1 + len(self.text) / 6 / (self._counts[x] + 1)) for x in shared)

@@ -1,4 +1,4 @@
-"""Conversations as training windows: one to a row, with loss on the assistant's turns alone."""
+"""Turn conversations into training windows, one per row, with loss on assistant turns only."""
 
 import json
 import warnings
@@ -19,7 +19,7 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class Conversation(NamedTuple):
-    place: str  # for messages, such as "FILE, line 3"
+    place: str  # for error messages, such as "FILE, line 3"
     messages: list[Message]
     variables: dict[str, Any] = {}  # the row's other fields, such as tools
 
@@ -42,7 +42,7 @@ class Conversation(NamedTuple):
 
 
 def _decoded(value: Any, place: str) -> Any:
-    """Tables keep as JSON text whatever has no one shape."""
+    """Parse a value that is JSON text, which is how tables store fields with no fixed schema."""
     if not isinstance(value, str) or not value.lstrip().startswith(("{", "[")):
         return value
     try:
@@ -52,7 +52,7 @@ def _decoded(value: Any, place: str) -> Any:
 
 
 def _listed(value: Any, place: str) -> Any:
-    """A list of objects, also from the object of lists that `datasets` makes of one."""
+    """Return a list of objects, undoing the object of lists that `datasets` makes of one."""
     value = _decoded(value or [], place)
     if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
         if len({len(column) for column in value.values()}) > 1:
@@ -83,7 +83,7 @@ def _message(given: Any, place: str) -> Message:
 
 
 def _call(call: Any, place: str) -> dict[str, Any]:
-    """Templates want its arguments as an object. OpenAI's format has them as JSON text."""
+    """Return a tool call with its arguments as an object for templates. OpenAI uses JSON text."""
     if not isinstance(call, dict):
         raise TamError(f"{place}: a tool call must be an object, not {call!r:.60}.")
     if "function" in call:
@@ -101,9 +101,9 @@ def encode(
     conversation: Conversation,
     added: Collection[int] | None = None,
 ) -> np.ndarray:
-    """Its tokens. All but the assistant's replies, and the token that ends each, are `unlearned`.
+    """Tokenise a conversation, marking all but the replies and their end tokens as `unlearned`.
 
-    `added` are the ids of the tokenizer's added tokens, which take long to list.
+    `added` holds the ids of the tokenizer's added tokens, which are slow to list on every call.
     """
     added = set(tokenizer.get_added_vocab().values()) if added is None else added
     try:
@@ -120,7 +120,7 @@ def encode(
     learned = np.zeros(len(ids), dtype=bool)
     for start, stop, is_whole in spans:
         first, after = ends.searchsorted(start, "right"), starts.searchsorted(stop)
-        # The end mark is a turn's last token, or else the next one.
+        # The end-of-turn token is the span's last token, or else the one after it.
         last = next_filled(range(after - 1, first - 1, -1)) if is_whole else None
         near = (last, next_filled(range(after, len(ids))))
         marks = [at for at in near if at is not None and ids[at] in added]
@@ -137,7 +137,7 @@ def rows(
     seq_len: int,
     cursor: Cursor,
 ) -> Stream:
-    """One pass. A conversation is padded to the window, or loses its end."""
+    """Yield one window per conversation, padded or truncated on the right, for one epoch."""
     (number, first, _), added = cursor, set(tokenizer.get_added_vocab().values())
     for index, conversation in islice(enumerate(conversations), first, None):
         tokens = encode(tokenizer, conversation, added)

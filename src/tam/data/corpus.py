@@ -1,4 +1,4 @@
-"""Where text comes from, and which of it is held out. Training and evaluation share this."""
+"""Text sources and their held-out splits, shared by training and evaluation."""
 
 import hashlib
 import json
@@ -30,7 +30,7 @@ Item = TypeVar("Item")
 
 
 def is_held_out(document: str) -> bool:
-    """A split by content: stable across runs and orderings, and never across two copies."""
+    """Decide by a hash of the text, so the split ignores order and keeps copies together."""
     digest = hashlib.sha256(document.encode(errors="replace")).digest()
     return int.from_bytes(digest[:8]) % HELD_OUT_ONE_IN == 0
 
@@ -41,7 +41,7 @@ def _is_chat(record: dict[str, Any], text_field: str) -> bool:
 
 @dataclass
 class Files:
-    """A file, or a folder whose files may be named after splits."""
+    """A local corpus: one file, or a folder whose files may be named after splits."""
 
     path: Path
     text_field: str
@@ -63,7 +63,7 @@ class Files:
         )
 
     def documents(self, split: str, limit: int | None = None) -> list[str]:
-        """The first so many, in memory."""
+        """Load the first `limit` documents of a split into memory."""
         texts = ("".join(within(x, self.path)) for x in islice(self.in_pieces(split), limit))
         return list(within(texts, self.path))
 
@@ -79,7 +79,7 @@ class Files:
         return (Conversation.of(record, place) for place, record in records)
 
     def leave_out(self, held_out: list[Path]) -> None:
-        """Never train on these files, or on copies of them."""
+        """Remove these files, and any copies of them, from the training split."""
         copies = copies_among([*held_out, *self.paths("train")], self.text_field)
         taken = {path.resolve() for path in held_out}
         taken |= {copy.resolve() for copy, first in copies.items() if first.resolve() in taken}
@@ -119,7 +119,7 @@ class Hub:
 
     @property
     def rows_are_lines(self) -> bool:
-        """WikiText's rows are the lines of one text, and must be neither shuffled nor parted."""
+        """Whether the rows are lines of one text (WikiText), so must stay together and in order."""
         return self.name == ALIASES["wikitext"]
 
     @cached_property
@@ -131,7 +131,7 @@ class Hub:
             return datasets.load_dataset(self.name, config, streaming=True)
 
     def version(self) -> str:
-        """It changes whenever the text does: the hub's commit, or a digest of a local copy."""
+        """Return an id that changes with the text: the hub's commit, or a hash of cached rows."""
         _ = self.splits
         with suppress(Exception):  # then it came from the cache, and can be read whole
             return str(HfApi().dataset_info(self.name, timeout=10).sha)
@@ -179,7 +179,7 @@ Corpus = Files | Pydoc | Hub
 
 
 def open_corpus(source: str, config: str | None, text_field: str, option: str) -> Corpus:
-    """`pydoc`, `wikitext`, `openwebtext`, a local path, or a hub id. `option` takes local paths."""
+    """Open `pydoc`, `wikitext`, `openwebtext`, a path or a hub id. Errors name flag `option`."""
     path = Path(source).expanduser()
     if source == "pydoc":
         return Pydoc()

@@ -1,4 +1,4 @@
-"""CSV and TSV files as spreadsheets save them, cell for cell as they were written.
+"""Read CSV and TSV files as spreadsheets save them, keeping every cell as text.
 
 Readers that infer types turn the text "None" into a null and "007" into a number.
 """
@@ -7,6 +7,7 @@ import csv
 import math
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,10 +17,10 @@ from tam.support.files import existing_file, read_text
 from tam.support.text import MARK, MAX_LINE, read_pieces
 
 DELIMITERS, NO_DELIMITER = ",;\t|", "\x1f"
-LINES_ABOVE = 20  # the header may follow so many, such as a title
+LINES_ABOVE = 20  # lines searched for the header, which may follow a title
 
-
-Record = tuple[str, dict[str, str]]  # a row's place, for messages, and its cells by their headers
+Record = tuple[str, dict[str, str]]  # (location for error messages, cells by column name)
+NamedCells = list[tuple[str, str]]  # (column name, cell). Names may repeat
 
 
 class Line(NamedTuple):
@@ -32,23 +33,22 @@ class Header(NamedTuple):
     line: int
     column: int
     delimiter: str
-    is_spaced: bool  # a space follows each delimiter, and is no part of the cell
+    is_spaced: bool  # a space follows each delimiter, and is not part of the cell
 
 
 def find_header(path: Path, name: str) -> Header | None:
-    """The first line with this name, in any case, split by the delimiter that finds most cells."""
+    """Find the first line with this column name, in any case, split into the most cells."""
     lines = list(islice(read_pieces(path, by_line=True), LINES_ABOVE))
     for index, line in enumerate(lines):
         found = []
         for delimiter in (NO_DELIMITER, *DELIMITERS):
             cells = _cells(line, delimiter)
-            names = cells if name in cells else [cell.casefold() for cell in cells]
-            if (wanted := name if name in cells else name.casefold()) not in names:
-                continue
-            if names.count(wanted) > 1:
+            exact = [i for i, cell in enumerate(cells) if cell == name]
+            columns = exact or [i for i, x in enumerate(cells) if x.casefold() == name.casefold()]
+            if len(columns) > 1:
                 raise TamError(f"{path}, line {index + 1}: two columns are named {name!r}.")
             is_spaced = 0 < line.count(f"{delimiter} ") == len(cells) - 1
-            found.append(Header(len(cells), index + 1, names.index(wanted), delimiter, is_spaced))
+            found += [Header(len(cells), index + 1, i, delimiter, is_spaced) for i in columns]
         if found:
             header = max(found, key=lambda header: header.width)
             return header if _is_title(lines[:index], line, header.delimiter) else None
@@ -61,7 +61,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _is_title(above: list[str], header: str, delimiter: str) -> bool:
-    """Lines that are as wide as the header would make it a row, which merely holds the name."""
+    """Return whether `above` is a title. If it is as wide as `header`, that is only a data row."""
 
     def filled(line: str) -> int:
         return 0 if line.startswith(("#", "sep=")) else sum(map(bool, _cells(line, delimiter)))
@@ -71,15 +71,25 @@ def _is_title(above: list[str], header: str, delimiter: str) -> bool:
 
 
 def read_column(path: Path, name: str) -> Iterator[str]:
-    """Blank rows are passed over."""
+    """Stream the cells of one column, skipping blank rows."""
     if (header := find_header(path, name)) is None:
         first = next(read_pieces(path, by_line=True), "").strip()
         raise TamError(
             f"{path} has no column {name!r}: it begins {first!r:.100}. Name the one with the text "
             "as text_field, and put the header first."
         )
-    quoted = header.delimiter not in ("\t", NO_DELIMITER) or _has_sound_quotes(path, header)
-    for line, cells in _rows(path, header, quoted):
+    rows = partial(
+        _rows, path, header.delimiter, header.line, skipinitialspace=header.is_spaced, strict=True
+    )
+    quoting: int = csv.QUOTE_MINIMAL
+    if header.delimiter in ("\t", NO_DELIMITER):
+        # Spreadsheets quote a TSV or a single column. Other programs leave quotation marks as text.
+        try:
+            for _ in rows():
+                pass
+        except TamError:
+            quoting = csv.QUOTE_NONE
+    for line, cells in rows(quoting=quoting):
         if len(cells) <= header.column or any(map(str.strip, cells[header.width :])):
             raise TamError(
                 f"{path}, line {line}: {len(cells)} cells under {header.width} headers. A cell "
@@ -88,24 +98,8 @@ def read_column(path: Path, name: str) -> Iterator[str]:
         yield cells[header.column]
 
 
-def _has_sound_quotes(path: Path, header: Header) -> bool:
-    """Spreadsheets quote a TSV or a single column. Other programs leave quotation marks as text."""
-    try:
-        for _ in _rows(path, header, quoted=True):
-            pass
-    except TamError:
-        return False
-    return True
-
-
-def _rows(path: Path, header: Header, quoted: bool) -> Iterator[Line]:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    options = {"quoting": quoting, "skipinitialspace": header.is_spaced, "strict": True}
-    return _split(path, header.delimiter, header.line, **options)
-
-
-def _split(path: Path, delimiter: str, skipped: int = 0, **options: Any) -> Iterator[Line]:
-    """The rows that are not blank."""
+def _rows(path: Path, delimiter: str, skipped: int, **options: Any) -> Iterator[Line]:
+    """Yield the non-blank rows after the first `skipped` lines. `options` go to `csv.reader`."""
     csv.field_size_limit(MAX_LINE)
     start = skipped + 1
     numbered = islice(enumerate(read_pieces(path, by_line=True), 1), skipped, None)
@@ -123,9 +117,9 @@ def _split(path: Path, delimiter: str, skipped: int = 0, **options: Any) -> Iter
 
 
 def read_rows(path: Path, fits: Callable[[list[str]], bool]) -> list[Line]:
-    """Of a file that fits in memory, split by the delimiter under which the most rows `fit`."""
-    hinted = bool(re.match(r'"?sep=."?\n', read_text(path)))  # by Excel
-    readings = (_trimmed(list(_split(existing_file(path), x, hinted))) for x in DELIMITERS)
+    """Load a whole table, using the delimiter under which `fits` accepts the most rows."""
+    hinted = bool(re.match(r'"?sep=."?\n', read_text(path)))  # Excel's delimiter hint
+    readings = (_trimmed(list(_rows(existing_file(path), x, hinted))) for x in DELIMITERS)
     return max(readings, key=lambda lines: sum(fits(line.cells) for line in lines))
 
 
@@ -138,15 +132,23 @@ def _trimmed(lines: list[Line]) -> list[Line]:
     return lines
 
 
-def under_header(path: Path, lines: list[Line], wanted: set[str]) -> list[Record] | None:
-    """The rows after the first that has these names, in any case. What precedes that is a title."""
-    for index, header in enumerate(lines):
-        if wanted <= set(names := header_names(header.cells)):
+def named_rows(
+    path: Path, lines: list[Line], is_header: Callable[[list[str]], bool]
+) -> list[tuple[str, NamedCells]] | None:
+    """Return each row below the header with its location, or None if no row is a header."""
+    for index, header in enumerate(lines):  # what comes before the header is a title
+        if is_header(names := header_names(header.cells)):
             rows = [(f"{path}, line {at}", cells) for at, cells in lines[index + 1 :]]
             if place := next((place for place, cells in rows if len(cells) > len(names)), None):
                 raise TamError(f"{place}: more cells than its {len(names)} headers.")
-            return [(at, dict(zip(names, map(str.strip, x), strict=False))) for at, x in rows]
+            return [(at, list(zip(names, map(str.strip, x), strict=False))) for at, x in rows]
     return None
+
+
+def under_header(path: Path, lines: list[Line], wanted: set[str]) -> list[Record] | None:
+    """Return the records below the first row that has all the `wanted` names, in any case."""
+    rows = named_rows(path, lines, wanted.issubset)
+    return None if rows is None else [(place, dict(cells)) for place, cells in rows]
 
 
 def header_names(cells: list[str]) -> list[str]:
@@ -154,7 +156,7 @@ def header_names(cells: list[str]) -> list[str]:
 
 
 def number(cell: object, place: str) -> float:
-    """A finite number, which a spreadsheet may have given a decimal comma or a real minus sign."""
+    """Parse a finite number, allowing a spreadsheet's decimal comma or Unicode minus sign."""
     try:
         value = float(str(cell).strip().replace(",", ".").replace("\N{MINUS SIGN}", "-"))
     except ValueError:

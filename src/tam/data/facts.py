@@ -32,7 +32,7 @@ class Question(NamedTuple):
     answer: list[int]
     position: int  # where the fact that holds the answer starts
     known_at: int  # where the last of its facts ends
-    number: int = -1  # of a person's question, in the list that it came from
+    number: int = -1  # a human-written question's index in its source list
 
 
 class Planted(NamedTuple):
@@ -57,7 +57,7 @@ def plant(
     split: Split,
     seed: Sequence[int],
 ) -> Planted:
-    """The start of `filler` with facts spread evenly through it, and `counts` questions.
+    """Spread facts evenly through the start of `filler`, and write `counts` questions on them.
 
     The text and any one question with its answer come to at most `length` tokens.
     """
@@ -92,12 +92,12 @@ def plant(
 
 
 def text_of(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int]) -> str:
-    """As written. phi's tokenizer asks for a clean-up of spaces, which transformers warns of."""
+    """Decode without cleaning up spaces. phi's tokenizer asks for that, and transformers warns."""
     return tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
 
 def cut(tokenizer: PreTrainedTokenizerBase, filler: list[int], cuts: int) -> list[list[int]]:
-    """Pieces of about equal length, which end with a sentence or a line where one is near."""
+    """Split tokens into about equal pieces, at a sentence or line end where one is near."""
     step = len(filler) / (cuts + 1)
     ends = {t for t in set(filler) if text_of(tokenizer, [t]).endswith((".", "\n"))}
     borders = [0]
@@ -108,7 +108,7 @@ def cut(tokenizer: PreTrainedTokenizerBase, filler: list[int], cuts: int) -> lis
 
 
 class _Inventor:
-    """Tests ask for six-digit numbers by made-up names. Training has other keys and values too."""
+    """Invents facts. Tests map made-up names to six-digit numbers; training varies both."""
 
     def __init__(
         self,
@@ -130,7 +130,7 @@ class _Inventor:
                 yield self.item(probe, wording, key, value)
 
     def makers(self, probe: Probe) -> tuple[Maker, Maker]:
-        """Of keys, and of values."""
+        """Return the functions that generate this probe's keys and values."""
         key, value = self.name, self.number
         if probe == "phrase":
             key, value = (lambda: self.words(CUE_WORDS)), (lambda: self.words(PHRASE_WORDS))
@@ -165,7 +165,7 @@ class _Inventor:
         return text
 
     def make_up_words(self) -> None:
-        """For a text that has too few, such as a table of numbers."""
+        """Add invented words, for a text that has too few, such as a table of numbers."""
         self.vocabulary += [self.name().lower() for _ in range(ATTEMPTS)]
 
     def name(self) -> str:

@@ -1,4 +1,4 @@
-"""Which files of a folder are its text, and in which split."""
+"""Decide which files of a folder hold its text, and which split each belongs to."""
 
 import hashlib
 import re
@@ -8,11 +8,12 @@ from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 
+from tam.data.delimited import find_header
 from tam.data.local import (
+    DELIMITED,
     ROW_SUFFIXES,
     SUFFIXES,
     kind_of,
-    lacks_column,
     read_documents,
     read_records,
     without_nulls,
@@ -32,7 +33,7 @@ SPLIT_WORDS = {
 
 
 def text_files(folder: Path, text_field: str) -> list[Path]:
-    """It warns of every other one by name. A hidden folder counts as one."""
+    """Return a folder's text files, and warn of each other file or hidden folder by name."""
     files, left_out = [], {}
     for path in sorted(filter(Path.is_file, folder.rglob("*"))):
         parts = path.relative_to(folder).parts
@@ -44,7 +45,7 @@ def text_files(folder: Path, text_field: str) -> list[Path]:
             left_out["/".join(parts)] = "not a known format"
         elif path.suffix.lower() in COMPRESSIONS and path.with_suffix("").is_file():
             left_out["/".join(parts)] = "also there unpacked"
-        elif lacks_column(path, text_field):
+        elif kind_of(path, text_field) in DELIMITED and not find_header(path, text_field):
             left_out["/".join(parts)] = f"no column {text_field!r}"
         else:
             files.append(path)
@@ -72,9 +73,9 @@ def text_files(folder: Path, text_field: str) -> list[Path]:
 
 
 def copies_among(files: list[Path], text_field: str) -> dict[Path, Path]:
-    """By each file whose words an earlier one holds, in any format, that earlier one."""
+    """Map each file that repeats an earlier file's text, in any format, to that earlier file."""
     groups = [files]
-    for limit in (OPENING, None):  # few files open alike, so few are read whole
+    for limit in (OPENING, None):  # few files start alike, so few are read whole
         alike: dict[bytes, list[Path]] = {}
         for path in (path for group in groups if len(group) > 1 for path in group):
             alike.setdefault(_words_digest(path, text_field, limit), []).append(path)
@@ -83,7 +84,7 @@ def copies_among(files: list[Path], text_field: str) -> dict[Path, Path]:
 
 
 def _words_digest(path: Path, text_field: str, limit: int | None) -> bytes:
-    """Of its text without white space: of all, or of the first `limit` bytes."""
+    """Hash a file's text without white space: all of it, or the first `limit` bytes."""
     pieces: Iterable[str] = chain.from_iterable(read_documents(path, text_field))
     if kind_of(path, text_field) in ROW_SUFFIXES:
         rows = (row for _, row in read_records(path, text_field))
@@ -106,7 +107,7 @@ def _split_of(folder: Path, path: Path) -> str:
 
 
 def split_files(folder: Path, text_field: str) -> dict[str, list[Path]]:
-    """A folder's files by the split in their names. With no such names, all are under "all"."""
+    """Group a folder's files by the split in their names, or under "all" if none names one."""
     splits: dict[str, list[Path]] = {}
     for path in text_files(folder, text_field):
         splits.setdefault(_split_of(folder, path), []).append(path)
@@ -116,7 +117,7 @@ def split_files(folder: Path, text_field: str) -> dict[str, list[Path]]:
 
 
 def _settle_unnamed(folder: Path, splits: dict[str, list[Path]]) -> None:
-    """Beside held-out files, the rest is training text. Beside training files, it could be any."""
+    """Make files that name no split the training text. Raise if others are named as that."""
     unnamed = splits.pop("all")
     if "train" in splits:
         raise TamError(

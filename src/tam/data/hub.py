@@ -1,4 +1,4 @@
-"""The Hugging Face hub: local copies in its place, and one clear message if it is out of reach."""
+"""Find local copies of Hugging Face data sets, and turn hub failures into one clear message."""
 
 import os
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ FOLDERS = {
 
 
 def local_copy(repository: str) -> str | None:
-    """The folder that stands for this data set, if $TAM_DATA holds one."""
+    """Return the folder under $TAM_DATA that holds a copy of this data set, if there is one."""
     if not (root := os.environ.get(COPIES)):
         return None
     if not (path := Path(root).expanduser()).is_dir():

@@ -10,21 +10,21 @@ from tam.support.digests import digest_of
 
 
 def digests_of(question: Question) -> set[str]:
-    """One for each right answer, since another text may have the same question and another answer.
+    """Hash the question with each of its answers, since another text may answer it differently.
 
-    A checkpoint holds these, and none of a user's words.
+    Checkpoints store these digests, so that they hold none of a user's text.
     """
     asked = answer_words(question.text)
     return {digest_of([asked, answer_words(answer)]) for answer in question.answers}
 
 
 class Learned(NamedTuple):
-    articles: frozenset[str] = frozenset()  # the titles of those that were trained on whole
+    articles: frozenset[str] = frozenset()  # titles of articles that were trained on in full
     questions: frozenset[str] = frozenset()  # the digests of any other questions
 
     @staticmethod
     def of(config: Any, *more: Mapping[str, Any]) -> "Learned":
-        """What the model with this config has learned, and what these training records add."""
+        """Return what a model's config records as trained on, plus the training records `more`."""
         records = (getattr(config, TRAINING, {}), *more)
         articles, questions = ([own.get(name, ()) for own in records] for name in Learned._fields)
         return Learned(frozenset().union(*articles), frozenset().union(*questions))

@@ -1,4 +1,4 @@
-"""The documents of a local file, read as they are needed. Any format may be compressed."""
+"""Read the documents of a local file lazily. Any format may be compressed."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -8,13 +8,13 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tam.data.delimited import find_header, read_column
+from tam.data.delimited import read_column
 from tam.support.errors import TamError, first_line
 from tam.support.files import MAX_TEXT_BYTES, existing_file, field, read_json, read_jsonl
 from tam.support.text import format_of, opened, read_pieces
 
-Document = Iterable[str]  # its text, in pieces
-Records = Iterator[tuple[str, dict[str, Any]]]  # each after its place, for messages
+Document = Iterable[str]  # a document's text, in pieces
+Records = Iterator[tuple[str, dict[str, Any]]]  # (location for error messages, row)
 
 DELIMITED, COLUMNAR = (".csv", ".tsv"), (".parquet", ".arrow")
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", *COLUMNAR)
@@ -24,7 +24,7 @@ MAX_BYTES, ROWS_AT_ONCE = 2**36, 256
 
 
 def kind_of(path: Path, text_field: str) -> str:
-    """Its ending. Rows of JSON are that under any other, such as the .txt that Notepad adds."""
+    """Return a file's format suffix. JSON rows are ".json" even if Notepad has added ".txt"."""
     if (kind := format_of(existing_file(path, MAX_BYTES))) in (*ROW_SUFFIXES, *ARCHIVES):
         return kind
     start = next(read_pieces(path), "")
@@ -32,17 +32,13 @@ def kind_of(path: Path, text_field: str) -> str:
     return ".json" if has_field and re.match(r'\s*(\[\s*)?\{\s*"', start) else kind
 
 
-def lacks_column(path: Path, text_field: str) -> bool:
-    return kind_of(path, text_field) in DELIMITED and find_header(path, text_field) is None
-
-
 def read_documents(path: Path, text_field: str) -> Iterator[Document]:
-    """A table's rows. Any other file is one document, as it stands."""
+    """Yield one document for each row of a table. Any other file is one document, unchanged."""
     kind, has_text = kind_of(path, text_field), False
     if kind in ARCHIVES:
         raise TamError(f"{path} is not read. Unpack it, or save it as text, CSV or JSONL.")
     if kind in (*DELIMITED, *ROW_SUFFIXES):
-        for text in _rows(path, text_field):
+        for text in (read_column if kind in DELIMITED else _field_values)(path, text_field):
             has_text = has_text or bool(text.strip())
             yield [text]
     elif has_text := any(map(str.strip, read_pieces(path))):
@@ -51,15 +47,13 @@ def read_documents(path: Path, text_field: str) -> Iterator[Document]:
         raise TamError(f"{path} is empty: it holds no text. Give a file with some.")
 
 
-def _rows(path: Path, text_field: str) -> Iterator[str]:
-    if kind_of(path, text_field) in DELIMITED:
-        return read_column(path, text_field)
+def _field_values(path: Path, text_field: str) -> Iterator[str]:
     records = read_records(path, text_field, alone=True)
     return (field(row, text_field, str, place) for place, row in records)
 
 
 def read_records(path: Path, wanted: str, alone: bool = False) -> Records:
-    """`alone`: where a file has the field `wanted`, others may be left out."""
+    """Yield a JSON, Parquet or Arrow file's rows. `alone` may drop fields other than `wanted`."""
     if format_of(existing_file(path, MAX_BYTES)) in COLUMNAR:
         rows = _columnar(path, wanted if alone else None)
         yield from ((f"{path}, row {i}", row) for i, row in enumerate(rows, 1))
@@ -72,14 +66,14 @@ def read_records(path: Path, wanted: str, alone: bool = False) -> Records:
 
 
 def without_nulls(value: Any) -> Any:
-    """A table gives each object all the fields that any other has, as nulls."""
+    """Drop null fields recursively. Arrow fills in as null every field that another row has."""
     if isinstance(value, dict):
         return {name: without_nulls(x) for name, x in value.items() if x is not None}
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def _is_one_value(path: Path) -> bool:
-    """A list, or an object on several lines, and not JSON Lines."""
+    """Return whether the file is one JSON list or multi-line object, rather than JSON Lines."""
     first = next(filter(None, map(str.strip, read_pieces(path, by_line=True))), "{}")
     is_lines = format_of(path) in (".jsonl", ".ndjson") or first.endswith("}")
     return first.startswith("[") or not is_lines
@@ -93,7 +87,7 @@ def _columnar(path: Path, only: str | None) -> Iterator[dict[str, Any]]:
                 is_there = only in batch.schema.names
                 rows = (batch.select([only]) if is_there else batch).to_pylist()
                 yield from rows if only else map(without_nulls, rows)
-            file.read()  # to its checksum, if it is compressed
+            file.read()  # reach the checksum of a compressed file
         except (pa.ArrowException, OSError) as error:
             raise TamError(
                 f"{path} is not a whole {kind[1:].title()} file ({first_line(error)})."
@@ -107,7 +101,7 @@ def _parquet(file: IO[bytes], only: str | None) -> Iterator[pa.RecordBatch]:
 
 
 def _arrow(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
-    """A stream, as `datasets` saves it, or a file, as Feather and polars do."""
+    """Read an Arrow stream, as `datasets` saves it, or an Arrow file, as Feather and polars do."""
     is_stream = file.read(6) != b"ARROW1"
     file.seek(0)
     if is_stream:

@@ -1,4 +1,4 @@
-"""Synthetic lookups: facts, and then questions about them. Only the answers are learned.
+"""Synthetic lookup tasks: facts, then questions about them. Only the answers get a loss.
 
     multikey   (k₁ v₁) (k₂ v₂) …   then keys, each answered by its v
     multihop   (a₁ b₁) (b₂ c₂) (a₂ b₂) (b₁ c₁) …   then a's, each answered by its c
@@ -37,7 +37,7 @@ class Lookup:
         check_whole("seed", self.seed, 0)
 
     def tokens_for(self, symbols: int) -> int:
-        """The symbols of every role, and then the pairs of every hop."""
+        """Return the vocabulary size needed for each role's symbols and each hop's pairs."""
         hops = HOPS[self.kind]
         return (hops + 1) * symbols + hops * symbols**2
 
@@ -59,7 +59,7 @@ class Lookup:
         return count
 
     def guessing(self, length: int) -> float:
-        """The held-out perplexity of choosing among the answers that have not been used yet."""
+        """Return the held-out perplexity of guessing among the answers not yet used."""
         count = self.chains(length)
         return math.exp(math.lgamma(count + 1) / count)
 

@@ -1,16 +1,16 @@
-"""People's questions about texts: SQuAD's, or a user's own."""
+"""Read human-written questions about texts, from SQuAD or from a user's own files."""
 
 import re
 import unicodedata
 import warnings
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tam.data import squad
 from tam.data.answers import Answer, Finder, answers_in, cell_value
-from tam.data.delimited import header_names, read_rows
+from tam.data.delimited import NamedCells, header_names, named_rows, read_rows
 from tam.data.hub import hub_errors, local_copy
 from tam.data.local import DELIMITED, Records, read_records
 from tam.support.errors import TamError
@@ -55,8 +55,10 @@ def joined(passages: Iterable[Passage]) -> Passage:
 
 
 def read_squad(data: str | None, part: squad.Part = "test") -> list[Article]:
-    """A file in SQuAD's own JSON or in the hub's rows, whole. Or that `part` of SQuAD itself, from
-    a folder or, with None, from the hub."""
+    """Read a whole file in SQuAD's JSON or the hub's row format, or one `part` of SQuAD itself.
+
+    SQuAD comes from the folder `data`, or from the hub if `data` is None.
+    """
     for_training = part in ("train", "tuning")
     if (data := data or local_copy(squad.REPOSITORY)) is None:
         import datasets
@@ -90,7 +92,7 @@ def _half(articles: list[Article], part: squad.Part, source: object) -> list[Art
 
 
 def _flattened(records: Records) -> Records:
-    """One for each question, with its title and context."""
+    """Flatten SQuAD's nested JSON to one record per question, with its title and context."""
     for place, record in records:
         if "data" not in record:
             yield place, record
@@ -137,7 +139,7 @@ def _titled(title: str, passages: list[Passage]) -> Article:
 
 
 def _is_unanswerable(record: dict[str, Any]) -> bool:
-    """As SQuAD 2's file marks such a question, or as the hub's rows do."""
+    """Return whether SQuAD 2's file, or the hub's row, marks the question as unanswerable."""
     is_marked = str(record.get("is_impossible")).casefold() == "true"
     return is_marked or (isinstance(x := record.get("answers"), dict) and x.get("text") == [])
 
@@ -148,7 +150,7 @@ def _warn_of_unanswerable(count: int, name: object) -> None:
 
 
 def read_own(text_file: str, questions_file: str) -> Passage:
-    """A row has a question and its answers. Rows with the same question add right answers."""
+    """Read a user's text and questions. Rows that repeat a question add correct answers to it."""
     written = read_text(text_file)
     if not (text := _as_typed(written).strip()):
         raise TamError(f"The text {text_file} is empty: it holds no text.")
@@ -174,12 +176,12 @@ def read_own(text_file: str, questions_file: str) -> Passage:
 
 
 def _as_typed(text: str) -> str:
-    """A text and its answers come from different programs, which spell quotes and accents apart."""
+    """Normalise quotes, spaces and accents, which a text and its answers may encode differently."""
     return unicodedata.normalize("NFC", text).translate(AS_TYPED)
 
 
 class _Offsets:
-    """Takes an offset in a text as it was written to one in the text as it is read."""
+    """Maps character offsets in the original text to offsets in the normalised text."""
 
     def __init__(self, written: str) -> None:
         self.written, self.wrong = written, 0
@@ -198,28 +200,22 @@ class _Offsets:
         return None
 
 
-def _own_records(path: Path, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _own_records(path: Path, text: str) -> Records:
     if format_of(path) not in DELIMITED:
         for place, record in read_records(path, "question"):
             yield place, dict(zip(header_names(list(record)), record.values(), strict=True))
         return
     lines = read_rows(path, lambda cells: "question" in header_names(cells))
-    for index, header in enumerate(lines):  # what comes before the header is a title
-        names = header_names(header.cells)
-        if "question" in names and any(map(ANSWER.fullmatch, names)):
-            for number, cells in lines[index + 1 :]:
-                yield (place := f"{path}, line {number}"), _row(names, cells, text, place)
-            return
-    first = next((x.cells for x in lines if len(x.cells) > 1), lines[0].cells if lines else [])
-    found = ", ".join(first) or "nothing"
-    raise TamError(f"{path} needs the columns question and answer. It has: {found:.100}.")
+    rows = named_rows(path, lines, lambda x: "question" in x and any(map(ANSWER.fullmatch, x)))
+    if rows is None:
+        first = next((x.cells for x in lines if len(x.cells) > 1), lines[0].cells if lines else [])
+        found = ", ".join(first) or "nothing"
+        raise TamError(f"{path} needs the columns question and answer. It has: {found:.100}.")
+    yield from ((place, _row(named, text, place)) for place, named in rows)
 
 
-def _row(names: list[str], cells: list[str], text: str, place: str) -> dict[str, Any]:
-    """A table's row as a record. A cell that stands in the text as it is, is one answer."""
-    if len(cells) > len(names):
-        raise TamError(f"{place}: more cells than its {len(names)} headers.")
-    named = list(zip(names, map(str.strip, cells), strict=False))
+def _row(named: NamedCells, text: str, place: str) -> dict[str, Any]:
+    """Convert a table row to a record. A cell found verbatim in the text is a single answer."""
     record: dict[str, Any] = {"question": ""} | {n: x for n, x in named if not ANSWER.fullmatch(n)}
     given = [x if x in text else cell_value(x, place) for n, x in named if ANSWER.fullmatch(n)]
     if len(given) == 1 and isinstance(given[0], dict):
@@ -243,7 +239,7 @@ def _answers(record: dict[str, Any], place: str) -> list[Answer]:
 
 
 def _placed(asked: str, answers: list[Answer], finder: Finder) -> Question:
-    """Where an answer is said to be, or else where the question's words suggest. It comes first."""
+    """Locate an answer by its stated offset or by the question's words, and list it first."""
     texts = list(dict.fromkeys(answer.text for answer in answers))
     stated = (
         (texts.index(text), at)

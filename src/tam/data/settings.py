@@ -1,4 +1,4 @@
-"""The choices that flags offer for data. `--help` reads this, so it imports no numpy."""
+"""The values that data flags accept. `--help` imports this module, so it avoids numpy."""
 
 from typing import Literal
 

@@ -16,7 +16,7 @@ WAVES = 3
 def synthetic(
     kind: Any, period: int, vocab_size: int, noise: float, seed: int
 ) -> "Signal | Lookup":
-    """Lookups have no period and no noise."""
+    """Build the sequence generator of this kind. Lookups ignore `period` and `noise`."""
     check_choice("kind", kind, get_args(Kind))
     if kind in HOPS:
         return Lookup(kind, vocab_size, seed)
@@ -25,8 +25,9 @@ def synthetic(
 
 @dataclass(frozen=True)
 class Signal:
-    """`periodic` repeats a random motif, and replaces a share `noise` of its tokens at random.
+    """A generator of periodic or sinusoidal token sequences.
 
+    `periodic` repeats a random motif, and replaces a share `noise` of its tokens at random.
     `sinusoidal` sums three sines that fit the period, scaled to ±1, adds Gaussian noise of standard
     deviation `noise`, and quantises the result.
     """

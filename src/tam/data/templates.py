@@ -1,4 +1,4 @@
-"""A chat template: the text that it makes of messages, and where the replies lie in that.
+"""Render messages with a chat template, and locate the assistant's replies in the result.
 
 A reply is never searched for by its words. Either the template marks it, with {% generation %}, or
 it is what differs from the same conversation with a placeholder for each reply.
@@ -19,7 +19,7 @@ from tam.support.errors import TamError
 
 DAY = datetime(2025, 1, 1)  # some templates print the date, and no score may depend on that
 CONTENT = ("tools", "documents", "tool_calls", "reasoning_content")  # these must not be dropped
-PRIVATE_USE = 0xF0000  # the characters from here on serve as marks
+PRIVATE_USE = 0xF0000  # the characters from here on serve as markers
 
 _CLOCK = re.compile(r"""strftime_now\s*\(\s*(['"])(.*?)\1\s*\)""")
 _MARK = re.compile(r"\{%([-+]?)\s*(?:end)?generation\s*([-+]?)%\}")
@@ -35,11 +35,11 @@ Message = dict[str, Any]
 class Reply(NamedTuple):
     start: int
     stop: int
-    is_whole: bool = False  # its end mark may be within it
+    is_whole: bool = False  # the span may include the end-of-turn token
 
 
 class Template:
-    """`variables` are given to the template, but for those that name options or special tokens."""
+    """A tokenizer's chat template. It gets all `variables` but options and special tokens."""
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, variables: Mapping[str, Any], day: datetime = DAY
@@ -56,7 +56,7 @@ class Template:
         }
 
     def render(self, messages: list[Message], for_reply: bool = False, source: str = "") -> str:
-        """The template brings its own special tokens."""
+        """Render messages as text, which includes the template's own special tokens."""
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
@@ -71,7 +71,7 @@ class Template:
     def replies(
         self, messages: list[Message], wanted: Callable[[Message], bool]
     ) -> tuple[str, list[Reply]]:
-        """The conversation's text, and the places of those replies that are `wanted`."""
+        """Return the conversation's text, and the spans of the replies that are `wanted`."""
         given = {name for fields in (self.variables, *messages) for name in fields}
         if dropped := [name for name in CONTENT if name in given and name not in self.source]:
             raise TamError(
@@ -94,7 +94,7 @@ class Template:
         return text, [reply for reply, turn in zip(found, turns, strict=True) if wanted(turn)]
 
     def _header(self, messages: list[Message]) -> str:
-        """What opens a reply. The model is given that, and never has to write it."""
+        """Return the generation prompt, which opens a reply and which the model never writes."""
         first = next(at for at, message in enumerate(messages) if message["role"] == "assistant")
         asked, plain = (self.render(messages[: first or 1], x) for x in (True, False))
         return asked[len(commonprefix([asked, plain])) :]  # noqa: RUF071
@@ -120,12 +120,15 @@ class Template:
     def _differing(
         self, messages: list[Message], bare: list[Message], hole: str, pin: str, text: str
     ) -> list[Reply]:
-        """A pin in each question cuts both texts into the same pieces, whatever the replies say."""
+        """Locate replies by comparing with a rendering that has placeholders for them.
+
+        A marker (`pin`) in each user or tool message cuts both texts into matching pieces.
+        """
         pieces, frames = (
             self.render([_pinned(message, pin) for message in x]).split(pin)
             for x in (messages, bare)
         )
-        if "".join(pieces) != text or len(pieces) != len(frames):  # the template minds the pins
+        if "".join(pieces) != text or len(pieces) != len(frames):  # the pins changed the output
             pieces, frames = [text], [self.render(bare)]
         header, found, offset = self._header(messages), [], 0
         for piece, frame in zip(pieces, frames, strict=True):
@@ -141,7 +144,7 @@ def _emptied(message: Message, hole: str) -> Message:
 
 
 def _pinned(message: Message, pin: str) -> Message:
-    """In the middle of its words, since templates trim and test their ends."""
+    """Put `pin` in the middle of a user or tool message, since templates trim and test its ends."""
     if message["role"] not in ("user", "tool"):
         return message
     content, words = message["content"], message["content"].strip()
@@ -150,7 +153,7 @@ def _pinned(message: Message, pin: str) -> Message:
 
 
 def _filling(frame: list[str], text: str, header: str) -> Iterator[tuple[int, int]]:
-    """Where `text` fills the gaps between the parts of `frame`."""
+    """Yield the spans of `text` that fill the gaps between the parts of `frame`."""
     before, *between, after = frame
     start = len(commonprefix([before, text]))  # noqa: RUF071
     if start < len(before) and header and header in before:  # reasoning, in place of none

@@ -1,4 +1,4 @@
-"""Tokenising text of any length in little memory. A tokenizer needs some 200 bytes a character."""
+"""Tokenise long text in pieces, since a tokenizer needs about 200 bytes per character."""
 
 import re
 import tempfile
@@ -9,7 +9,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 PIECE, CONTEXT, SEARCHED = 2**18, 64, 4096  # characters
-# Where no token spans, best first: between two words, before a line end, before punctuation.
+# Cuts that no token spans, best first: between words, before a line end, before punctuation.
 _CUTS = [re.compile(cut) for cut in (r"(?<=\w) \w", r"(?<=\w)\n", r"(?<=\w)\W")]
 
 
@@ -20,13 +20,13 @@ class Piece(NamedTuple):
 
 
 def opening_of(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """BOS, if the tokenizer starts every text with it. The model then needs it in every window."""
+    """Return [BOS] if the tokenizer starts every text with it, as every window then must, or []."""
     bos = getattr(tokenizer, "bos_token_id", None)
     return [bos] if bos is not None and tokenizer("0")["input_ids"][:1] == [bos] else []
 
 
 def encode_following(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
-    """The tokens of a text that follows others. Alone, Llama's tokenizer would add a space."""
+    """Tokenise text as a continuation. On its own, Llama's tokenizer would prepend a space."""
     options = {"add_special_tokens": False, "verbose": False}
     # A digit stays apart from a line end, a space or a letter after it.
     before, both = tokenizer(["0", f"0{text}"], **options)["input_ids"]
@@ -40,13 +40,13 @@ def encode_pieces(
     special: bool = True,
     with_ends: bool = False,
 ) -> Iterator[Piece]:
-    """The tokens of one text that arrives in parts, as if it had been tokenised whole."""
+    """Tokenise a text that arrives in parts, giving the same tokens as for the whole text."""
     options: dict[str, Any] = {"verbose": False}
     if with_ends and tokenizer.is_fast:
         options["return_offsets_mapping"] = True
     context = ""
     for text, is_last in _recut(texts):
-        # After its context, so that a tokenizer does not take it for the start of a text.
+        # Prepend context, so that the tokenizer does not treat the piece as the start of a text.
         known = tokenizer(context, add_special_tokens=False)["input_ids"] if context else []
         encoded = tokenizer(context + text, add_special_tokens=special, **options)
         if encoded["input_ids"][: len(known)] != known:  # a token spans the cut after all
@@ -61,7 +61,7 @@ def encode_pieces(
 
 
 def _recut(texts: Iterable[str]) -> Iterator[tuple[str, bool]]:
-    """Pieces of about `PIECE` characters, however the text arrives; and which is the last."""
+    """Regroup text into pieces of about `PIECE` characters, and yield (piece, is_last)."""
     pending = ""
     for text in texts:
         pending, start = pending + text, 0
@@ -77,7 +77,7 @@ def _recut(texts: Iterable[str]) -> Iterator[tuple[str, bool]]:
 
 
 def spooled(parts: Iterable[np.ndarray]) -> np.ndarray:
-    """Tokens end to end, mapped from a temporary file that goes when they do."""
+    """Concatenate token arrays into a memory-mapped temporary file, deleted with the result."""
     with tempfile.TemporaryFile() as file:
         file.writelines(part.astype(np.int32).tobytes() for part in parts)
         file.flush()

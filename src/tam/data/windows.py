@@ -1,8 +1,8 @@
-"""Endless streams of training windows, which can be entered again at any cursor.
+"""Endless streams of training windows, which can be resumed from any cursor.
 
 A window has `seq_len + 1` tokens: the inputs and, one later, the targets. A stream yields each
-window with the cursor of the next, in an order that depends on the seed alone. A token that is read
-but is no target, such as one of a prompt, is stored as a negative number.
+window with the cursor of the next, in an order that depends on the seed alone. An input token that
+is not a target, such as one of a prompt, is stored as a negative number.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from tam.data.tokens import encode_pieces
 from tam.support.errors import TamError
 
-Cursor = tuple[int, ...]  # pass over the data, item in the pass, token in the item
+Cursor = tuple[int, ...]  # (epoch, item in the epoch, token in the item)
 Stream = Iterator[tuple[np.ndarray, Cursor]]
 START: Cursor = (0, 0, 0)
 SEARCHED = 2**24  # tokens at a time
@@ -28,8 +28,10 @@ def unlearned(tokens: np.ndarray) -> np.ndarray:
 
 
 def unmarked(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The tokens (B, N + 1) less the padding that all rows share, and two masks (B, N): the targets
-    that are learned, and those that are not padding."""
+    """Decode stored rows into tokens (B, N + 1), a loss mask and a non-padding mask (B, N).
+
+    Padding that all rows share is trimmed. Both masks describe the targets.
+    """
     rows = rows[:, : (rows != PAD).sum(1).max()]
     present = rows != PAD
     return np.where(rows < 0, ~rows, rows) * present, rows[:, 1:] >= 0, present[:, 1:]
@@ -38,7 +40,7 @@ def unmarked(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def encode_all(
     tokenizer: PreTrainedTokenizerBase, documents: Iterable[Iterable[str]]
 ) -> Iterator[np.ndarray]:
-    """Each document's tokens, a part at a time, and then the end-of-text token."""
+    """Yield each document's tokens in pieces, followed by the end-of-text token."""
     for document in documents:
         piece = None
         for piece in encode_pieces(tokenizer, document):
@@ -52,14 +54,14 @@ def encode(tokenizer: PreTrainedTokenizerBase, document: str) -> np.ndarray:
 
 
 def opened_with(opening: list[int], windows: np.ndarray) -> np.ndarray:
-    """BOS in place of each window's first token, which is no target."""
+    """Return a copy with BOS in place of each window's first token, which is never a target."""
     windows = np.array(windows)
     windows[..., : len(opening)] = opening
     return windows
 
 
 def occurs(window: np.ndarray, tokens: np.ndarray) -> bool:
-    """Whether `tokens` hold the window's, one after another."""
+    """Return whether `window` occurs as a contiguous run in `tokens`."""
     for begin in range(0, len(tokens), SEARCHED):
         part = tokens[begin : begin + SEARCHED + len(window) - 1]
         starts = np.flatnonzero(part[: max(0, len(part) - len(window) + 1)] == window[0])
@@ -72,7 +74,7 @@ def occurs(window: np.ndarray, tokens: np.ndarray) -> bool:
 
 
 def cut(tokens: np.ndarray, seq_len: int) -> np.ndarray:
-    """(windows, seq_len + 1), as a view. Each token is a target once."""
+    """Return a view (windows, seq_len + 1) of the tokens, in which each is a target once."""
     if len(tokens) <= seq_len:
         return np.empty((0, seq_len + 1), dtype=tokens.dtype)
     return np.lib.stride_tricks.sliding_window_view(tokens, seq_len + 1)[::seq_len]
@@ -90,7 +92,7 @@ def shuffled(windows: np.ndarray, seed: int, cursor: Cursor) -> Stream:
 def packed(
     documents: Iterable[str], tokenizer: PreTrainedTokenizerBase, seq_len: int, cursor: Cursor
 ) -> Stream:
-    """One pass of documents laid end to end. Those before the cursor are read but not encoded."""
+    """Pack one epoch of documents into windows. Those before the cursor are not tokenised."""
     number, first, offset = cursor
     pending = np.empty(0, dtype=np.int32)
     for index, document in islice(enumerate(documents), first, None):

@@ -20,7 +20,7 @@ def _one(fact: str, question: str) -> Wording:
 
 
 def _twice(fact: str, question: str) -> Wording:
-    """Two values for one key. The question gives one of them, and asks for the other."""
+    """Word two values for one key. The question gives one of them, and asks for the other."""
     return Wording((fact, fact.replace("{value}", "{given}")), question)
 
 

@@ -1,4 +1,4 @@
-"""Words in any script: for marking an answer, finding it in a text, and searching that text."""
+"""Split text in any script into words, for scoring answers, locating them and retrieval."""
 
 import re
 import unicodedata
@@ -17,7 +17,7 @@ STEM = 4  # letters
 
 
 def answer_words(text: str) -> list[str]:
-    """An answer's words, numbers and symbols, without letter case, punctuation or articles."""
+    """Return an answer's words, numbers and symbols, without case, punctuation or articles."""
     text = _INSIDE_WORD.sub("", unicodedata.normalize("NFKC", text).casefold())
     tokens = re.findall(
         rf"{_NUMBER.pattern}(?![a-z\d])|{WORD.pattern}|\S", _THOUSANDS.sub("", text)
@@ -31,7 +31,7 @@ def answer_words(text: str) -> list[str]:
 
 
 def search_terms(text: str) -> list[str]:
-    """Its words in lower case. Outside the Latin script, also their parts that endings spare."""
+    """Return the lower-case words, plus stems of non-Latin words so that inflected forms match."""
     terms = []
     for word in WORD.findall(text.casefold()):
         terms.append(word)
