@@ -1,4 +1,4 @@
-"""Training with Lightning. These are the classes that a config names."""
+"""Training with Lightning. This module exports the classes that a YAML config can name."""
 
 from tam.models.adapters import Lora
 from tam.training.data import SyntheticData, TextData

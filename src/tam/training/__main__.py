@@ -1,4 +1,4 @@
-"""`python -m tam.training`, which is how an experiment starts training on several devices."""
+"""Run `train.py` as `python -m tam.training`, as experiments do to train on several devices."""
 
 from tam.training.cli import main
 

@@ -1,4 +1,4 @@
-"""From a command line as people type it to one that LightningCLI's parser reads."""
+"""Rewrite a command line, as people type it, into one that LightningCLI's parser accepts."""
 
 import re
 import sys
@@ -15,7 +15,7 @@ TORUS_FLAG = re.compile(r"(--model\.(?:init_args\.)?torus)\.(\w+)")
 
 
 def for_parser(args: Sequence[str], subcommands: Container[str], folder: Path) -> list[str]:
-    """The rewritten arguments. They point at copies of the configs, which go into `folder`."""
+    """Return the rewritten arguments. They point to copies of the configs, written to `folder`."""
     args = _or_quickstart(args, subcommands)
     args = list(_split(bracket_lists(args, ("--model.layers", "--model.init_args.layers"))))
     for index, flag in enumerate(args[:-1]):
@@ -29,7 +29,7 @@ def for_parser(args: Sequence[str], subcommands: Container[str], folder: Path) -
 
 
 def _or_quickstart(args: Sequence[str], subcommands: Container[str]) -> Sequence[str]:
-    """With no config and no model class, the flags are changes to the quickstart."""
+    """Add the quickstart config to arguments that name neither a config nor a model class."""
     flags = {argument.partition("=")[0] for argument in args}
     chosen = flags & {"--config", "-c", "--model", "--model.class_path"}
     asks_for_help = any(flag == "-h" or flag.endswith(("--help", ".help")) for flag in flags)
@@ -40,7 +40,7 @@ def _or_quickstart(args: Sequence[str], subcommands: Container[str]) -> Sequence
 
 
 def _split(args: list[str]) -> Iterator[str]:
-    """`--flag=value` as two arguments, where the value is to be rewritten."""
+    """Split `--flag=value` into two arguments wherever the value will be rewritten."""
     for argument in args:
         flag, equals, value = argument.partition("=")
         rewritten = flag == "--config" or (value == "null" and TORUS_FLAG.fullmatch(flag))
@@ -48,7 +48,7 @@ def _split(args: list[str]) -> Iterator[str]:
 
 
 def _clean_copy(config: str, folder: Path) -> str:
-    """A copy in plain UTF-8, which is all that the parser reads."""
+    """Copy a config as plain UTF-8, which is all that the parser reads, and return its path."""
     folder.mkdir()
     copy = folder / Path(config).name
     copy.write_text(yaml.safe_dump(read_config(config), sort_keys=False))

@@ -1,4 +1,4 @@
-"""What every LightningModule here shares: the schedule, resuming, and small checkpoints."""
+"""The base LightningModules, which handle the schedule, resuming and small checkpoints."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -34,10 +34,10 @@ FROZEN_DTYPES = {
 
 
 class ScheduledModule(LightningModule):
-    """Trains in phases, and saves only what it trains.
+    """A LightningModule that trains in phases, and saves only the weights that it trains.
 
     The learning rate is a function of the step, and the random state a function of one seed and the
-    data's position. So a resumed run repeats an unbroken one, whatever callbacks ran in between.
+    data's position. So a resumed run repeats an uninterrupted one, whatever callbacks have run.
     """
 
     model: PreTrainedModel
@@ -51,15 +51,15 @@ class ScheduledModule(LightningModule):
         self.inherited: dict[str, Tensor] = {}  # trained by an earlier run, and frozen in this one
 
     def plan_phases(self, phases: list[tuple[str, int, float]]) -> None:
-        """Each has a name, its steps, and its peak learning rate."""
+        """Set the phases of the run, each given as (name, steps, peak learning rate)."""
         self.wanted_phases, self.phases = phases, lay_out(phases, max_steps=0)
 
     def header(self) -> dict[str, Any]:
-        """What the checkpoint must say about the model; see `tam.models.checkpoint`."""
+        """Return the checkpoint's description of the model; see `tam.models.checkpoint`."""
         raise NotImplementedError
 
     def check_resumes(self, saved: Mapping[str, Any]) -> None:
-        """Raise unless a checkpoint with this header is of this model."""
+        """Raise unless the saved checkpoint header describes this model."""
         for name, value in self.header().items():
             if difference := _first_difference(name, saved.get(name), value):
                 raise TamError(
@@ -98,13 +98,13 @@ class ScheduledModule(LightningModule):
         entropy = [self.rng_seed, self.global_rank, *batch["cursor"]]
         torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
         optimizer = self.trainer.optimizers[0]
-        if self.global_step == self.phase.start:  # the moments of another loss would mislead
+        if self.global_step == self.phase.start:  # Adam's moments belong to the previous loss
             optimizer.state.clear()
         self.set_rates(optimizer)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
-        self.trainer.optimizers[0].zero_grad()  # Lightning would hold them while callbacks evaluate
+        self.trainer.optimizers[0].zero_grad()  # free the gradients before callbacks evaluate
 
     def read_held_out(self) -> None:
         """Run `validation_step` on all held-out batches, outside Lightning's own loop."""
@@ -113,11 +113,11 @@ class ScheduledModule(LightningModule):
                 self.validation_step(move_data_to_device(batch, self.device))
 
     def held_out_bytes(self) -> bytes:
-        """All that the held-out scores are of. Scores on other bytes do not compare."""
+        """Return the held-out data as bytes. Scores are comparable only if these are equal."""
         return self.trainer.datamodule.held_out.tobytes()  # type: ignore[attr-defined]
 
     def pop_scores(self) -> Scores:
-        """Of the held-out batches since the last call."""
+        """Return the scores of the held-out batches since the last call, and reset them."""
         raise NotImplementedError
 
     def logged(self, group: str, scores: Scores) -> Scores:
@@ -170,7 +170,7 @@ class ScheduledModule(LightningModule):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        """Frozen weights may be absent. Trained ones may not, whatever `strict` says."""
+        """Load a state that may lack frozen weights but no trained ones, whatever `strict` says."""
         trained = self.trained_parameters()
         checkpoint.check_keys(trained, trained.keys() & state_dict.keys(), "The state")
         return super().load_state_dict(state_dict, strict=False, assign=assign)
@@ -195,7 +195,7 @@ class LanguageModelModule(ScheduledModule):
 
     @property
     def stages(self) -> dict[str, str]:
-        """Those that `HeldOutRecord` scores, with their labels."""
+        """The stages of the run that `HeldOutRecord` scores, mapped to their printed labels."""
         start = {"start": "before training"}
         if hasattr(self, "untouched"):
             start = {"untouched": "untouched", "start": "just after the swap"}

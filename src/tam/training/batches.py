@@ -1,4 +1,4 @@
-"""Dealing windows to the ranks. Training data is one endless stream, so a run counts steps."""
+"""Batch token windows across ranks. Training data is an endless stream, so a run counts steps."""
 
 import warnings
 from collections.abc import Iterator
@@ -17,10 +17,10 @@ from tam.support.errors import MAX_LENGTH, check_size, check_whole
 
 class Batch(TypedDict, total=False):
     tokens: Tensor  # (B, seq_len + 1)
-    learned: Tensor  # (B, seq_len): the targets that count. Absent if all do
+    learned: Tensor  # (B, seq_len): the targets that count in the loss. Absent if all do
     present: Tensor  # (B, seq_len): False in the padding at a row's end. Absent with `learned`
     real: Tensor  # validation: (B,), False for rows that only even out the ranks
-    rows: Tensor  # validation: (B,), their numbers
+    rows: Tensor  # validation: (B,), each row's index among the held-out windows
     cursor: Cursor  # training: where the stream stands after this batch, on all ranks
 
 
@@ -32,7 +32,7 @@ def batch_of(rows: np.ndarray) -> Batch:
 
 
 class WindowData(LightningDataModule):
-    """Deals a stream's windows to the ranks, and remembers how far training has consumed it."""
+    """A data module that shares a stream of token windows among ranks, and saves its position."""
 
     held_out: np.ndarray
 
@@ -47,7 +47,7 @@ class WindowData(LightningDataModule):
 
     @property
     def identity(self) -> str:
-        """What a cursor is a position in."""
+        """A description of the data. A saved cursor is valid only for the same description."""
         raise NotImplementedError
 
     def stream(self, cursor: Cursor) -> Stream:
@@ -100,7 +100,7 @@ class _TrainingBatches:
 
 
 class _ValidationBatches:
-    """Every window once over all ranks, in equally many batches on each."""
+    """Held-out batches that cover every window once, with equally many batches on each rank."""
 
     def __init__(self, data: WindowData, held_out: np.ndarray) -> None:
         self.windows, (rank, world) = held_out, data.ranks

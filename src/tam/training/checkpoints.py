@@ -1,4 +1,4 @@
-"""Writing checkpoints, so that no failure leaves a run without a loadable one."""
+"""Write checkpoints so that no failure leaves a run without a loadable one."""
 
 import math
 from contextlib import ExitStack
@@ -22,7 +22,7 @@ LAST, BEST, LOCK = "last.ckpt", "best.ckpt", ".fit.lock"
 
 
 class CheckpointFiles(TorchCheckpointIO):
-    """Saves atomically and never saves a diverged model. Loads tensors and primitives only."""
+    """Checkpoint I/O that saves atomically, refuses diverged weights, and loads only plain data."""
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
@@ -47,7 +47,7 @@ class CheckpointFiles(TorchCheckpointIO):
 
 
 class LastCheckpoint(Checkpoint):
-    """Keeps `last.ckpt`, and `best.ckpt` by held-out loss, in the trainer's `default_root_dir`.
+    """Keep `last.ckpt`, and `best.ckpt` by held-out loss, in the trainer's `default_root_dir`.
 
     It locks that folder. On SIGTERM or Ctrl-C it lets the step end, saves it, and stops the run.
 
@@ -80,7 +80,7 @@ class LastCheckpoint(Checkpoint):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        """`Stopped` is raised on all ranks together, and between two steps."""
+        """Save on `Stopped`, which is safe since all ranks raise it together between two steps."""
         try:
             if isinstance(exception, signals.Stopped) and self._started:
                 self._save(trainer)
@@ -115,7 +115,7 @@ class LastCheckpoint(Checkpoint):
         return math.inf if best is None else best[1]
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if not validates_next(trainer):  # else wait, for what other callbacks make of its scores
+        if not validates_next(trainer):  # else wait until other callbacks have seen its scores
             self._between_batches(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -129,7 +129,7 @@ class LastCheckpoint(Checkpoint):
             self._save(trainer)
         self._save_if_best(trainer)
         asked = torch.tensor(signals.received(), device=trainer.strategy.root_device)
-        # A run that has just been told to stop early ends, or a resume would train on.
+        # If early stopping has just fired, end normally. Otherwise a resume would train on.
         if (number := int(trainer.strategy.all_gather(asked).max())) and not trainer.should_stop:
             raise signals.Stopped(number)
 
@@ -158,7 +158,7 @@ class LastCheckpoint(Checkpoint):
 
 
 def saved_best(trainer: Trainer) -> tuple[int, float] | None:
-    """The step and the loss of the folder's `best.ckpt`, if that is on this run's held-out text."""
+    """Return the step and loss of `best.ckpt`, if it was scored on this run's held-out text."""
     path, record = Path(trainer.default_root_dir) / BEST, HeldOutRecord.of(trainer)
     if record is None or not path.is_file():
         return None

@@ -29,7 +29,7 @@ from tam.training.sharding import FSDP2Strategy
 from tam.training.summary import closing_lines, harm
 from tam.training.watchers import keep_folders
 
-ENDED_WORSE = 3  # an exit status. That of a mistake in the input is 2
+ENDED_WORSE = 3  # the exit status of a run that made the model worse. Bad input exits with 2
 TRAINER_DEFAULTS = {
     "devices": 1,
     "max_epochs": -1,
@@ -50,7 +50,7 @@ class Parser(LightningArgumentParser):
 
 
 class SaveSettings(SaveConfigCallback):
-    """Writes config.yaml beside the logs, and shows it in TensorBoard."""
+    """A callback that writes config.yaml beside the logs, and shows it in TensorBoard."""
 
     def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         text = self.parser.dump(self.config)
@@ -65,7 +65,7 @@ class TrainCLI(CLI):
     """Train toroidal attention: fit --config FILE. With no config, it runs the quickstart."""
 
     exit_status = 0
-    saved_callbacks: dict[str, Any] = {}  # the states in --ckpt_path
+    saved_callbacks: dict[str, Any] = {}  # the callback states in --ckpt_path
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
@@ -93,13 +93,13 @@ class TrainCLI(CLI):
             config.trainer.default_root_dir = f"{Path(config.trainer.default_root_dir)}_control"
         if config.ckpt_path == "last":
             config.ckpt_path = str(Path(config.trainer.default_root_dir) / LAST)
-        if config.ckpt_path is not None:  # it is checked before the host's weights are loaded
+        if config.ckpt_path is not None:  # check it before the base model's weights are loaded
             self.saved_callbacks = read_checkpoint(config.ckpt_path).get("callbacks", {})
         if config.trainer.fast_dev_run:  # a trial leaves the run's own files alone
             config.trainer.default_root_dir = str(Path(config.trainer.default_root_dir, "trial"))
 
     def _only_control_is_typed(self) -> bool:
-        """True if the folder comes from a config of the run that this one is the control of."""
+        """Return whether --model.control was typed with no folder, leaving the main run's."""
         flags = {argument.partition("=")[0] for argument in self.typed}
         is_typed = bool(flags & {"--model.control", "--model.init_args.control"})
         return is_typed and "--trainer.default_root_dir" not in flags

@@ -1,4 +1,4 @@
-"""The data modules that a config names: text, and made-up sequences."""
+"""The data modules for text and for synthetic sequences."""
 
 from collections.abc import Iterable, Iterator
 from itertools import count, islice
@@ -15,7 +15,7 @@ from tam.data.windows import START, Cursor, Stream
 from tam.support.errors import TamError, check_size, check_whole
 from tam.training.batches import WindowData
 
-SPARE = 4  # held-out windows that are tried for each one that is wanted
+SPARE = 4  # held-out windows read for each one wanted, since some may repeat the training text
 
 
 class TextData(WindowData):
@@ -71,7 +71,7 @@ class TextData(WindowData):
         if isinstance(self.corpus, Files) and isinstance(self.validation_corpus, Files):
             self.corpus.leave_out(self.validation_corpus.paths("validation"))
         self.training: np.ndarray | None = None  # stays None for a streamed corpus
-        self.known: np.ndarray = np.empty(0)  # its tokens, end to end
+        self.known: np.ndarray = np.empty(0)  # all training tokens, concatenated
 
     @property
     def identity(self) -> str:
@@ -128,7 +128,7 @@ class TextData(WindowData):
         return found
 
     def stream(self, cursor: Cursor) -> Stream:
-        opening = [] if self.chats else self.opening  # a template brings its own
+        opening = [] if self.chats else self.opening  # a chat template adds its own BOS
         return ((windows.opened_with(opening, x), after) for x, after in self._stream(cursor))
 
     def _stream(self, cursor: Cursor) -> Stream:
@@ -164,7 +164,7 @@ class TextData(WindowData):
         return spooled(windows.encode_all(self.tokenizer, _documents(corpus, split)))
 
     def _windows(self, corpus: Corpus, split: str) -> np.ndarray:
-        """The first of a held-out split, with some to spare."""
+        """Return the first windows of a held-out split, `SPARE` times as many as are needed."""
         wanted = SPARE * self.validation_windows
         if self._holds_chats(corpus):
             return self._chat_windows(corpus, split, wanted)
@@ -176,7 +176,7 @@ class TextData(WindowData):
         return windows.cut(spooled(parts), self.seq_len)
 
     def _unseen(self, held_out: np.ndarray) -> np.ndarray:
-        """The first windows that the training text does not hold too."""
+        """Return the first held-out windows that do not also occur in the training text."""
         tried = held_out[: SPARE * self.validation_windows]
         new = (window for window in tried if not windows.occurs(window, self.known))
         if not (kept := list(islice(new, self.validation_windows))) and len(tried):
@@ -184,7 +184,7 @@ class TextData(WindowData):
                 f"What is held out of {self.source} is in its training text too. Remove the "
                 "repeats, or give other text as data.validation_source."
             )
-        is_chat = (tried < 0).any()  # a template brings its own opening
+        is_chat = (tried < 0).any()  # a chat template adds its own BOS
         return windows.opened_with([] if is_chat else self.opening, np.array(kept or tried))
 
 
@@ -193,7 +193,7 @@ def _is_streamed(corpus: Corpus) -> bool:
 
 
 def _documents(corpus: Corpus, split: str) -> Iterator[Iterable[str]]:
-    """Each in pieces."""
+    """Return a split's documents, each as an iterable of pieces of text."""
     if isinstance(corpus, Files):
         return corpus.in_pieces(split)
     if isinstance(corpus, Hub) and corpus.rows_are_lines:
@@ -202,7 +202,7 @@ def _documents(corpus: Corpus, split: str) -> Iterator[Iterable[str]]:
 
 
 class SyntheticData(WindowData):
-    """Made-up sequences, never the same one twice.
+    """Synthetic token sequences, generated afresh for every batch.
 
     Args:
         kind: periodic (a random motif repeated), sinusoidal (quantised sums of sines), or facts and

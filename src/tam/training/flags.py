@@ -1,4 +1,4 @@
-"""Those of Lightning's trainer flags that cannot work here. Each is refused by name."""
+"""Refuse, by name, the Lightning trainer flags that cannot work here."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from tam.support.errors import TamError, check_whole
 from tam.training.sharding import FSDP2Strategy
 
 NO_EPOCHS = "The data is one endless stream, and has no epochs. Use"
-# By flag: the values that change nothing, and what to do in its place.
+# For each flag: the values that are accepted because they change nothing, and the advice to give.
 REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "max_epochs": ((None, -1), f"{NO_EPOCHS} trainer.max_steps."),
     "min_epochs": ((None, 0), f"{NO_EPOCHS} trainer.min_steps."),
@@ -24,7 +24,7 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
 
 
 def check_flags(trainer: Any) -> None:
-    """Of the parsed `trainer` section."""
+    """Raise if the parsed `trainer` section sets a flag that is not supported."""
     check_whole("trainer.accumulate_grad_batches", trainer.accumulate_grad_batches)
     if trainer.max_steps != -1:
         check_whole("trainer.max_steps", trainer.max_steps)

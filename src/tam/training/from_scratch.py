@@ -1,4 +1,4 @@
-"""Training a small model of `ToroidalAttention` layers from scratch."""
+"""Train a small model of `ToroidalAttention` layers from scratch."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -13,8 +13,8 @@ from tam.models.opening import load_tokenizer
 from tam.models.scratch import ToroidalLM, ToroidalLMConfig, number_tokenizer
 from tam.support.errors import TamError, check_nonnegative, check_size, check_whole
 from tam.training.base import LanguageModelModule
-from tam.training.control import control_of
 from tam.training.data import SyntheticData
+from tam.training.layers import control_of
 from tam.training.schedule import Optimizer
 from tam.training.sharding import FSDP2Strategy
 
@@ -27,7 +27,7 @@ class FromScratch(LanguageModelModule):
     Args:
         d_model: Width of the model.
         n_heads: Attention heads.
-        n_layers: Blocks.
+        n_layers: Number of transformer blocks.
         torus: Settings of the attention.
         dropout: Dropout on the attention weights.
         tokenizer: Hub id or folder of a tokenizer, for text. Synthetic data needs none.

@@ -1,20 +1,19 @@
-"""Training the gates: the penalty that shuts them, and their map in TensorBoard."""
+"""The L1 penalty that closes the per-head gates, and their heat map in TensorBoard."""
 
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import nn
 
 from tam.attention.torus import Torus
 from tam.hosts.architectures import layer_of
 from tam.training.maps import head_maps
-from tam.training.monitor import log_scalars, tensorboards
+from tam.training.monitor import log_scalars, tensorboards, unsharded
 
 
 def gates_of(model: nn.Module) -> dict[int, nn.Parameter]:
-    """By layer, (H,)."""
+    """Return each gated layer's gate weights (H,), by layer index."""
     return {
         layer_of(name): module.gate.weight
         for name, module in model.named_modules()
@@ -24,7 +23,7 @@ def gates_of(model: nn.Module) -> dict[int, nn.Parameter]:
 
 @torch.no_grad()
 def shrink_gates(model: nn.Module, optimizer: torch.optim.Optimizer, penalty: float) -> None:
-    """The L1 penalty as a proximal step, after Adam's and in its units.
+    """Apply the L1 penalty to the gates as a proximal step, after Adam's step and in its units.
 
     As a term of the loss it would leave gates swinging around zero, and only an exact zero saves
     any work. This way a gate stays shut while its mean gradient is below the penalty.
@@ -42,7 +41,7 @@ class GateMonitor(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         if not (gates := gates_of(pl_module.model)):
             return
-        values = torch.stack([_whole(gate.detach()) for gate in gates.values()]).cpu()
+        values = torch.stack([unsharded(gate.detach()) for gate in gates.values()]).cpu()
         shares = {"open_share": (values != 0).float().mean(), "mean_size": values.abs().mean()}
         log_scalars(trainer, {f"gates/{name}": float(x) for name, x in shares.items()})
         for writer in tensorboards(trainer):
@@ -50,7 +49,3 @@ class GateMonitor(Callback):
             writer.add_figure("gates", figure, trainer.global_step, close=False)
 
     on_validation_end = on_train_end
-
-
-def _whole(x: Tensor) -> Tensor:
-    return x.full_tensor() if isinstance(x, DTensor) else x

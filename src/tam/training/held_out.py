@@ -1,4 +1,4 @@
-"""Held-out scores during a run: what `best.ckpt`, the closing table and its verdict go by."""
+"""Record held-out scores during a run, for `best.ckpt`, the closing table and the exit status."""
 
 import hashlib
 from contextlib import nullcontext
@@ -15,7 +15,7 @@ Scores = dict[str, float]
 
 
 class HeldOutRecord(Callback):
-    """Scores each stage that the module names in `stages`, and notes each validation's loss.
+    """A callback that scores each of the module's `stages`, and records each validation's loss.
 
     The module has `pop_scores()`, and `judged_loss(scores)`, which is None while it is too early.
     A stage is "untouched", "start", "resumed", the name of a phase that has ended, or "end".
@@ -33,7 +33,7 @@ class HeldOutRecord(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         digest = hashlib.sha256(pl_module.held_out_bytes()).hexdigest()
-        if trainer.global_step == 0 or digest != self.held_out:  # other text does not compare
+        if trainer.global_step == 0 or digest != self.held_out:  # old scores do not compare
             self.losses, self.stages, self.held_out, self._latest = {}, {}, digest, (-1, {})
             self._measure("untouched", trainer, pl_module)
         if not self.losses:
@@ -49,7 +49,7 @@ class HeldOutRecord(Callback):
         self._measure("end", trainer, pl_module)
 
     def note(self, trainer: Trainer, module: Any, scores: Scores) -> None:
-        """Of all the held-out text, at this step."""
+        """Record the scores of a pass over all the held-out text at the current step."""
         self._latest = (trainer.global_step, scores)
         if (loss := module.judged_loss(scores)) is not None:
             self.losses[trainer.global_step] = loss
@@ -71,7 +71,7 @@ class HeldOutRecord(Callback):
             log_scalars(trainer, {f"stages/{tag}_perplexity": scores["perplexity"]})
 
     def by_label(self, module: Any) -> dict[str, Scores]:
-        """The scores of each stage so far, and of this step if it was scored and ends no stage."""
+        """Return each stage's scores by label, plus this step's if it was scored mid-stage."""
         labelled = {
             module.stages[name]: x for name, x in self.stages.items() if name in module.stages
         }

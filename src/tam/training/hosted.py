@@ -1,4 +1,4 @@
-"""What the modules that train inside a pretrained model share."""
+"""The base class of the LightningModules that train inside a pretrained model."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -31,10 +31,10 @@ class HostedModule(ScheduledModule):
     source: OpenedModel
     conversions: Conversions
     bfloat16_linear: bool
-    originals: Any  # by layer, the host's own attention module
+    originals: Any  # the base model's own attention modules, by layer
 
     def open_host(self, host: str, revision: str | None) -> None:
-        """Of a checkpoint, `source.name` is the pretrained model that it rests on."""
+        """Open the model to start from. For a checkpoint, `source.name` is its base model."""
         self.start, self.source = Path(host).expanduser(), open_model(host, revision=revision)
         self.source.refuse_quantized("training")
         self.tokenizer = self.source.tokenizer
@@ -42,7 +42,7 @@ class HostedModule(ScheduledModule):
         self.learned = Learned.of(self.source.config)
 
     def note_learned(self, record: Mapping[str, Any]) -> None:
-        """Add a record's questions to those that callbacks and checkpoints know to be learned."""
+        """Mark a record's questions as trained on, so that evaluations can leave them out."""
         self.learned = Learned.of(None, self.learned.record(), record)
         if self.learned and hasattr(self, "model"):
             setattr(self.model.config, TRAINING, self.learned.record())
@@ -67,15 +67,15 @@ class HostedModule(ScheduledModule):
         return [*super().configure_callbacks(), MemoryAdvice()]
 
     def footprint(self, sizes: Sizes) -> Footprint:
-        """What a training step is expected to need on each device."""
+        """Return the memory that a training step is expected to need on each device."""
         raise NotImplementedError
 
     def memory_advice(self) -> str:
-        """A sentence that names the settings which would make this run smaller."""
+        """Return a sentence that names the settings which would make this run need less memory."""
         raise NotImplementedError
 
     def packing_saves(self, sizes: Sizes, idle_blocks: int) -> float:
-        """Bytes. A block that gradients pass through is packed twice, and saves nothing."""
+        """Return the bytes saved by packing. Blocks in backward are packed twice and save none."""
         return 2 * sizes.block * idle_blocks if self.packs and self.fingerprint.half_dtype() else 0
 
     def load_frozen_host(self, for_packing: bool) -> PreTrainedModel:
@@ -98,7 +98,7 @@ class HostedModule(ScheduledModule):
         return can_pack and not isinstance(strategy, FSDP2Strategy)
 
     def speed_up(self, model: PreTrainedModel) -> None:
-        """Give the linear layers their fast path, once it is settled which of them train."""
+        """Switch the linear layers to their fast paths. Call it after unfreezing those to train."""
         if self.bfloat16_linear:
             linear.multiply_in_bfloat16(model, training=True)
         if self.packs:
@@ -106,7 +106,7 @@ class HostedModule(ScheduledModule):
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
-        """The model as it was before this run converted or trained anything."""
+        """Temporarily restore the model as it was before this run converted or trained anything."""
         name, blocks = architecture_of(self.model.config).attention, blocks_of(self.model)
         with adapters_off(self.model), ExitStack() as stack:
             for layer, original in self.originals.items():

@@ -1,10 +1,14 @@
-"""From a run's `layers`, `torus` and `per_layer` to the settings of each layer."""
+"""Work out the attention settings of each layer that a run, or its control, trains."""
 
 from dataclasses import asdict, fields, replace
 from typing import Any
 
-from tam.attention.config import TorusConfig
-from tam.hosts.architectures import architecture_of
+import torch
+
+from tam.attention.config import ORDINARY, TorusConfig, platter_width, resolve
+from tam.attention.rotary import usual_frequencies
+from tam.attention.torus import Torus
+from tam.hosts.architectures import Heads, architecture_of
 from tam.hosts.conversions import Conversions
 from tam.hosts.replace import layer_indices, plan
 from tam.models.opening import OpenedModel
@@ -14,7 +18,7 @@ from tam.support.errors import TamError, check_choice
 def plan_layers(
     host: OpenedModel, layers: Any, torus: TorusConfig, per_layer: dict[int, dict[str, Any]]
 ) -> Conversions:
-    """Of the layers that the run trains. Those that are converted already cannot change."""
+    """Return the settings of each layer to train. One that is already converted cannot change."""
     config = host.config
     architecture_of(config)
     indices = layer_indices(layers, config.num_hidden_layers, "model.layers")
@@ -31,6 +35,15 @@ def plan_layers(
     return planned
 
 
+def control_of(config: TorusConfig, heads: Heads) -> TorusConfig:
+    """Return a control's settings: ordinary attention with as many parameters as `config`."""
+    width = platter_width(config, heads.kv, heads.width)
+    with torch.random.fork_rng(devices=[]):
+        torus = Torus(resolve(config), width, usual_frequencies(width // 2), heads[:2])
+    count = sum(parameter.numel() for parameter in torus.parameters())
+    return replace(ORDINARY, head_scales=count)
+
+
 def _check_unchanged(layer: int, saved: TorusConfig, asked: TorusConfig) -> None:
     settings = asdict(replace(saved, backend=asked.backend))
     if different := [f"{k}: {v}" for k, v in settings.items() if v != getattr(asked, k)]:
@@ -41,7 +54,7 @@ def _check_unchanged(layer: int, saved: TorusConfig, asked: TorusConfig) -> None
 
 
 def _number(value: Any) -> Any:
-    """YAML reads `1e-4` as a string where no type says otherwise."""
+    """Convert a numeric string to a float, since untyped YAML reads `1e-4` as a string."""
     try:
         return float(value) if isinstance(value, str) else value
     except ValueError:

@@ -16,7 +16,7 @@ TOKENS_PER_CHUNK = 512
 def language_model_loss(
     model: PreTrainedModel, tokens: Tensor, learned: Tensor | None = None
 ) -> Tensor:
-    """The mean next-token loss of each row of `tokens` (B, N + 1), over the targets `learned`."""
+    """Return each row's mean next-token loss for `tokens` (B, N + 1), over `learned` targets."""
     hidden = model.base_model(input_ids=tokens[:, :-1], use_cache=False).last_hidden_state
     head, targets = head_of(model), tokens[:, 1:]
     if learned is None:
@@ -26,7 +26,7 @@ def language_model_loss(
 
 
 def chunked_cross_entropy(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
-    """The loss of each token. Only one chunk's logits exist at a time, in backward too."""
+    """Return each token's loss. Only one chunk's logits exist at a time, in backward too."""
 
     def loss(states: Tensor, wanted: Tensor) -> Tensor:
         return F.cross_entropy(head(states).float(), wanted, reduction="none")
@@ -35,7 +35,7 @@ def chunked_cross_entropy(head: Head, hidden: Tensor, targets: Tensor) -> Tensor
 
 
 def loss_and_drift(head: Head, hidden: Tensor, targets: Tensor, reference: Tensor) -> Tensor:
-    """(N, 2): each token's loss, and KL(reference ‖ model) there. Both states are (N, width)."""
+    """Return each token's loss and KL(reference ‖ model), (N, 2), from hidden states (N, width)."""
 
     def both(states: Tensor, wanted: Tensor, others: Tensor) -> Tensor:
         ours, theirs = (head(x).float().log_softmax(-1) for x in (states, others))
@@ -53,6 +53,6 @@ def _in_chunks(by_token: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
 
 
 def relative_error(output: Tensor, target: Tensor) -> Tensor:
-    """‖output − target‖² / ‖target‖² of each sequence in (B, N, width)."""
+    """Return ‖output − target‖² / ‖target‖² for each sequence in (B, N, width)."""
     output, target = output.float(), target.float()
     return (output - target).square().sum((1, 2)) / target.square().sum((1, 2)).clamp(min=1e-12)

@@ -1,4 +1,4 @@
-"""Pictures for TensorBoard: layer × head maps, and attention weights."""
+"""Draw figures for TensorBoard: layer × head heat maps, and attention weights."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ MAX_LABELS = 16
 
 
 def head_maps(maps: Mapping[str, Tensor], layers: Sequence[int]) -> Figure:
-    """One titled panel for each tensor (layers, heads)."""
+    """Return a figure with one titled heat map for each tensor (layers, heads)."""
     columns = min(2, len(maps))
     rows = -(-len(maps) // columns)
     figure = Figure(figsize=(5.5 * columns, 4 * rows), layout="constrained")
@@ -30,7 +30,7 @@ def head_maps(maps: Mapping[str, Tensor], layers: Sequence[int]) -> Figure:
 
 
 def attention_map(weights: Tensor, tokens: Sequence[str], title: str) -> Figure:
-    """Weights (heads, N, N), two to a row. One axes and plain text keep it quick to draw."""
+    """Draw attention weights (heads, N, N), two to a row. One axes and plain text keep it fast."""
     heads, count = weights.shape[:2]
     rows, labels = -(-heads // 2), [ascii(token)[1:-1].strip()[:9] for token in tokens]
     even = F.pad(weights, (0, 0, 0, 0, 0, heads % 2), value=math.nan)

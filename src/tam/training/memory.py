@@ -1,7 +1,7 @@
-"""The memory that a run is expected to need on each device, from its settings and no weights.
+"""Estimate the memory that a run needs on each device, before any weights are loaded.
 
 Weights and the optimizer are counted exactly. Activations are estimated from the widths of the
-layers, with factors that `tests/test_simulated_gpu.py` holds to the tensors of real steps.
+layers, with factors that `tests/test_simulated_gpu.py` checks against real steps.
 """
 
 import warnings
@@ -26,7 +26,7 @@ ADAM = 12  # bytes for a trained weight's gradient and its two moments
 
 
 class Footprint(NamedTuple):
-    """In bytes."""
+    """The memory that a training step needs, in bytes."""
 
     weights: float
     optimizer: float
@@ -34,7 +34,7 @@ class Footprint(NamedTuple):
 
 
 class Sizes:
-    """A model's parameter counts and widths, and the bytes that one token leaves for backward."""
+    """A model's parameter counts and widths, and the bytes kept per token for backward."""
 
     def __init__(self, skeleton: PreTrainedModel, dtype: torch.dtype) -> None:
         config, blocks = skeleton.config, blocks_of(skeleton)
@@ -52,29 +52,29 @@ class Sizes:
         return lora.rank * sum(map(sum, shapes)) * self.layers
 
     def block_bytes(self) -> float:
-        """A frozen block keeps the inputs of its norms, its attention and its activation."""
+        """Return a frozen block's bytes: the inputs of its norms, attention and activation."""
         is_gated = len(self.linears) - len(self.projections) > 2
         mlp = max(map(max, self.linears)) * (3 if is_gated else 1)
         return (2 * self.width + self.kv + mlp) * self.item + 4 * self.width
 
     def torus_bytes(self, config: TorusConfig) -> float:
-        """A trained layer adds the inputs of its projections, and copies for fusion and gate."""
+        """Return a trained layer's extra bytes: projection inputs, and fusion and gate copies."""
         return self.width * (8 + 4 * (config.depth > 1) + 8 * config.gate)
 
     def logit_bytes(self, tokens: int) -> float:
-        """Of one chunk of tokens: logits, their log-softmax, and the gradients of both."""
+        """Return the bytes of one chunk's logits, their log-softmax, and the gradients of both."""
         return 3 * 4 * self.vocabulary * min(tokens, TOKENS_PER_CHUNK)
 
 
 def room_on(device: torch.device) -> int:
-    """A Mac's GPU shares the machine's memory, which other programs give up when it is needed."""
+    """Return the usable bytes. Off CUDA that is all RAM, which other programs yield on demand."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     return psutil.virtual_memory().total
 
 
 def check_room(needed: Footprint, device: torch.device, advice: str) -> str:
-    """Describe what is expected. Refuse it if it would not fit even with half the activations."""
+    """Return the estimate in words. Raise if it would not fit even with half the activations."""
     runtime, room = RUNTIME[device.type], room_on(device)
     total = sum(needed) + runtime
     parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in needed._asdict().items())
@@ -90,7 +90,7 @@ def check_room(needed: Footprint, device: torch.device, advice: str) -> str:
 
 
 class MemoryAdvice(Callback):
-    """When memory runs out after all, names the settings to change and what has been saved."""
+    """A callback that tells, on running out of memory, what to change and what has been saved."""
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         if is_out_of_memory(exception):

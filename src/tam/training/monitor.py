@@ -1,4 +1,4 @@
-"""What a run shows in TensorBoard, and the stop when it diverges."""
+"""Callbacks that log a run to TensorBoard, show its progress, and stop it if it diverges."""
 
 import math
 import time
@@ -29,13 +29,17 @@ def log_scalars(trainer: Trainer, scalars: dict[str, float]) -> None:
 
 
 def tensorboards(trainer: Trainer) -> list[Any]:
-    """The SummaryWriters to write to: none except on rank zero."""
+    """Return the trainer's TensorBoard SummaryWriters. Only rank zero has any."""
     loggers = trainer.loggers if trainer.is_global_zero else []
     return [logger.experiment for logger in loggers if isinstance(logger, TensorBoardLogger)]
 
 
+def unsharded(x: Tensor) -> Tensor:
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
 class StepMonitor(Callback):
-    """Logs each step's losses, averaged over its batches on all ranks, and stops on a bad one."""
+    """Log each step's losses, averaged over its batches and ranks, and stop on a non-finite one."""
 
     def __init__(self) -> None:
         self.batches: list[dict[str, Tensor]] = []
@@ -50,8 +54,7 @@ class StepMonitor(Callback):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
         gradients = [p.grad for p in pl_module.parameters() if p.grad is not None]
-        norm = nn.utils.get_total_norm(gradients)
-        self.grad_norm = float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
+        self.grad_norm = float(unsharded(nn.utils.get_total_norm(gradients)))
         if trainer.precision != "16-mixed":  # there, an overflow only makes the scaler skip a step
             _require_finite("gradient", self.grad_norm, trainer)
 
@@ -92,8 +95,7 @@ def _require_finite(what: str, value: float, trainer: Trainer) -> None:
 
 
 class AttentionMonitor(Callback):
-    """Draws each toroidal layer's attention on a held-out window, and logs how much of it crosses
-    to another platter."""
+    """Draw each toroidal layer's attention on held-out text, and log its cross-platter share."""
 
     drawn_at: tuple[Any, int] | None = None
 
@@ -128,7 +130,7 @@ class AttentionMonitor(Callback):
 
 
 class ProgressBar(TQDMProgressBar):
-    """Counts towards the end of the run, since the endless data has no epochs."""
+    """A progress bar over the whole run, since the endless data has no epochs."""
 
     @property
     def total_train_batches(self) -> int:

@@ -31,11 +31,10 @@ from tam.support.modes import evaluating
 from tam.training import transfer
 from tam.training.base import FROZEN_DTYPES, LanguageModelModule
 from tam.training.batches import Batch, batch_of
-from tam.training.control import control_of
 from tam.training.data import SyntheticData
 from tam.training.gates import shrink_gates
 from tam.training.hosted import HostedModule
-from tam.training.layers import plan_layers
+from tam.training.layers import control_of, plan_layers
 from tam.training.memory import ADAM, Footprint, Sizes
 from tam.training.schedule import Optimizer
 from tam.training.sharding import FSDP2Strategy, shard
@@ -50,19 +49,19 @@ class LayerReplacement(HostedModule, LanguageModelModule):
     Then the language-model loss trains them together. Either phase may have no steps.
 
     Args:
-        host: Hub id or folder of the pretrained model, or a checkpoint or an export to go on from.
+        host: Hub id or folder of the base model, or a checkpoint or an export to continue from.
         layers: Indices of the layers to convert and train, or all. With `lora` there may be none.
         torus: Settings of the converted layers.
         per_layer: Exceptions to `torus`, such as {0: {depth: 8}}.
         transfer_steps: Steps of attention transfer. None: 300, or 0 if the swap harms no layer.
-        transfer_lr: Its peak learning rate. None: for each layer, by how much the swap harms it.
+        transfer_lr: Peak learning rate of transfer. None: set per layer, by its initial error.
         lm_steps: Steps of language-model loss.
-        lm_lr: Its peak learning rate.
+        lm_lr: Peak learning rate of the language-model phase.
         optimizer: AdamW and the shape of the schedule.
         gradient_checkpointing: Recompute each block in backward, to save memory.
-        revision: The host's branch, tag or commit on the hub.
+        revision: The base model's branch, tag or commit on the hub.
         gate_lr: The peak learning rate of a gated layer's gates and fusion.
-        gate_penalty: The weight of the L1 penalty on each gate. It shuts those that do not pay.
+        gate_penalty: The weight of the L1 penalty on each gate. It closes those that do not help.
         lora: With a rank, adapters in every block are trained, and no projection is trained whole.
         control: Train the control instead: ordinary attention with as many trained parameters.
         bfloat16_linear: Multiply in bfloat16 in the linear layers alone, which some CPUs do faster.
@@ -115,13 +114,13 @@ class LayerReplacement(HostedModule, LanguageModelModule):
             self._make_ordinary()
         self.conversions = self.source.conversions | self.layers
         self.transfer_lr, self.gate_lr, self.gate_penalty = transfer_lr, gate_lr, gate_penalty
-        # By layer. Until they are measured, and in a checkpoint of format 1, the one rate.
+        # All layers share one rate until their errors are measured, and in checkpoint format 1.
         rate = transfer.FULL_RATE if transfer_lr is None else transfer_lr
         self.transfer_rates = dict.fromkeys(self.harmed, rate)
         self.gradient_checkpointing = gradient_checkpointing
 
     def _make_ordinary(self) -> None:
-        """The phases stay, so that every step reads the same batch as in the run itself."""
+        """Turn this run into its control. The phases stay, so each step gets the same batch."""
         if not self.added:
             raise TamError("This run converts no layer, so it is its own control.")
         host = self.source.config
@@ -130,7 +129,7 @@ class LayerReplacement(HostedModule, LanguageModelModule):
 
     @property
     def harmed(self) -> list[int]:
-        """The layers that transfer has to repair."""
+        """The new layers whose output the swap changes, and which transfer has to repair."""
         return [i for i in self.added if not (self.layers[i].gate or self.layers[i].is_ordinary)]
 
     @property
@@ -245,17 +244,17 @@ class LayerReplacement(HostedModule, LanguageModelModule):
                     projection.requires_grad_(True)
 
     def switch_dropout_on(self) -> None:
-        """In the trained layers alone. Elsewhere it is noise that the weights cannot adapt to."""
+        """Enable dropout only in trained layers, since frozen weights cannot adapt to its noise."""
         self.model.eval()
         for block in blocks_of(self.model):
-            block.training = True  # gradient checkpointing goes by this
+            block.training = True  # gradient checkpointing checks this flag
         for layer in self.layers:
             attention_of(self.model, layer).train()
         for adapted in adapters.adapted_layers(self.model):
             adapted.lora_dropout.train()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        """A group for each parameter, matrices first."""
+        """Return AdamW with one group for each parameter, matrices first."""
         named = sorted(self.trained_parameters().items(), key=lambda item: item[1].ndim < 2)
         self.group_names = [name for name, _ in named]
         return torch.optim.AdamW([{"params": [parameter]} for _, parameter in named])
@@ -270,7 +269,7 @@ class LayerReplacement(HostedModule, LanguageModelModule):
 
     def _peak_rate(self, name: str) -> float:
         layer = layer_of(name)
-        if name.endswith(".reach"):  # whatever moments a checkpoint holds
+        if name.endswith(".reach"):  # keep it fixed, whatever moments a checkpoint holds
             return 0.0
         if self.phase.name == "transfer":
             return self.transfer_rates.get(layer, 0.0)
@@ -300,7 +299,7 @@ class LayerReplacement(HostedModule, LanguageModelModule):
         return {"loss": loss, "train/transfer_loss": loss.detach(), **logged}
 
     def transfer_errors(self, tokens: Tensor, present: Tensor | None = None) -> dict[int, Tensor]:
-        """Of each layer that the swap harmed, on `tokens` (B, N) where they are `present`."""
+        """Return each harmed layer's relative error on the `tokens` (B, N) that are `present`."""
         originals = {layer: self.originals[str(layer)] for layer in self.harmed}
         if not originals:
             return {}

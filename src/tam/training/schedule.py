@@ -16,7 +16,7 @@ class Optimizer:
         final_lr_ratio: The rate at the end of a phase, as a share of its peak.
         weight_decay: Decoupled weight decay, on matrices only.
         beta1: Decay of the gradient's running mean.
-        beta2: Decay of its running square.
+        beta2: Decay of the squared gradient's running mean.
     """
 
     warmup: float = 0.1
@@ -48,7 +48,7 @@ class Phase(NamedTuple):
 
 
 def lay_out(wanted: list[tuple[str, int, float]], max_steps: int) -> list[Phase]:
-    """Phases end to end, from (name, steps, peak rate). Those of no steps are left out.
+    """Return consecutive phases from (name, steps, peak rate), leaving out those with no steps.
 
     A smaller `max_steps` stops the run early on the same schedule, so that it can be resumed. A
     larger one lengthens the last phase.

@@ -1,4 +1,4 @@
-"""FSDP2: the host's weights sharded over the devices, with the checkpoints of a single one."""
+"""Shard the base model over devices with FSDP2, while checkpoints keep the single-device format."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -30,7 +30,7 @@ def shard(units: Iterable[nn.Module], mesh: DeviceMesh) -> None:
 
 @contextmanager
 def gathered(model: nn.Module) -> Iterator[None]:
-    """Whole weights on every rank, so that ranks can run different numbers of passes."""
+    """Temporarily unshard all weights, so that ranks can run different numbers of passes."""
     units = [module for module in model.modules() if isinstance(module, FSDPModule)]
     try:
         for unit in units:
@@ -98,6 +98,6 @@ class FSDP2Strategy(DataParallelOnly):
         return self.lightning_module
 
     def _names_in(self, optimizer: torch.optim.Optimizer) -> list[str]:
-        """Torch's sharded state goes by these names, and a single device's by their numbers."""
+        """Return the parameters' names in order. Sharded state is keyed by name, not by index."""
         names = {parameter: name for name, parameter in self._module.named_parameters()}
         return [names[p] for group in optimizer.param_groups for p in group["params"]]

@@ -1,21 +1,21 @@
-"""What `fit` prints at its end: the scores, and what to run next.
-
-A package adds to the latter by an entry point in the group `tam.next_steps`: a function from the
-LightningModule, the data module and the checkpoint's path to some lines.
-"""
+"""The lines that `fit` prints at its end: the held-out scores, and what to run next."""
 
 import math
 import shlex
 import shutil
 import sys
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+from tam.data.synthetic import Signal
 from tam.training.checkpoints import BEST, LAST, saved_best
+from tam.training.data import SyntheticData
+from tam.training.extension.data import SQUAD_PARTS
 from tam.training.held_out import HeldOutRecord
+from tam.training.hosted import HostedModule
 
 NOTICEABLY = 0.001  # in loss
+QUESTION_ROOM = 512  # tokens, for the worked examples, a question and its answer
 
 
 def closing_lines(trainer: Any) -> list[str]:
@@ -35,10 +35,42 @@ def closing_lines(trainer: Any) -> list[str]:
         f"  {program('tensorboard')} --logdir {shlex.quote(str(folder))}",
     ]
     if record and trainer.checkpoint_callbacks:
-        saved = folder / (_best_file(trainer) or getattr(module, "shared_file", LAST))
-        for step in entry_points(group="tam.next_steps"):
-            lines += step.load()(module, trainer.datamodule, saved)
+        saved = BEST if _better_than_last(trainer) else getattr(module, "shared_file", LAST)
+        lines += how_to_evaluate(module, trainer.datamodule, folder / saved)
     return lines
+
+
+def how_to_evaluate(module: Any, data: Any, checkpoint: Path) -> list[str]:
+    """Return the commands that evaluate a run's checkpoint, each under a heading."""
+    script, evaluate = Path(sys.argv[0]), program("tam-eval")
+    if script.name == "train.py":
+        evaluate = f"{program('python')} {shlex.quote(str(script.with_name('evaluate.py')))}"
+
+    def command(task: str, *flags: object) -> str:
+        return f"  {evaluate} {shlex.join(map(str, [task, '--model', checkpoint, *flags]))}"
+
+    if isinstance(module, HostedModule):
+        lines = ["See what changed from the host:", command("check")]
+        if getattr(module, "people", None) and data.questions not in SQUAD_PARTS:
+            lines += ["Score your held-out questions:", command("qa", *_qa_flags(module, data))]
+        return lines
+    if not isinstance(data, SyntheticData):
+        return ["Measure its perplexity on WikiText:", command("perplexity")]
+    flags: list[object] = ["--kind", data.signal.kind]
+    if isinstance(data.signal, Signal):
+        flags += ["--period", data.signal.period, "--noise", data.signal.noise]
+    return ["Score it on new sequences:", command("synthetic", *flags)]
+
+
+def _qa_flags(module: Any, data: Any) -> list[object]:
+    """Return the flags that ask the user's own questions. `qa` skips those trained on by itself."""
+    training, held_out = module.people.training, module.people.held_out
+    if data.questions_text is None:
+        length = min(module.length, sum(len(run.tokens) for run in held_out))
+        return ["--data", data.questions, "--documents", 1, "--lengths", length]
+    needed = sum(len(run.tokens) for run in training + held_out) + QUESTION_ROOM
+    further = ["--extend", needed] if needed > module.length else []
+    return ["--text", data.questions_text, "--data", data.questions, *further]
 
 
 def _stopped_early(module: Any) -> list[str]:
@@ -60,27 +92,27 @@ def control_flags(trainer: Any) -> str:
 
 
 def harm(trainer: Any) -> str | None:
-    """What to say if the run has ended clearly worse than it began."""
+    """Return an error message if the run has ended clearly worse than it began."""
     record = HeldOutRecord.of(trainer)
     if record is None or not record.ended_worse:
         return None
     first, last = record.first_and_last
     rise = f"its held-out loss rose from {first:.3f} to {last:.3f}"
     advice = "No better checkpoint was kept."
-    if trainer.checkpoint_callbacks and (best := saved_best(trainer)) and best[1] < last:
+    if trainer.checkpoint_callbacks and (best := _better_than_last(trainer)):
         path = Path(trainer.default_root_dir) / BEST
         advice = f"Use {path}, from step {best[0]} with a loss of {best[1]:.3f}."
     return f"Training made the model worse: {rise}. {advice} Lower the learning rates to try again."
 
 
-def _best_file(trainer: Any) -> str | None:
-    """`best.ckpt`, where it is better than the last step."""
+def _better_than_last(trainer: Any) -> tuple[int, float] | None:
+    """Return the step and loss of `best.ckpt`, if it is better than the last step."""
     record, best = HeldOutRecord.of(trainer), saved_best(trainer)
-    return BEST if record and best and best[1] < record.first_and_last[1] else None
+    return best if record and best and best[1] < record.first_and_last[1] else None
 
 
 def program(name: str) -> str:
-    """How to call a program of this environment, which `make` runs without activating."""
+    """Return the command for a program of this environment, which `make` does not activate."""
     path = Path(sys.executable).with_name(name)
     if not path.exists() or shutil.which(name) == str(path):
         return name

@@ -14,14 +14,17 @@ from tam.hosts.architectures import architecture_of, attention_of, blocks_of
 from tam.support.modes import swapped
 from tam.training.losses import relative_error
 
-# The rate for a layer that the swap has ruined, in a host up to that width.
+# The learning rate for a layer that the swap has ruined, in a base model up to this width.
 FULL_RATE, FULL_RATE_WIDTH = 2e-3, 768
 RUINED = 0.3  # a relative squared error
 
 
 def safe_rate(error: float, width: int) -> float:
-    """Adam's steps are as long however near the goal is. In a layer that the swap has hardly
-    changed, long ones do more harm than the swap did, so the rate follows the first error."""
+    """Return a layer's peak learning rate for transfer, scaled by its error just after the swap.
+
+    Adam's steps do not shrink near the optimum. In a layer that the swap has hardly changed, large
+    steps do more harm than the swap did.
+    """
     return FULL_RATE * min(1, FULL_RATE_WIDTH / width) * min(1, error / RUINED)
 
 
@@ -33,7 +36,7 @@ def transfer_errors(
     present: Tensor | None,
     recompute: bool,
 ) -> dict[int, Tensor]:
-    """Each of these layers' error against its original, on the original model's hidden states.
+    """Return each layer's error against its original, on the original model's hidden states.
 
     With `recompute`, backward runs each layer again, so that only one holds its activations.
     """

@@ -1,4 +1,4 @@
-"""Keeping `ModelCheckpoint` and `EarlyStopping` true to a run that has steps and no epochs."""
+"""Make `ModelCheckpoint` and `EarlyStopping` work in a run that has steps and no epochs."""
 
 import warnings
 from collections.abc import Mapping
@@ -19,20 +19,20 @@ from tam.support.internals.lightning import (
 
 
 def watchers_of(trainer: Any) -> list[Any]:
-    """The callbacks that monitor a score."""
+    """Return the `ModelCheckpoint` and `EarlyStopping` callbacks that monitor a score."""
     kinds = ModelCheckpoint | EarlyStopping
     return [x for x in trainer.callbacks if isinstance(x, kinds) and x.monitor is not None]
 
 
 def planned_steps(trainer: Any) -> int:
-    """Where the schedule ends. A smaller `max_steps` only pauses the run."""
+    """Return the step at which the schedule ends. A smaller `max_steps` only pauses the run."""
     if phases := getattr(trainer.lightning_module, "phases", None):
         return phases[-1].stop
     return trainer.max_steps if trainer.max_steps > 0 else trainer.estimated_stepping_batches
 
 
 def keep_folders(trainer: Any, saved_states: Mapping[str, Any]) -> None:
-    """On resuming, let each `ModelCheckpoint` go on in its folder, if that is in this run's.
+    """On resuming, give each `ModelCheckpoint` its saved folder, if that is inside the run's.
 
     Its default is under the logs, which get a new version, and there it would forget its best.
     """
@@ -44,7 +44,7 @@ def keep_folders(trainer: Any, saved_states: Mapping[str, Any]) -> None:
 
 
 class Watchers(Callback):
-    """Sees to it that every monitor gets to look, and never at an older score."""
+    """A callback that ensures that every callback monitoring a score gets one, and no stale one."""
 
     has_validated = False
 

@@ -13,7 +13,7 @@ from tam.training import cli, losses
 
 
 class Kill(Callback):
-    """Ends the process as a cluster would, in the middle of a step."""
+    """A callback that ends the process in the middle of a step, as a cluster would."""
 
     def __init__(self, step: int):
         self.step = step
@@ -40,7 +40,7 @@ def test_checkpoints_give_the_same_logits_in_a_new_process(tmp_path, hosts, text
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory, hosts, text):
-    """By `accumulate_grad_batches`, a way to write a run's config, and that run's weights."""
+    """Return, by `accumulate_grad_batches`, a config writer and that run's final weights."""
 
     def run(accumulate):
         options = {"accumulate_grad_batches": accumulate, "val_check_interval": 2, "logger": False}

@@ -12,7 +12,6 @@ import runs
 import tam
 import tiny
 from eval import cli as eval_cli
-from eval.commands.suggestion import how_to_evaluate
 from tam.attention.long.selector import BlockSelector, TokenIndex, TopK
 from tam.attention.long.sparse import gap_of
 from tam.hosts.conversions import tori
@@ -23,6 +22,7 @@ from tam.training.extension import lessons
 from tam.training.extension.asked import PEOPLE
 from tam.training.extension.reading import Reading
 from tam.training.extension.whitening import WhitenedAdam
+from tam.training.summary import how_to_evaluate
 
 
 def by_name(weights, name):
@@ -61,7 +61,7 @@ def test_a_resumed_run_repeats_an_unbroken_one(run, tmp_path, hosts, text, stop,
     runs.fit(config, "--ckpt_path", "last")
     torch.testing.assert_close(runs.weights(tmp_path), runs.weights(run[0]), atol=0, rtol=0)
     before, after = runs.scalars(run[0], "val/answer_loss").values()
-    line = next(x for x in capsys.readouterr().out.splitlines() if "loss on answers" in x)
+    line = next(x for x in capsys.readouterr().out.splitlines() if "loss on planted" in x)
     shown = [list(map(float, x)) for x in re.findall(r"([\d.]+) \[([\d.]+), ([\d.]+)\]", line)]
     assert [value for value, _, _ in shown] == pytest.approx([before, after], abs=1e-3)
     assert [low < value < high for value, low, high in shown] == [True, True]

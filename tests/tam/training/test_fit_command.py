@@ -41,9 +41,17 @@ def test_the_run_ends_with_its_stages_and_next_commands(tmp_path, host, text, ca
         "after transfer",
         "after training",
         "tensorboard --logdir",
-        "last.ckpt",
+        f"check --model {tmp_path / 'last.ckpt'}",
     ):
         assert words in printed
+
+
+def test_the_command_printed_for_a_model_from_scratch_runs(tmp_path, capsys):
+    flags = ["--trainer.default_root_dir", tmp_path, "--trainer.accelerator=cpu", "--data.period=5"]
+    runs.fit(str(runs.ROOT / "configs/periodic.yaml"), *flags, "--trainer.max_steps=2")
+    words = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    result = runs.evaluate("synthetic", tmp_path / "out", *words[words.index("synthetic") + 1 :])
+    assert result["settings"]["period"] == 5
 
 
 def test_with_no_config_the_quickstart_runs_from_any_folder(tmp_path, host, monkeypatch):

@@ -13,9 +13,9 @@ import tam
 import tiny
 from checks import every
 from eval import cli as eval_cli
-from eval.commands.suggestion import how_to_evaluate
 from tam.data.learned import Learned
 from tam.training.extension.asked import HELD_OUT, SEEN, SPARE, UNPLACED, USED
+from tam.training.summary import how_to_evaluate
 
 CODES = random.Random(1).sample(range(1000, 9999), 120)
 LINES = [f"{tiny.prose(10, i).strip()} Room {i} has code {code}." for i, code in enumerate(CODES)]

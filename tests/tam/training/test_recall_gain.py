@@ -1,4 +1,4 @@
-"""A calibration pays on a real model: the README's result, in small."""
+"""Calibration improves recall on a real model: a small version of the README's result."""
 
 import pytest
 

@@ -15,7 +15,7 @@ from tam.training import LayerReplacement, cli
 
 
 def signal_in(monkeypatch, owner, name, call, number=signal.SIGTERM):
-    """Send it in the course of this call of a function."""
+    """Send a signal during the given call of a function."""
     original, calls = getattr(owner, name), []
 
     @wraps(original)
@@ -71,7 +71,7 @@ def test_a_stopped_evaluation_goes_on_from_its_rows(tmp_path, host, text, monkey
 
 
 class Terminate(Callback):
-    """Signals one rank alone."""
+    """A callback that sends a signal to only one rank."""
 
     def on_train_batch_start(self, trainer, *_):
         if (trainer.global_step, trainer.global_rank) == (1, 0):

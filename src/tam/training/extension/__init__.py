@@ -1,1 +1,1 @@
-"""Calibrating the far range of an extended model, with the host frozen."""
+"""Calibrate an extended model's attention to far keys, with the base model frozen."""

@@ -1,4 +1,4 @@
-"""People's questions as tokens: runs of their text, each with the questions that it answers."""
+"""Tokenize `data.questions` into runs: spans of text, with the questions that each answers."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -48,8 +48,8 @@ class PeoplesQuestions:
     """Articles cut into runs of about `size` tokens at most, of which the last are held out.
 
     Attributes:
-        asked: Every question with its article's title. A `Question.number` is a place in this list.
-        status: What becomes of each of them.
+        asked: Every question with its article's title. A `Question.number` indexes this list.
+        status: For each question, whether it is for training, held out or left out.
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, articles: list[Article], size: int):
@@ -69,7 +69,7 @@ class PeoplesQuestions:
         self._check(SPARE, "training")
 
     def _runs(self, article: Article, size: int) -> list[Run]:
-        """An answer ends with its line."""
+        """Cut an article into runs, and attach its questions. Each answer ends with a newline."""
         text, questions = joined(article.passages)
         encoded = self.tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
@@ -82,7 +82,7 @@ class PeoplesQuestions:
             self.asked.append((article.title, question))
             if question.start is None:
                 continue
-            # Many in a row share a cue, as a user's would.
+            # Consecutive questions share a prompt format, as a user's would.
             cue = "\n" + CUES[self._placed // 16 % len(CUES)].format(question.text)
             prompt, whole = (
                 encode_following(self.tokenizer, x) for x in (cue, f"{cue} {question.answers[0]}\n")
@@ -105,14 +105,14 @@ class PeoplesQuestions:
 
     @property
     def learned(self) -> Learned:
-        """All that a run may draw."""
+        """A record of all the questions that training may draw."""
         whole = {x.title for x in self.training} - {x.title for x in self.held_out} - {""}
         asked = (self.asked[x.number] for run in self.training for x in run.questions)
         digests = (x for title, own in asked if title not in whole for x in digests_of(own))
         return Learned(frozenset(whole), frozenset(digests))
 
     def hold_out_none_of(self, learned: Learned) -> None:
-        """An earlier run, or this one before its text was edited, may have trained on some."""
+        """Drop held-out questions that were trained on in an earlier run, or before a text edit."""
         for run in self.held_out:
             for question in run.questions:
                 title, own = self.asked[question.number]

@@ -1,4 +1,4 @@
-"""What a calibration run reports and leaves behind."""
+"""A calibration run's heat maps in TensorBoard, and its small checkpoint for sharing."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from tam.training.monitor import tensorboards
 
 
 class CalibrationMaps(Callback):
-    """Draws what each head has learned."""
+    """A callback that draws each head's calibration as heat maps in TensorBoard."""
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         def stacked(name: str) -> Tensor:
@@ -33,7 +33,7 @@ class CalibrationMaps(Callback):
 
 
 def save_small(module: Any, path: Path) -> None:
-    """The calibration alone, with its lenses in float16: the file to share."""
+    """Save only the calibration, with its far-query projections in float16, as a file to share."""
     content: dict[str, Any] = {"state_dict": module.state_dict()}
     module.on_save_checkpoint(content)
     weights = {

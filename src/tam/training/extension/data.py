@@ -1,4 +1,4 @@
-"""Long texts, each of which serves for several steps."""
+"""The data module of long texts, each of which is used for several steps."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -14,11 +14,11 @@ from tam.training.data import TextData
 
 SQUAD_PARTS: dict[str, Part] = {"squad": "train", "squad_tuning": "tuning"}
 REPEAT = 13  # tokens in a row that two texts must share for one to repeat the other
-MOST_PARTS = 1000  # texts that may go into one
+MOST_PARTS = 1000  # the most source texts that are joined to fill one training text
 
 
 class LongTextData(TextData):
-    """Long texts for `ContextExtension`, and people's questions if there are any.
+    """Long texts for `ContextExtension`, and optionally questions with known answers.
 
     Args:
         source: wikitext, openwebtext, a hub id, or a local file or folder. Long documents are best.
@@ -28,7 +28,7 @@ class LongTextData(TextData):
             else a part cut off from its training text.
         validation_fraction: The part cut off the end of local text with no validation split.
         validation_texts: At most this many texts are scored in a validation.
-        steps_per_text: Batches that share one text. Reading it costs about as much as ten of them.
+        steps_per_text: Batches that share one text. Its prefill costs about as much as ten of them.
         seed: Seed of the order of texts.
         questions: squad for its training set, squad_tuning for the 16 articles that our figures
             are trained on, or a file in SQuAD's JSON. With `questions_text`: a CSV or JSON Lines
@@ -37,7 +37,7 @@ class LongTextData(TextData):
     """
 
     length_option = "--model.length"
-    opens_windows = False  # the module does that, as it plants its facts
+    opens_windows = False  # the module adds BOS itself, when it plants facts
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class LongTextData(TextData):
         return [text for text, _ in islice(self._fillers(START), count)]
 
     def keep_apart(self, training: Sequence[int], held_out: Sequence[int]) -> None:
-        """Given the two parts of the questions' text, which the source may hold too."""
+        """Stop leaks between the two splits of the questions' text, which the source may repeat."""
         trained = _hashes(np.array(training))
         self.kept_out = np.setdiff1d(_hashes(np.array(held_out)), trained)
         is_new = [np.isin(_hashes(text), trained).mean() < 0.5 for text in self.held_out]
@@ -92,7 +92,7 @@ class LongTextData(TextData):
         self.held_out = self.held_out[is_new]
 
     def _fillers(self, cursor: Cursor) -> Stream:
-        """Texts less whatever they share with the held-out questions' text, and filled up again."""
+        """Yield texts with any overlap with the held-out questions' text cut out, and refilled."""
         parts: list[np.ndarray] = []
         for text, following in super().stream(cursor):
             repeats = np.convolve(np.isin(_hashes(text), self.kept_out), np.ones(REPEAT)) > 0
@@ -111,7 +111,7 @@ class LongTextData(TextData):
         super().setup(stage)
 
     def stream(self, cursor: Any) -> Stream:
-        """A cursor here is that of a text, and then how many times it has been dealt."""
+        """Yield each text repeatedly. A cursor is a text's position plus its repeats so far."""
         place, dealt = cursor[:3], sum(cursor[3:])
         for text, following in self._fillers(place):
             for count in range(dealt, self.steps_per_text * self.ranks[1]):
@@ -120,7 +120,7 @@ class LongTextData(TextData):
 
 
 def _hashes(tokens: np.ndarray) -> np.ndarray:
-    """One for each `REPEAT` tokens in a row."""
+    """Return a hash of every `REPEAT` consecutive tokens."""
     if len(tokens) < REPEAT:
         tokens = np.pad(tokens, (0, REPEAT - len(tokens)))
     factors = np.random.default_rng(0).integers(2**64, size=REPEAT, dtype=np.uint64)

@@ -1,4 +1,4 @@
-"""Choosing the KV heads that read far, by training each one's reach under a penalty."""
+"""Choose the retrieval heads, which attend to far keys, by training gates under an L1 penalty."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,13 +11,13 @@ from tam.attention.long.calibration import Calibration
 
 
 class HeadChoice:
-    """Heads that are shut when it begins stay shut.
+    """The choice of retrieval heads, by each KV head's gate (`reach`). Closed heads stay closed.
 
-    Between steps the choice so far is settled, so that whatever is scored or saved meanwhile has
-    the share of far heads that its header gives.
+    Between steps the gates are settled to 0 or 1, so that whatever is scored or saved meanwhile has
+    the share of retrieval heads that its header gives.
 
     Attributes:
-        unsettled: By layer, the reaches that training goes on from, while they are set aside.
+        unsettled: Each layer's continuous gates, set aside until training continues from them.
     """
 
     def __init__(
@@ -45,9 +45,9 @@ class HeadChoice:
         self.unsettled = []
 
     def settle(self, adam_state: Mapping[Tensor, Any], for_good: bool = False) -> list[int]:
-        """Open the top share fully, in the layers with the most reach, and shut the others.
+        """Set the top share of gates to 1, in the layers with the largest gates, and others to 0.
 
-        Returns the open ones, counted through all layers, from the most needed on.
+        Returns the open heads, numbered across all layers, with the most needed first.
         """
         reaches: list[Tensor] = [calibration.reach for calibration in self.calibrations]
         self.unsettled = [] if for_good else [reach.detach().clone() for reach in reaches]

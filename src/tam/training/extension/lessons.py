@@ -1,4 +1,4 @@
-"""What a step learns from: a long text, a passage of it, and questions about what came before."""
+"""Build each step's training example: a long text, a passage, and questions on what precedes it."""
 
 import zlib
 from collections.abc import Sequence
@@ -15,13 +15,13 @@ from tam.data.tokens import opening_of
 from tam.data.wordings import Probe, Split
 from tam.training.extension.asked import PEOPLE, RUN, PeoplesQuestions, Run, moved
 
-# Questions in each 8,192 tokens of text. A step spends most on those that small hosts can learn.
+# Planted questions per 8,192 tokens of text. Training favours the kinds that small models learn.
 QUESTIONS: dict[Split, dict[Probe, int]] = {
     "train": {"phrase": 24, "multikey": 48, "multivalue": 24, "multihop": 6},
     "validation": dict.fromkeys(get_args(Probe), 16),
 }
-PLANTED_SHARE = 1 / 4  # of a text and of a step's questions, where there are people's too
-HELD_OUT_QUESTIONS = 48  # of theirs, about each text
+PLANTED_SHARE = 1 / 4  # of a text and of a step's questions, when data.questions is given
+HELD_OUT_QUESTIONS = 48  # the most of data.questions that are scored on each held-out text
 GOLDEN = (5**0.5 - 1) / 2  # its multiples cover the text evenly, however few the steps
 
 
@@ -53,7 +53,7 @@ class Lessons:
         return people
 
     def text(self, tokens: Tensor, split: Split, number: int, *seed: int) -> Planted:
-        """The `number`th. Runs of people's text, if there is any, lie around the planted facts."""
+        """Build text `number`: filler with planted facts, between any runs from data.questions."""
         runs = self._runs(split, number)
         length = self.length - sum(len(run.tokens) for run in runs)
         counts = {probe: max(1, n * length // 8192) for probe, n in QUESTIONS[split].items()}
@@ -73,7 +73,7 @@ class Lessons:
         )
 
     def _runs(self, split: Split, number: int) -> list[Run]:
-        """Each text goes on where the last one ended, and holds no run twice."""
+        """Return a text's runs. They continue where the previous text's ended, and none repeats."""
         runs, room = self.runs.get(split, []), (1 - PLANTED_SHARE) * self.length
         if split != "train":  # so that few questions about a long text are all scored
             runs = sorted(runs, key=lambda run: not run.questions)
@@ -85,7 +85,7 @@ class Lessons:
         return (runs[first:] + runs[:first])[:count]
 
     def draw(self, total: int, questions: list[Question], steps: range) -> Lesson:
-        """For the last of a text's `steps` so far. Questions that were asked least come first."""
+        """Draw the passage and questions for the last of `steps`, least-asked questions first."""
         known = sorted(question.known_at for question in questions)
         enough = known[: self.questions][-1] + self.gap
         earliest = min(total, max(enough, self.trained_length + self.passage))

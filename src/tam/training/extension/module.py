@@ -4,7 +4,7 @@ import copy
 import json
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from tam.models.checkpoint import HEADER
 from tam.support.digests import digest_of
 from tam.support.errors import TamError, check_nonnegative, check_size, check_whole
 from tam.support.internals.lightning import batch_number
+from tam.support.modes import swapped
 from tam.training.batches import Batch
 from tam.training.extension.asked import PeoplesQuestions
 from tam.training.extension.callbacks import CalibrationMaps, save_small
@@ -46,33 +47,34 @@ QUESTION = 24  # tokens in a usual question with its answer
 
 
 class ContextExtension(HostedModule):
-    """Extend a rotary model as `tam.extend` does, and calibrate its far range. The host is frozen.
+    """Extend a frozen rotary model as `tam.extend` does, and calibrate its attention to far keys.
 
-    A long text is read once, without gradients. Each step then reads a passage of it, and questions
-    about what came before, against its keys and values.
+    A long text is prefilled once, without gradients. Each step then trains on a passage of it, and
+    on questions about what came before, attending to the cached keys and values.
 
     Args:
-        host: Hub id or folder of the pretrained model, or a calibration of it to go on from.
+        host: Hub id or folder of the base model, or a calibration of it to continue from.
         length: The length to extend it to.
-        far_share: The most KV heads that read far, as a share. Others see collar and anchors alone.
+        far_share: The largest share of KV heads that attend to far keys (retrieval heads). The
+            others see only the local window and the attention sinks.
         steps: Steps of calibration.
-        lr: Their peak learning rate.
-        select_steps: Where heads are to be shut, steps before those that choose them.
-        select_lr: The learning rate of each head's reach in them.
-        select_penalty: The weight of the L1 penalty on the mean reach.
+        lr: Peak learning rate of calibration.
+        select_steps: Steps that choose the retrieval heads first, if some heads must be closed.
+        select_lr: The learning rate of the retrieval-head gates in those steps.
+        select_penalty: The weight of the L1 penalty on the mean of those gates.
         text_weight: The weight of the text's loss, where that of the answers is 1.
-        drift_weight: The weight of the divergence on that text from the uncalibrated gear.
+        drift_weight: The weight of the KL divergence on that text from the uncalibrated extension.
         passage: Tokens of text in a step. `length` trains on whole sequences, which needs a GPU.
         questions: Questions in a step.
         optimizer: Adam and the shape of the schedule.
-        revision: The host's branch, tag or commit on the hub.
-        control: Train the control instead: the same calibration, with no gear and no ring.
+        revision: The base model's branch, tag or commit on the hub.
+        control: Train the control instead: the same calibration, without grouping or a ring.
         bfloat16_linear: Multiply in bfloat16 in the linear layers alone, which some CPUs do faster.
-        sectors: Read only so many chosen runs of the far keys, in place of all of them in gear.
-        local_layers: Leave at least so many layers with no head that reads far.
-        text_length: Tokens of a training text. None: `length`, or with sectors, which are read
-            alike at any length, three times the host's context if that is less.
-        collar_share: With sectors, the share of the host's context that every head sees as it is.
+        sectors: Attend to only this many top blocks of far keys. 0: to all, at grouped positions.
+        local_layers: Leave at least this many layers with no retrieval head.
+        text_length: Tokens of a training text. None: `length`, or with sectors, which work
+            alike at any length, three times the base model's context if that is less.
+        collar_share: With sectors, the local window as a share of the base model's context.
             Less is faster, and worse on plain text. None: 0.75, or that of a saved calibration.
     """
 
@@ -144,9 +146,9 @@ class ContextExtension(HostedModule):
         self.select_lr, self.select_penalty = select_lr, select_penalty
         self.validation = Validation(trained, questions)
         self.people: PeoplesQuestions | None = None
-        self.drawn: set[int] = set()  # the numbers of those that it has been trained on
+        self.drawn: set[int] = set()  # the numbers of the questions trained on so far
         self.reading: Reading | None = None
-        # Which text that is, and the calibration that it was read with, for an exact resume.
+        # Which text is prefilled, and with which calibration weights, for an exact resume.
         self.read_as: dict[str, Any] = {"text": None}
 
     def setup(self, stage: str) -> None:
@@ -278,7 +280,7 @@ class ContextExtension(HostedModule):
         return self.lesson.tokens
 
     def _reading_of(self, batch: Batch) -> Reading:
-        """Each text is read once in each phase, with the calibration of that moment."""
+        """Return the batch's text, prefilled once per phase with that moment's calibration."""
         place = batch["cursor"][:3]
         text = [*place, self.phase.name]
         if text != self.read_as["text"]:
@@ -305,14 +307,10 @@ class ContextExtension(HostedModule):
 
     @contextmanager
     def _weights(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
-        present = {p: p.data for p in self.trained_parameters().values()}
-        try:
+        with ExitStack() as stack:
             for name, p in self.trained_parameters().items():
-                p.data = weights.get(name, p.data).to(p.device)
+                stack.enter_context(swapped(p, "data", weights.get(name, p.data).to(p.device)))
             yield
-        finally:
-            for p, data in present.items():
-                p.data = data
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         phase, step = self.phase, self.global_step + 1
@@ -341,7 +339,7 @@ class ContextExtension(HostedModule):
         return super().logged(group, {name: scores[name] for name in LABELS if name in scores})
 
     def judged_loss(self, scores: Scores) -> float | None:
-        """A run is judged by text and answers alike, once it has chosen its heads."""
+        """Return the mean of the text and answer losses, or None while heads are being chosen."""
         answers = scores.get("question_loss", scores["answer_loss"])
         loss = (math.log(scores["perplexity_past"]) + answers) / 2
         return loss if self.phase.name == "calibrate" else None
@@ -375,7 +373,7 @@ class ContextExtension(HostedModule):
         return digest_of([x[:2] for _, x in self.people.asked] if self.people else [])
 
     def on_load_checkpoint(self, content: dict[str, Any]) -> None:
-        if content[HEADER].get("format_version", 0) < 4:  # it was trained in gear from token 0 on
+        if content[HEADER].get("format_version", 0) < 4:  # it grouped positions from token 0 on
             self.conversions = {i: replace(c, exact_length=0) for i, c in self.conversions.items()}
             for layer, torus in tori(self.model).items():
                 torus.config = self.conversions[layer]

@@ -1,4 +1,4 @@
-"""A long text with planted facts, read once, and short passages and questions read against it."""
+"""Prefill a long text once, and run short passages and questions against its KV cache."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -27,7 +27,7 @@ PIECE = 1024
 class Answers(NamedTuple):
     losses: Tensor  # of each token of an answer
     owners: Tensor  # for each of those, the number of its question
-    likeliest: Tensor  # and whether the model would have chosen it
+    likeliest: Tensor  # for each of those, whether it is the model's top prediction
 
 
 class Reading:
@@ -36,16 +36,16 @@ class Reading:
         self.tokens = torch.from_numpy(planted.tokens).to(model.device)
         self.is_filler = torch.from_numpy(planted.is_filler).to(model.device)
         self.stores: dict[int, KVCache] = {}  # by layer
-        self.in_gear: Tensor | None = None  # the last hidden states, had it no sectors
+        self.in_gear: Tensor | None = None  # the last hidden states under grouped positions
 
     @torch.no_grad()
     def read(self) -> Tensor:
-        """Store its keys and values. Returns the last hidden states (N, width)."""
+        """Prefill the text into the KV cache, and return the last hidden states (N, width)."""
         starts = range(0, len(self.tokens), PIECE)
         return torch.cat([self._hidden(self.tokens[s : s + PIECE], s, keep=True) for s in starts])
 
     def read_in_gear(self) -> None:
-        """As `extend` alone would. On plain text, that is what sectors are held to."""
+        """Set `in_gear` to the uncalibrated extension's states, the target for sparse attention."""
         with ExitStack() as stack:
             stack.enter_context(swapped(self, "stores", {}))
             for torus in tori(self.model).values():
@@ -55,18 +55,18 @@ class Reading:
             self.in_gear = self.read()
 
     def filler_losses(self, hidden: Tensor, start: int, stop: int) -> Tensor:
-        """Of the filler between `start` and `stop`, from hidden states that begin at `start`."""
+        """Return filler tokens' losses up to `stop`, from hidden states that begin at `start`."""
         scored, targets = self._filler(start, stop)
         return chunked_cross_entropy(self.head, hidden[None, scored], targets[None])[0]
 
     def loss_and_drift(self, hidden: Tensor, reference: Tensor, start: int) -> Tensor:
-        """A passage's mean loss, and its mean divergence from a reference, on the filler."""
+        """Return a passage's mean loss and KL divergence from a reference, on filler tokens."""
         scored, targets = self._filler(start, start + len(hidden))
         both = loss_and_drift(self.head, hidden[scored], targets, reference[scored])
         return both.sum(0) / max(1, len(both))  # a passage can be all facts
 
     def _filler(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
-        """The places from `start` on that filler follows, and its tokens."""
+        """Return the offsets from `start` whose next token is filler, and those next tokens."""
         scored = self.is_filler[start + 1 : stop].nonzero()[:, 0]
         return scored, self.tokens[start + 1 + scored]
 
@@ -76,7 +76,7 @@ class Reading:
     def passage(
         self, start: int, stop: int, questions: Sequence[Question]
     ) -> tuple[Tensor, Answers]:
-        """The hidden states from `start` to `stop`, and the answers to questions that follow."""
+        """Return the hidden states from `start` to `stop`, and scores of questions asked next."""
         asked: list[int] = []
         places: list[int] = []
         owners: list[int] = []
@@ -95,7 +95,7 @@ class Reading:
 
     def _hidden(self, tokens: Tensor, start: int, keep: bool = False) -> Tensor:
         with ExitStack() as stack:
-            for layer in local_layers(self.model.config):  # only a torus can read a store
+            for layer in local_layers(self.model.config):  # only a torus can use this cache
                 window = replace(ORDINARY, window_size=self.model.config.sliding_window - 1)
                 stack.enter_context(torus_at(self.model, layer, window))
             if not self.stores:

@@ -1,4 +1,4 @@
-"""Fitting the block selector, so that a question's last tokens choose the block of its answer.
+"""Fit the block selector, so that a question's last tokens choose the block of its answer.
 
 The base model is run only as far as the selector's layer, which is the first in most models. The
 index keys are a random projection of that layer's whitened values, since training them finds no
@@ -32,14 +32,14 @@ TEXTS, STEPS, QUESTIONS, RATE = 12, 240, 32, 0.03
 class _Asked(NamedTuple):
     """A text's questions and answers, end to end, as T tokens."""
 
-    values: Tensor  # (T, width), white
-    cosines: Tensor  # (T, S)
+    values: Tensor  # (T, width), whitened
+    cosines: Tensor  # (T, blocks)
     ends: Tensor  # (Q,): the tokens before the first and before the last of each answer
-    sectors: Tensor  # (Q,): where that part of the answer stands
+    sectors: Tensor  # (Q,): the block that holds that part of the answer
 
 
 class _Reached(Exception):
-    """The pass has come to the selector, and need not go on."""
+    """Raised to end a forward pass early, once it has reached the selector."""
 
 
 def fit_selector(

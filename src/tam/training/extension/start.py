@@ -1,4 +1,4 @@
-"""Where a calibration starts: the plain host, its layers' settings, and any saved calibration."""
+"""Find a calibration's starting point: the base model, its layers' settings and saved weights."""
 
 import re
 from dataclasses import replace
@@ -20,7 +20,7 @@ CALIBRATED = re.compile(r"\.torus\.(calibration|voter)\.")
 class Start(NamedTuple):
     host: OpenedModel
     layers: Conversions
-    weights: dict[str, Tensor]  # of a saved calibration, or none
+    weights: dict[str, Tensor]  # empty unless it continues a saved calibration
     head_order: list[int]
 
     @property
@@ -29,7 +29,7 @@ class Start(NamedTuple):
 
     @property
     def open_share(self) -> float:
-        """Of KV heads that read far. With no saved calibration, all do."""
+        """The share of KV heads that attend to far keys. With no saved calibration, all do."""
         shares = [float(x.mean()) for x in self.reaches]
         return sum(shares) / len(shares) if shares else 1.0
 
@@ -42,7 +42,7 @@ def start_of(
     saved: OpenedModel, name: str, length: int, sectors: int, control: bool,
     collar_share: float | None,
 ) -> Start:  # fmt: skip
-    """`saved` is what `name` opens as: a pretrained model, or a calibration of one."""
+    """Return the starting point. `saved` is `name` opened: a base model or a calibration of one."""
     host = open_model(saved.name, revision=saved.revision) if saved.trained else saved
     if host.conversions or any(not CALIBRATED.search(own) for own in saved.trained):
         raise TamError(
@@ -74,7 +74,7 @@ def start_of(
             return replace(config, gear=1, wrap=False)
         return with_sectors(config, sectors, votes=layer == min(planned)) if sectors else config
 
-    # A checkpoint from the middle of a choice has reaches between 0 and 1.
+    # A checkpoint saved while heads were being chosen has gates between 0 and 1.
     weights = {own: x.ceil() if own.endswith(".reach") else x for own, x in saved.trained.items()}
     layers = {layer: calibrated(layer, config) for layer, config in planned.items()}
     return Start(host, layers, weights, list(saved.head_order))

@@ -1,4 +1,4 @@
-"""Scores at the target length, on held-out text and with held-out wordings."""
+"""Score an extended model at its target length, on held-out text and question wordings."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -56,7 +56,7 @@ class Validation(nn.Module):
             self.units[name].update(sums * weight)  # type: ignore[operator]
 
     def pop(self, step: int) -> Scores:
-        """Each score, with NAME_n and, from two units on, NAME_low and NAME_high."""
+        """Return and reset the scores, with NAME_n and, given two units, NAME_low and NAME_high."""
         scores: Scores = {}
         for name, units in self.units.items():
             assert isinstance(units, CatMetric)

@@ -1,9 +1,9 @@
-"""Training the lens in coordinates where a head's queries and keys are white.
+"""Train the far-query projection (`lens`) in coordinates that whiten a head's queries and keys.
 
 Queries and keys have a few directions, their means above all, that are many times larger than the
-rest. Plain Adam moves the lens along those, which shifts every far score alike and swamps what
-tells keys apart. In white coordinates a step changes scores by about as much in every direction
-and in every head, so one learning rate suits all hosts.
+rest. Plain Adam moves the projection along those, which shifts every far score alike and swamps
+what tells keys apart. In whitened coordinates a step changes scores by about as much in every
+direction and in every head, so one learning rate suits all base models.
 """
 
 from collections import defaultdict
@@ -25,7 +25,7 @@ from tam.hosts.rotary import rotary_of
 
 
 class WhitenedAdam(torch.optim.AdamW):
-    """In a group with "whiteners", pairs (A, B), each parameter L is trained as M in L = A M B."""
+    """AdamW that trains L as M in L = A M B, in groups that have "whiteners", the pairs (A, B)."""
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()
@@ -46,7 +46,7 @@ class WhitenedAdam(torch.optim.AdamW):
 
 @contextmanager
 def query_moments(model: PreTrainedModel) -> Iterator[dict[int, list[Tensor]]]:
-    """By layer, the second moments (H, E, E) of what the lens is given in each call meanwhile."""
+    """Record, by layer, the second moments (H, E, E) of the far queries in each forward call."""
     moments: dict[int, list[Tensor]] = defaultdict(list)
 
     def record(layer: int, _: Calibration, args: tuple[Tensor]) -> None:
@@ -62,13 +62,13 @@ def query_moments(model: PreTrainedModel) -> Iterator[dict[int, list[Tensor]]]:
 def whiteners(
     model: PreTrainedModel, queries: dict[int, list[Tensor]], stores: dict[int, KVCache]
 ) -> list[tuple[Tensor, Tensor]]:
-    """For each layer's lens, A from its queries and B from the far keys of a text."""
+    """Return each layer's whitening pair: A from its queries, and B from a text's far keys."""
     pairs = []
     for layer, torus in tori(model).items():
         gear, collar = torus.config.gear, torus.config.collar or 0
         keys = stores[layer].far_keys()[0, :, torus.config.anchors :].float()
         if rotary := rotary_of(model, layer):
-            # As the text's last query, turned back to position 0, meets them.
+            # Rotate the keys into the frame in which the text's last query is at position 0.
             place = stores[layer].length // gear + collar - collar // gear
             place = offset_of(torus.config) if torus.config.sectors else place
             keys = rotate(keys, -place * in_float64(rotary.inv_freq, keys.device))
@@ -83,7 +83,7 @@ def _second_moment(x: Tensor) -> Tensor:
 
 
 def inverse_root(moment: Tensor) -> Tensor:
-    """Damped by the median eigenvalue, since the smallest directions are mostly noise."""
+    """Return the inverse square root, damped by the median eigenvalue: small ones are noise."""
     values, vectors = torch.linalg.eigh(moment)
     values = values.clamp(min=0)
     damped = values + values.median(-1, keepdim=True).values + 1e-12
