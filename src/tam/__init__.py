@@ -24,7 +24,7 @@ __all__ = [
     "toroidal_attention",
 ]
 
-# Imported on first use: the attention needs only torch, and `--help` not even that.
+# Imported on first use: the attention needs only torch, and `--help` must not import even torch.
 _HOMES = {
     "ToroidalAttention": "tam.attention.layer",
     "toroidal_attention": "tam.attention.functional",

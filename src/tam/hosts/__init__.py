@@ -1,1 +1,1 @@
-"""A pretrained model's insides: the table of architectures, the swap, extension and export."""
+"""Code that works inside a pretrained base model: attention swap, context extension, export."""

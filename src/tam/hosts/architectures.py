@@ -1,4 +1,4 @@
-"""All that differs between the supported architectures, in one table."""
+"""One table holds everything that differs between the supported base model architectures."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,23 +9,23 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from tam.support.errors import TamError
 
-EXPORT_PREFIX = "tam_"  # before the host's model_type, in an exported folder
-ORIGIN = "tam_host"  # in an export's config: the record of its host
-TRAINING = "tam_training"  # in a trained model's config: see `tam.models.checkpoint`
+EXPORT_PREFIX = "tam_"  # prefixed to the base model's model_type in an exported folder
+ORIGIN = "tam_host"  # config key of an export: its base model's name, revision and fingerprint
+TRAINING = "tam_training"  # config key of a trained model: see `tam.models.checkpoint`
 
 Head = Callable[[Tensor], Tensor]  # from final hidden states to the model's logits
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """Attribute names inside a transformers model. The defaults are Llama's."""
+    """Where an architecture keeps its modules, and how it differs from Llama (the defaults)."""
 
-    # In the base model
+    # In `model.base_model`
     blocks: str = "layers"
     final_norm: str = "norm"
     rotary: str | None = "rotary_emb"
     finish_logits: Callable[[PreTrainedConfig, Tensor], Tensor] = lambda config, logits: logits
-    implementation: Literal["sdpa", "eager"] = "sdpa"  # the one to load it with
+    implementation: Literal["sdpa", "eager"] = "sdpa"  # the attn_implementation to load it with
     shares_window: bool = False  # the config's `sliding_window`, if set, holds in every layer
     # In a block
     attention: str = "self_attn"
@@ -38,7 +38,7 @@ class Architecture:
     parallel: Callable[[PreTrainedConfig], bool] = lambda config: False  # MLP beside attention
     # In an attention module
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
-    fused_order: Literal["head", "role"] | None = None  # a single projection's outermost axis
+    fused_order: Literal["head", "role"] | None = None  # outermost axis of a fused QKV output
     output: str = "o_proj"
 
 
@@ -101,7 +101,7 @@ ARCHITECTURES = {
     "gemma2": replace(_GEMMA, implementation="eager"),  # SDPA cannot cap its scores
     "gemma3_text": _GEMMA,
 }
-# By the type of a model that also takes images: its language model's weights, and their own names.
+# For each multimodal model type, the renamings that load its language model's weights alone.
 TEXT_PARTS = {
     "gemma3": {r"^language_model\.": "", r"^model\.language_model\.": "model."},
 }
@@ -149,15 +149,15 @@ def text_part(whole: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def quantization_of(config: PreTrainedConfig) -> str | None:
-    """The method by which its weights are quantised, if they are."""
+    """Return the method that the model's weights are quantised with, or None."""
     if (settings := getattr(config, "quantization_config", None)) is None:
         return None
-    method = dict(settings).get("quant_method") or "bitsandbytes"  # which older files leave out
+    method = dict(settings).get("quant_method") or "bitsandbytes"  # older files omit the key
     return str(getattr(method, "value", method))
 
 
 def finish_logits(config: PreTrainedConfig, logits: Tensor) -> Tensor:
-    """What the model does to its output layer's result."""
+    """Apply what the model does to its LM head's output: soft-capping or scaling, if any."""
     return architecture_of(config).finish_logits(config, logits) if is_supported(config) else logits
 
 
@@ -174,7 +174,7 @@ def attention_of(model: PreTrainedModel, layer: int) -> nn.Module:
 
 
 def layer_of(name: str) -> int:
-    """The layer that a parameter or module of this name lies in."""
+    """Return the layer index in a parameter's or module's dotted name."""
     return next(int(part) for part in name.split(".") if part.isdecimal())
 
 

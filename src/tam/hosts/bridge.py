@@ -1,6 +1,6 @@
-"""The bridge from a host's attention module to its `Torus`.
+"""Routes a base model's attention module through its `Torus`.
 
-The host keeps its projections, rotary positions and KV cache. It finds `toroidal_forward` through
+The module keeps its projections, rotary positions and KV cache. It finds `toroidal_forward` through
 transformers' attention registry, under a name that only its own copy of the config holds. The
 model's config still says `sdpa` or `eager`, so masks are built as before.
 """
@@ -22,10 +22,7 @@ from tam.hosts.caches import BoundedCache
 from tam.hosts.rotary import Rotary
 from tam.support.errors import TamError
 from tam.support.internals.torch import drop_hooks
-from tam.support.internals.transformers import (
-    attention_name,
-    with_attention,
-)
+from tam.support.internals.transformers import attention_name, with_attention
 
 IMPLEMENTATION = "toroidal"
 HOST_IMPLEMENTATIONS = ("sdpa", "eager")
@@ -33,14 +30,14 @@ HOST_IMPLEMENTATIONS = ("sdpa", "eager")
 
 @dataclass
 class Host:
-    """Parts of the model that a converted layer reads but does not own."""
+    """The parts of the base model that a converted layer reads but does not own."""
 
     config: PreTrainedConfig
     rotary: Rotary | None
 
 
 def attach(attention: Any, torus: Torus, host: Host) -> Callable[[], None]:
-    """Send an attention module's q, k and v through `torus`. Returns the way to undo that."""
+    """Send an attention module's q, k and v through `torus`. Return a function that undoes it."""
     own = attention.config
     attention.torus, attention.host = torus, host
     attention.config = with_attention(own, IMPLEMENTATION)
@@ -57,7 +54,7 @@ def attach(attention: Any, torus: Torus, host: Host) -> Callable[[], None]:
 
 
 def share_each_pass(base: nn.Module) -> None:
-    """Hand the layers one dictionary for each forward pass, for the work that they can share."""
+    """Give all layers of a forward pass one dictionary, so that they can share work."""
     if not hasattr(base, "tam_shares"):
         base.register_forward_pre_hook(_with_shared, with_kwargs=True)
         base.tam_shares = True  # type: ignore[assignment]
@@ -68,7 +65,7 @@ def _with_shared(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, 
 
 
 def ordinary_twin(attention: Any) -> nn.Module:
-    """A module with the same projections and the host's own attention."""
+    """Return a module that shares this one's projections but runs the base model's attention."""
     twin = copy.copy(attention)
     twin.config = attention.host.config
     if _own_dtype(attention) == attention.host.config.dtype:  # else it needs the hooks' casts
@@ -106,9 +103,9 @@ def toroidal_forward(
     check_implementation(host.config)
     mask = _boolean_mask(attention_mask)
     past: Past | None = tam_store
-    if tam_pasts is not None:  # by layer, in place of a cache, for one text with no padding
+    if tam_pasts is not None:  # each layer's prefix, in place of a cache; one unpadded text
         past, mask = tam_pasts[attention.layer_idx], None
-    if tam_cached is not None:  # a static cache also hands over the slots that it has not filled
+    if tam_cached is not None:  # a static cache also returns its unfilled slots
         filled = tam_cached + q.shape[2]
         k, v = k[:, :, :filled], v[:, :, :filled]
     if mask is not None and past is None:
@@ -140,13 +137,13 @@ def _boolean_mask(mask: Tensor | None) -> Tensor | None:
 
 
 def _own_dtype(attention: nn.Module) -> torch.dtype | None:
-    """The precision of the projections, or None if they are quantised."""
+    """Return the dtype of the projections, or None if they are quantised."""
     dtype = next(attention.parameters()).dtype
     return dtype if dtype.is_floating_point else None
 
 
 def _before(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """Tell `toroidal_forward` about the cache, and let a float32 layer sit in a half model."""
+    """Pass the cache on to `toroidal_forward`, and cast inputs to the layer's own dtype."""
     kwargs = dict(kwargs)
     cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, Cache)), None)
     if cache is not None:
@@ -169,7 +166,7 @@ def _before(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
 
 
 def _may_bound(attention: Any) -> bool:
-    """Not in an ordinary twin, nor where weights over all keys, or gradients, are wanted."""
+    """Say whether a converted layer may drop keys. Gradients and attention maps need them all."""
     return (
         attention_name(attention.config) == IMPLEMENTATION
         and attention_name(attention.host.config) != "eager"

@@ -1,4 +1,4 @@
-"""The bounded cache as a transformers `Cache`, which a converted model uses without being asked.
+"""Wraps the bounded KV cache as a transformers `Cache`, which converted models use by default.
 
 A cache that the caller supplies, or names with `cache_implementation`, is used as it is.
 """
@@ -22,14 +22,14 @@ from tam.hosts.rotary import rescaling
 from tam.support.errors import TamError
 from tam.support.internals.transformers import choose_generation_cache
 
-# The KV cache's name in calls and outputs, which transformers changed within our range.
+# The KV cache's name in calls and outputs, which differs between supported transformers versions.
 CACHE = (
     "cache" if "cache" in {f.name for f in fields(CausalLMOutputWithPast)} else "past_key_values"
 )
 
 
 class BoundedLayer(CacheLayerMixin):
-    """Stands for a `KVCache`. The layer's torus fills that itself, so `update` only passes on."""
+    """A cache layer that wraps a `KVCache`. The `Torus` fills it, so `update` stores nothing."""
 
     is_sliding, is_croppable, is_initialized = False, True, True
 
@@ -55,7 +55,7 @@ class BoundedLayer(CacheLayerMixin):
     values = keys
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        """The store takes its shapes from the first keys."""
+        """Do nothing: the store takes its shapes from the first keys."""
 
     def update(self, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return k, v
@@ -95,7 +95,7 @@ class BoundedLayer(CacheLayerMixin):
 
 
 class GrowingLayer(DynamicLayer):
-    """Keeps all keys, and appends in place. `DynamicLayer` copies them all for each new token."""
+    """A cache layer that appends in place. `DynamicLayer` copies all keys for each new token."""
 
     keys: Tensor
     values: Tensor
@@ -124,7 +124,7 @@ class GrowingLayer(DynamicLayer):
 
 
 class BoundedCache(DynamicCache):
-    """Each layer keeps all keys, until a torus finds it empty and has use for a bound."""
+    """A cache whose layers keep all keys, unless `store_for` bounds one while it is still empty."""
 
     record_past = False
 
@@ -143,14 +143,14 @@ class BoundedCache(DynamicCache):
         return present.store if isinstance(present, BoundedLayer) else None
 
     def crop(self, tokens_to_remove: int) -> None:
-        """All layers, or none."""
+        """Crop every layer, or raise before changing any."""
         for layer in self.layers:
             if isinstance(layer, BoundedLayer):
                 layer.store.check_crop(-int(tokens_to_remove))
         super().crop(tokens_to_remove)
 
     def activate_past_recording(self, **options: Any) -> None:
-        """Let no key go until the next `crop`, so that it can undo all that is read till then."""
+        """Keep all keys until the next `crop`, so that it can undo any tokens added until then."""
         self.record_past = True
         for layer in self.layers:
             if hasattr(layer, "activate_past_recording"):
@@ -158,7 +158,7 @@ class BoundedCache(DynamicCache):
 
 
 def rewind(cache: Cache, count: int) -> None:
-    """Take the last tokens out of a cache. Unlike `crop`, this can be repeated to go further back.
+    """Remove a cache's last `count` tokens. Unlike `crop`, it can be repeated to go further back.
 
     A bounded cache must have had `activate_past_recording` called before those tokens were added.
     """
@@ -172,7 +172,7 @@ def rewind(cache: Cache, count: int) -> None:
 
 
 def cache_bytes(cache: Cache) -> int:
-    """As allocated."""
+    """Return the bytes that a cache has allocated, spare room included."""
     total = 0
     for layer in cache.layers:
         if isinstance(layer, BoundedLayer):
@@ -184,10 +184,10 @@ def cache_bytes(cache: Cache) -> int:
 
 
 def bound_by_default(model: PreTrainedModel, has_past: bool = False) -> None:
-    """Wherever the model would make a `DynamicCache` of its own, have it make a bounded one.
+    """Make the model create a `BoundedCache` wherever it would create a `DynamicCache`.
 
-    Each cache is stamped with the layers that fill it. If the model `has_past`, it may have filled
-    some before it was converted, so one with no stamp is not trusted either.
+    Each cache is stamped with the settings of the layers that fill it, and refused under others.
+    With `has_past` the model may have run before conversion, so a filled, unstamped one is too.
     """
     base = model.base_model
     base.tam_stamp = repr({i: replace(c, backend="sdpa") for i, c in conversions(model).items()})
@@ -202,8 +202,10 @@ def bound_by_default(model: PreTrainedModel, has_past: bool = False) -> None:
 
 
 def _inputs_with_cache(model: PreTrainedModel, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    """Phi-3 drops its cache as a text passes its original length. Only LongRoPE needs that, and
-    even there `generate` goes on cropping the cache that it made."""
+    """Prepare generation inputs, but keep the cache that Phi-3 drops past its original length.
+
+    Only LongRoPE needs a fresh cache. It is emptied in place, since `generate` goes on cropping it.
+    """
     owner = type(model) if rescaling(model.config) else GenerationMixin
     inputs = owner.prepare_inputs_for_generation(model, *args, **kwargs)
     if inputs.get(CACHE) is None and (cache := kwargs.get(CACHE)) is not None:

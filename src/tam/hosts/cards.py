@@ -1,4 +1,4 @@
-"""An export's model card and licence files: its host, what was changed, and how to load it."""
+"""Writes an export's model card (base model, changes, how to load it) and licence files."""
 
 import re
 import shutil
@@ -38,9 +38,9 @@ _OURS = re.compile(r"<!-- TAM wrote from here: (\w+) (\w+) -->\n(.*?)\n<!-- to h
 def describe(
     unfinished: Path, folder: Path, model: PreTrainedModel, host: str, revision: str | None
 ) -> None:
-    """Write the card and the host's licence into `unfinished`, whose files will go to `folder`.
+    """Write the card and licence files into `unfinished`, the staging folder for `folder`.
 
-    `host` is a hub id or a folder, of which only the last name is given away.
+    `host` is the base model's hub id or folder. The card shows only the last part of a local path.
     """
     texts = {name: path for name in LICENCE_FILES if (path := _file(host, name, revision))}
     for name, path in texts.items():
@@ -77,7 +77,7 @@ def describe(
 
 
 def _merged(earlier: str | None, front: str, body: str) -> str:
-    """Only what we wrote, and nobody has edited since, is replaced. Digests in a comment tell."""
+    """Return the card with our text updated. Digests in a comment protect a user's edits."""
     digests = f"{digest_of(front)} {digest_of(body)}"
     ours = f"<!-- TAM wrote from here: {digests} -->\n{body}\n<!-- to here -->"
     if earlier is None:
@@ -91,7 +91,7 @@ def _merged(earlier: str | None, front: str, body: str) -> str:
 
 
 def _file(host: str, name: str, revision: str | None) -> str | None:
-    """None if the host has no such file, or cannot be reached."""
+    """Return the path of a base model's file, or None if it is missing or cannot be fetched."""
     try:
         return optional_file(host, name, revision)
     except Exception:  # the hub's errors share no class
@@ -99,7 +99,7 @@ def _file(host: str, name: str, revision: str | None) -> str | None:
 
 
 def _licence(host: str, revision: str | None) -> dict[str, Any]:
-    """As the host's own card gives it. Empty if that does not say, or cannot be had."""
+    """Return the licence fields of the base model's card, or {} if they cannot be read."""
     try:
         path = _file(host, CARD, revision)
         data = ModelCard.load(path, ignore_metadata_errors=True).data if path else {}
@@ -161,5 +161,5 @@ def _loading(model: PreTrainedModel) -> Iterator[str]:
 
 
 def _code(text: object) -> str:
-    """Text that Markdown leaves as it is."""
+    """Format text as inline code, so that Markdown does not interpret it."""
     return f"`{' '.join(str(text).replace('`', ' ').replace('-->', ' ').split())}`"

@@ -1,4 +1,4 @@
-"""The length that a model was trained on, and the one that it has been extended to."""
+"""Reads and records a model's context lengths: the trained one and the extended one."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from tam.hosts.rotary import pin_factor
 from tam.hosts.sliding import lift_window, shared_window
 
-# In an extended model's config: its earlier length, and the layers whose projections are the host's
+# Config keys of an extended model: its trained length, and the layers with untrained projections.
 HOST_LENGTH, HOST_LAYERS = "tam_trained_length", "tam_untrained_layers"
 _LENGTH_NAMES = (
     HOST_LENGTH, "max_position_embeddings", "n_positions", "max_seq_len", "max_context_length",
@@ -15,19 +15,19 @@ _LENGTH_NAMES = (
 
 
 def trained_length(config: PreTrainedConfig) -> int | None:
-    """The context before any extension. Some models, such as recurrent ones, declare none."""
+    """Return the context length before any extension, or None if the model declares none."""
     config = config.get_text_config()
     return next(filter(None, (getattr(config, name, None) for name in _LENGTH_NAMES)), None)
 
 
 def known_offsets(config: PreTrainedConfig) -> int:
-    """The distances that a host has learned: its trained length, or a window in all its layers."""
+    """Return the span that a model trained on: its context, or a window shared by all layers."""
     trained = trained_length(config) or 0
     return min(trained, shared_window(config) or trained)
 
 
 def declared_length(config: PreTrainedConfig) -> int | None:
-    """The length that a model has been extended to, if it has been."""
+    """Return the length that a model has been extended to, or None if it is not extended."""
     return config.max_position_embeddings if hasattr(config, HOST_LENGTH) else None
 
 
@@ -37,9 +37,9 @@ def declare_length(
     untrained: Iterable[int],
     tokenizer: PreTrainedTokenizerBase | None = None,
 ) -> None:
-    """Say `length` wherever other programs look for it, and remember the trained length.
+    """Write `length` wherever other programs look for it, and record the trained length.
 
-    `untrained` are the layers converted for this alone. An export need not keep them in float32.
+    `untrained` layers were converted only for extension, so an export need not keep them float32.
     """
     setattr(config, HOST_LAYERS, sorted({*getattr(config, HOST_LAYERS, ()), *untrained}))
     setattr(config, HOST_LENGTH, known_offsets(config))
@@ -51,6 +51,6 @@ def declare_length(
 
 
 def lengthen_generation(model: PreTrainedModel) -> None:
-    """A host's own `max_length` would refuse the prompts that the model was extended for."""
+    """Raise the generation config's `max_length`, which would otherwise refuse long prompts."""
     if (settings := model.generation_config).max_length is not None:
         settings.max_length = max(settings.max_length, model.config.max_position_embeddings)

@@ -1,4 +1,4 @@
-"""Which layers of a model are converted, and with which settings."""
+"""Finds which layers of a model are converted, and with which settings."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -8,16 +8,13 @@ from transformers import PreTrainedModel
 
 from tam.attention.config import TorusConfig, parse
 from tam.attention.torus import Torus
-from tam.hosts.architectures import (
-    attention_of,
-    is_supported,
-)
+from tam.hosts.architectures import attention_of, is_supported
 
 Conversions = dict[int, TorusConfig]
 
 
 def tori(model: PreTrainedModel) -> dict[int, Torus]:
-    """The converted layers' cores. Empty for any model that has none."""
+    """Return each converted layer's `Torus` by layer index, or {} if the model has none."""
     if not is_supported(model.config):
         return {}
     attentions = {i: attention_of(model, i) for i in range(model.config.num_hidden_layers)}
@@ -30,7 +27,7 @@ def conversions(model: PreTrainedModel) -> Conversions:
 
 
 def is_ordinary(model: PreTrainedModel) -> bool:
-    """True if all its attention is its host's, as a control's is. It then needs nothing of ours."""
+    """Say whether every layer computes standard attention, so that the model runs without TAM."""
     return all(config.is_ordinary for config in conversions(model).values())
 
 

@@ -1,4 +1,4 @@
-"""The classes that an exported folder loads as. Every such folder imports this module by name."""
+"""Builds the classes that exported folders load as. Those folders import this module by name."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -22,7 +22,7 @@ from tam.support.internals.transformers import add_to_package, keep_in_float32
 
 
 def conversions_in(config: PreTrainedConfig) -> Conversions:
-    """The converted layers that an exported config declares. Empty for any other config."""
+    """Return the converted layers that an exported config declares, or {} for any other config."""
     if not config.model_type.startswith(EXPORT_PREFIX):
         return {}
     check_format("The exported model", config.tam["format_version"], FORMAT_VERSION)
@@ -31,13 +31,13 @@ def conversions_in(config: PreTrainedConfig) -> Conversions:
 
 @cache
 def exported_classes(host: str, module: str = __name__) -> tuple[Any, Any]:
-    """The config and model classes of an exported host, as members of `module`."""
+    """Return the config and model classes for exports of model type `host`, placed in `module`."""
     host_config: Any = CONFIG_MAPPING[host]
     host_model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[host_config]
 
     _share_default_targets(host, EXPORT_PREFIX + host)
-    # `transformers serve` reads the config, which brings it here, and then looks for its
-    # architecture by this name. The Auto class finds each host's own.
+    # `transformers serve` loads the config, which runs this function, and then looks up the
+    # architecture by this name. The Auto class resolves it for each base model.
     add_to_package("ToroidalForCausalLM", AutoModelForCausalLM)
 
     class ToroidalConfig(host_config):
@@ -67,12 +67,12 @@ def exported_classes(host: str, module: str = __name__) -> tuple[Any, Any]:
 
 
 def _blank(host: str, which: int) -> Any:
-    """For pickle, which finds a class by its name. These are made at need, and share two names."""
+    """Return an empty instance for pickle, which cannot find these generated classes by name."""
     return object.__new__(exported_classes(host)[which])
 
 
 def register_for(config: Mapping[str, Any]) -> None:
-    """If this config.json is an export's, let the Auto classes load it with no remote code."""
+    """Register an export's classes, so that the Auto classes load it without remote code."""
     model_type = str(config.get("model_type"))
     host = model_type.removeprefix(EXPORT_PREFIX)
     if model_type != host and host in ARCHITECTURES:
@@ -82,7 +82,7 @@ def register_for(config: Mapping[str, Any]) -> None:
 
 
 def _share_default_targets(host_type: str, model_type: str) -> None:
-    """Let a `LoraConfig` with no targets, which goes by the model type, work on an export."""
+    """Give an export's model type the default LoRA targets, which peft looks up by model type."""
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as defaults
 
     defaults[model_type] = defaults.get(host_type, list(ARCHITECTURES[host_type].qkv[::2]))

@@ -1,4 +1,4 @@
-"""Letting a rotary model read past its trained length, by putting every layer in gear."""
+"""Extends a rotary model's context by grouping distant positions, as Self-Extend does."""
 
 import copy
 from dataclasses import replace
@@ -21,7 +21,7 @@ from tam.hosts.sliding import global_layers, lift_window
 from tam.support.errors import MAX_LENGTH, TamError, check_whole
 
 ANCHORS = 64
-COLLAR_SHARE = 0.75  # of the period, with sectors: they need no room among the offsets
+COLLAR_SHARE = 0.75  # local window / period with sectors, which need no offsets of their own
 
 
 def extend(
@@ -29,14 +29,14 @@ def extend(
 ) -> PreTrainedModel:
     """Let a rotary model read `length` tokens, with no training. In place; returns the model.
 
-    Tokens within the trained length are read as before.
+    Outputs within the trained length do not change.
     Layers that are already converted keep their other settings and their weights, so a calibrated
     model can be extended further.
 
     Args:
-        model: A host with rotary positions: any in docs/reference/hosts.md but GPT-2.
+        model: A base model with rotary positions: any in docs/reference/hosts.md but GPT-2.
         length: The longest input, with what is generated after it.
-        tokenizer: If given, its `model_max_length` follows.
+        tokenizer: If given, its `model_max_length` is set to `length`.
     """
     present = tori(model)
     planned = plan_extension(model.config, length, conversions(model))
@@ -51,7 +51,7 @@ def extend(
 def plan_extension(
     host: PreTrainedConfig, length: int, present: Conversions, option: str = "length"
 ) -> Conversions:
-    """The settings of every layer that needs a gear. This needs no weights."""
+    """Return the settings of each full-attention layer for `length`. This needs no weights."""
     check_whole(option, length)
     if architecture_of(host, "Extension").rotary is None:
         raise TamError(
@@ -83,22 +83,25 @@ def plan_extension(
 
 
 def with_sectors(config: TorusConfig, sectors: int, votes: bool) -> TorusConfig:
-    """A layer's settings from `plan_extension`, with chosen sectors in place of its gear."""
+    """Switch settings from `plan_extension` from grouped positions to top-k block selection."""
     size = max(1, min(config.sector_size, (config.collar or 0) // 4, (config.period or 0) // 16))
     return replace(config, calibrated=True, gear=1, sectors=sectors, sector_size=size, votes=votes)
 
 
 def without_sectors(config: TorusConfig, length: int) -> TorusConfig:
-    """What `extend` alone makes of such a layer, for `length` tokens."""
+    """Return the grouped-position settings that `extend` would give this layer for `length`."""
     plain = replace(config, calibrated=False, sectors=0, votes=False, collar=None)
     return _in_gear(plain, length, config.period or length)
 
 
 def _in_gear(config: TorusConfig, length: int, trained: int) -> TorusConfig:
-    """Far keys get 3/8 of the trained offsets. With the usual collar, 5/8 of them are in use."""
-    if config.sectors:  # they are read alike at every length
+    """Choose the local window, group size and attention sinks that reach `length` tokens.
+
+    Distant keys get 3/8 of the trained offsets. With the default window, 5/8 of them are in use.
+    """
+    if config.sectors:  # block selection does not depend on the length
         return config
-    if not config.counts_from_start:  # else it may have been trained in gear from the start
+    if not config.counts_from_start:  # else it may have been trained with grouping throughout
         config = replace(config, exact_length=trained)
     period = config.period or trained
     collar = period // 4 if config.collar is None else config.collar

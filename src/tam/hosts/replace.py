@@ -1,4 +1,4 @@
-"""Converting a pretrained model's layers to toroidal attention."""
+"""Converts a pretrained model's layers to toroidal attention."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -32,16 +32,16 @@ def replace_attention(
     """Convert layers of a transformers model in place, and return the model.
 
     Args:
-        model: A host of an architecture in docs/reference/hosts.md.
+        model: A base model of an architecture in docs/reference/hosts.md.
         layers: Layer indices, or "all". Call again to convert others with other settings.
-        config: The torus. None: the defaults.
+        config: The attention's settings. None gives the defaults.
     """
     convert(model, plan(model.config, layers, config or TorusConfig(), conversions(model)))
     return changed(model)
 
 
 def changed(model: PreTrainedModel) -> PreTrainedModel:
-    """After a change to a model that was in use: its name and its caches are another model's."""
+    """Mark a model as changed, so that its old name and its earlier KV caches are not reused."""
     disown(model)
     bound_by_default(model, has_past=True)
     return model
@@ -50,7 +50,7 @@ def changed(model: PreTrainedModel) -> PreTrainedModel:
 def plan(
     host: PreTrainedConfig, layers: Layers, config: TorusConfig, taken: Iterable[int] = ()
 ) -> Conversions:
-    """The resolved settings of each layer. This checks all that can be checked without weights."""
+    """Return each layer's resolved settings, after every check that needs no weights."""
     architecture_of(host)
     bridge.check_implementation(host)
     if (method := quantization_of(host)) not in (None, "bitsandbytes"):
@@ -97,7 +97,7 @@ def layer_indices(layers: Layers, count: int, option: str = "layers") -> list[in
 
 
 def convert(model: PreTrainedModel, planned: Mapping[int, TorusConfig]) -> PreTrainedModel:
-    """Carry out a plan. If any layer's settings are refused, no layer is changed."""
+    """Convert the planned layers in place. If any layer's settings are refused, none is changed."""
     if not planned:
         return model
     tori = {layer: _torus_for(model, layer, config) for layer, config in planned.items()}
@@ -130,7 +130,7 @@ def _torus_for(model: PreTrainedModel, layer: int, config: TorusConfig) -> Torus
 
 @contextmanager
 def torus_at(model: PreTrainedModel, layer: int, config: TorusConfig = ORDINARY) -> Iterator[Torus]:
-    """A layer's core. One that is not converted gets, for this while, a plain one like `config`."""
+    """Yield a layer's `Torus`. An unconverted layer gets a temporary one with `config`."""
     attention, heads = attention_of(model, layer), heads_of(model.config)
     if isinstance(torus := getattr(attention, "torus", None), Torus):
         yield torus

@@ -1,4 +1,4 @@
-"""A host's rotary positions. They may differ by layer, be absent, or follow the input's length."""
+"""Finds a base model's RoPE frequencies, which may vary by layer or length, or be absent."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,24 +14,24 @@ FULL = "full_attention"
 
 
 class Rotary(NamedTuple):
-    """Where one layer's frequencies are kept."""
+    """The module and buffer name that hold one layer's RoPE frequencies."""
 
     module: nn.Module
     buffer: str
 
     @property
     def inv_freq(self) -> Tensor:
-        """As they are now: a cast may have rounded them, and a long input rescaled them."""
+        """The current frequencies, which a cast may have rounded or a long input rescaled."""
         return getattr(self.module, self.buffer)
 
     def fresh(self, config: PreTrainedConfig) -> Tensor:
-        """As the config gives them."""
+        """Compute the frequencies again from the config, unrounded and on the CPU."""
         with torch.device("cpu"):
             return getattr(type(self.module)(config), self.buffer)
 
 
 def rotary_of(model: PreTrainedModel, layer: int) -> Rotary | None:
-    """None for learned positions, and in a layer that takes no positions at all."""
+    """Return a layer's `Rotary`, or None if it has learned positions or no positions."""
     config, name = model.config, architecture_of(model.config).rotary
     turned = getattr(config, "no_rope_layers", None)  # despite its name, 1 means rotary
     if name is None or (turned and not turned[layer]):
@@ -43,7 +43,7 @@ def rotary_of(model: PreTrainedModel, layer: int) -> Rotary | None:
 
 
 def schemes(config: PreTrainedConfig) -> dict[str, dict[str, Any]]:
-    """By type of layer, the config's own rotary settings. Most models have one set for all."""
+    """Return the config's RoPE settings by layer type. Most models have one set for all layers."""
     settings = getattr(config, "rope_parameters", None) or {}
     by_type = {kind: own for kind, own in settings.items() if isinstance(own, dict)}
     return by_type or ({FULL: settings} if settings else {})
@@ -51,11 +51,11 @@ def schemes(config: PreTrainedConfig) -> dict[str, dict[str, Any]]:
 
 class Rescaling(NamedTuple):
     kind: str  # longrope switches once, and dynamic changes with every further token
-    after: int  # the longest input that still has the first frequencies
+    after: int  # the longest input that keeps the original frequencies
 
 
 def rescaling(config: PreTrainedConfig) -> Rescaling | None:
-    """How the frequencies follow the input's length, if they do."""
+    """Return how the RoPE frequencies change with the input's length, or None if they do not."""
     for settings in schemes(config).values():
         kind = settings.get("rope_type", "default")
         if kind == "longrope":
@@ -66,7 +66,7 @@ def rescaling(config: PreTrainedConfig) -> Rescaling | None:
 
 
 def is_dynamic(config: PreTrainedConfig) -> bool:
-    """Then no two lengths share frequencies, and laps and gears have none to turn by."""
+    """Say whether RoPE frequencies differ at every length, which rules out laps and grouping."""
     found = rescaling(config)
     return found is not None and found.kind == "dynamic"
 
@@ -81,7 +81,7 @@ def pin_factor(config: PreTrainedConfig) -> None:
 
 @contextmanager
 def forgetting_lengths(model: PreTrainedModel) -> Iterator[None]:
-    """Dynamic scaling keeps the frequencies of its longest input so far. Meanwhile it does not."""
+    """Reset dynamic RoPE for each new text. It otherwise keeps its longest input's frequencies."""
     with ExitStack() as hooks:
         for module in model.modules():
             if "dynamic" in str(getattr(module, "rope_type", "")):
@@ -90,7 +90,7 @@ def forgetting_lengths(model: PreTrainedModel) -> Iterator[None]:
 
 
 def _reset(rotary: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """At the start of a text. Showing it a single position is the way to do that."""
+    """Reset the frequencies at the start of a text, by running the module on a single position."""
     given = dict(zip(("x", "position_ids", "layer_type"), args, strict=False)) | kwargs
     if (positions := given["position_ids"]).min() == 0:
         rotary.forward(**given | {"position_ids": torch.zeros_like(positions[..., :1])})

@@ -1,8 +1,8 @@
-"""Saving a converted model as a Hugging Face folder. `export.py` loads it again.
+"""Saves a converted model as a Hugging Face folder, which `export.py` loads again.
 
 Plain `save_pretrained` would write a folder that loads, silently, as the stock model. So the
 folder's `model_type` is our own, and its `auto_map` points at a short shim, which takes the
-classes from this package. A model whose attention is all ordinary is saved as its host's own kind.
+classes from this package. A model with only standard attention keeps its base model's type.
 """
 
 from functools import partial
@@ -22,7 +22,7 @@ from tam.support.files import read_json, staged, write_json, write_text
 
 FORMAT_VERSION = 2  # 1 lacks the settings from `gear` on
 SHIM = "modeling_tam"
-FINGERPRINT, FROZEN = "tam_fingerprint", "tam_frozen"  # on a loaded model
+FINGERPRINT, FROZEN = "tam_fingerprint", "tam_frozen"  # attributes of a loaded model
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 
 # Exported folders hold this text, so `exported_classes` must keep its name and its module.
@@ -38,7 +38,7 @@ ToroidalConfig, ToroidalForCausalLM = exported_classes({host!r}, __name__)
 
 
 def save_converted(model: PreTrainedModel, save_directory: str | Path, **options: Any) -> None:
-    """`save_pretrained` for a converted model."""
+    """Save a converted model. This takes the place of its `save_pretrained`."""
     folder = Path(save_directory)
     if getattr(model, FROZEN, False):
         raise TamError("A model that was loaded with frozen=True cannot be saved. Leave that out.")
@@ -60,7 +60,7 @@ def save_converted(model: PreTrainedModel, save_directory: str | Path, **options
             state = _with_scales_folded(model, options.get("state_dict") or model.state_dict())
             options |= {"state_dict": state}
         if is_export or not is_ordinary(model):
-            # The renamings that undo and redo a host's legacy weight names go by its model_type.
+            # transformers maps legacy weight names by model_type, so an export could not undo it.
             options |= {"save_original_format": False}
         PreTrainedModel.save_pretrained(model, unfinished, **options)
         if (unfinished / "config.json").exists():  # else this is not the process that saves
@@ -70,7 +70,7 @@ def save_converted(model: PreTrainedModel, save_directory: str | Path, **options
 
 
 def _with_scales_folded(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A control's scales on its heads become part of the output projections that follow them."""
+    """Return a state dict with the per-head scales folded into the output projections."""
     names, heads = {module: name for name, module in model.named_modules()}, heads_of(model.config)
     state = {name: x for name, x in state.items() if ".torus." not in name}
     for layer, torus in tori(model).items():
@@ -84,14 +84,14 @@ def _with_scales_folded(model: PreTrainedModel, state: dict[str, Tensor]) -> dic
 
 
 def disown(model: PreTrainedModel) -> None:
-    """peft saves this name as an adapter's base, and would load the unchanged model from it."""
+    """Rename a changed model, or peft would record the unchanged one as its adapters' base."""
     model.name_or_path = (
         f"{Path(model.config.name_or_path).name} (changed since: add adapters to its export)"
     )
 
 
 def refuse_saving(model: PreTrainedModel) -> None:
-    """Mark a model whose packed weights would be missing from its files."""
+    """Make `save_pretrained` raise, because packed weights would be missing from the files."""
     setattr(model, FROZEN, True)
     model.save_pretrained = partial(save_converted, model)
     model.base_model.save_pretrained = model.save_pretrained
@@ -105,7 +105,7 @@ def refuse_part(*_: Any, **__: Any) -> NoReturn:
 
 
 def origin_of(model: PreTrainedModel) -> dict[str, Any] | None:
-    """The name, revision and identity of the pretrained model that this one came from, if known."""
+    """Return the name, revision and fingerprint of this model's base model, if they are known."""
     fingerprint = getattr(model, FINGERPRINT, None)
     return fingerprint.origin() if fingerprint else getattr(model.config, ORIGIN, None)
 

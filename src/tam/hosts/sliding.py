@@ -1,4 +1,4 @@
-"""The sliding windows that a host has of its own: in some layers, or one for them all."""
+"""Handles a base model's own sliding windows: in some layers, or one shared by all layers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -8,17 +8,17 @@ from transformers import PreTrainedConfig
 from tam.hosts.architectures import ORIGIN, architecture_of, is_supported
 from tam.support.modes import swapped
 
-HOST_WINDOW = "tam_host_window"  # in a config whose window has been lifted
+HOST_WINDOW = "tam_host_window"  # config key: the window that `lift_window` removed
 
 
 def shared_window(config: PreTrainedConfig) -> int | None:
-    """The tokens that every layer sees, itself included, in a host such as Mistral."""
+    """Return the window that all layers share, as in Mistral. It counts the query's own token."""
     shares = is_supported(config) and architecture_of(config).shares_window
     return config.sliding_window if shares else None
 
 
 def local_layers(config: PreTrainedConfig) -> set[int]:
-    """Those that slide beside others that do not. Extension leaves them as they are."""
+    """Return the layers that `layer_types` marks as sliding. Extension leaves them unchanged."""
     kinds = getattr(config, "layer_types", None) or ()
     return {layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"}
 
@@ -28,7 +28,7 @@ def global_layers(config: PreTrainedConfig) -> list[int]:
 
 
 def is_idle(config: PreTrainedConfig) -> bool:
-    """Whether a shared window is so wide that it hides nothing, as Phi-4-mini's is."""
+    """Say whether a shared window is so wide that it hides nothing, as Phi-4-mini's is."""
     return (shared_window(config) or 0) >= config.max_position_embeddings
 
 
@@ -47,8 +47,8 @@ def lift_window(config: PreTrainedConfig) -> None:
 
 @contextmanager
 def host_window(config: PreTrainedConfig) -> Iterator[None]:
-    """Meanwhile a window that was lifted is back, as the host was published."""
-    # An earlier release's export has it only in the record of its host.
+    """Temporarily restore the sliding window that `lift_window` removed."""
+    # An earlier release's export has it only in the record of its base model.
     recorded = getattr(config, ORIGIN, None) or {"identity": {"config": {}}}
     window = getattr(config, HOST_WINDOW, recorded["identity"]["config"].get("sliding_window"))
     is_lifted = window and architecture_of(config).shares_window and not config.sliding_window

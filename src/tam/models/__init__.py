@@ -1,1 +1,1 @@
-"""What MODEL means: opening, checking and loading one; checkpoints, identity and precision."""
+"""Opens, checks and loads the model that a command names: a hub id, a folder or a checkpoint."""

@@ -1,16 +1,15 @@
-"""LoRA, through `peft`. It is imported late, since that takes a second."""
+"""Adds LoRA adapters through `peft`, which is imported late because that takes a second."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from tam.hosts.architectures import blocks_of, projections_of
-from tam.models.checkpoint import check_keys
 from tam.support.errors import TamError, check_choice, check_nonnegative, check_whole
 from tam.support.internals.transformers import import_without_hub_kernels
 
@@ -23,9 +22,9 @@ class Lora:
     """Low-rank adapters in every block.
 
     Args:
-        rank: Their rank. 0: no adapters, and the converted layers' projections are trained whole.
-        alpha: They are scaled by alpha / rank. None: twice the rank.
-        dropout: Dropout on their inputs.
+        rank: The adapters' rank. 0: no adapters; the converted layers' projections train in full.
+        alpha: The adapters are scaled by alpha / rank. None: twice the rank.
+        dropout: Dropout on the adapters' inputs.
         targets: The attention's projections, or all linear layers of the blocks.
     """
 
@@ -48,7 +47,7 @@ class Lora:
 
 
 def add_adapters(model: PreTrainedModel, lora: Lora) -> Any:
-    """In place, with float32 adapters that are all that trains. Returns peft's tuner."""
+    """Add float32 adapters in place, freeze everything else, and return peft's tuner."""
     from peft import LoraConfig, LoraModel
 
     import_without_hub_kernels("bitsandbytes")  # before peft does
@@ -74,16 +73,8 @@ def adapter_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in model.named_parameters() if MARK in name}
 
 
-def with_weights(model: PreTrainedModel, lora: Lora, weights: Mapping[str, Tensor]) -> Any:
-    """peft's tuner, with a checkpoint's adapters."""
-    tuner = add_adapters(model, lora)
-    check_keys(adapter_parameters(model), weights, "The checkpoint")
-    model.load_state_dict(weights, strict=False)
-    return tuner
-
-
 def merged_names(names: Iterable[str]) -> set[str]:
-    """Which of a model's own parameters these saved ones change."""
+    """Return the names of the model parameters that these saved tensors change once merged."""
     return {f"{name.partition(MARK)[0]}.weight" if MARK in name else name for name in names}
 
 
@@ -93,7 +84,7 @@ def adapted_layers(model: nn.Module) -> list[Any]:
 
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
-    """peft's own switch would also change which parameters need gradients."""
+    """Temporarily scale the adapters to 0. peft's own switch would also change `requires_grad`."""
     layers = adapted_layers(model)
     try:
         for layer in layers:

@@ -1,25 +1,25 @@
-"""Reading a checkpoint: a Lightning file of tensors and primitives, with our header under "tam".
+"""Reads a checkpoint: a Lightning file of tensors and primitives, with our header under "tam".
 
-The header of formats 3 and 4. Earlier ones have a digest of the host's weights, "fingerprint", in
-place of its identity. Format 1 also lacks "extended", length, lora, and settings from `gear` on.
+This is the header of formats 3 and 4. Earlier ones have "fingerprint", a digest of the weights,
+in place of "identity". Format 1 also lacks "extended", length, lora, and settings from `gear` on.
 
     format_version  4
-    kind            "converted", "extended" or "scratch". Only its own training reads any other
-    host            converted, extended: name, revision and identity (`fingerprint.py`) of the host
+    kind            "converted", "extended" or "scratch". Other kinds only resume their run
+    host            converted, extended: the base model's name, revision, identity (fingerprint.py)
     layers          converted, extended: each layer's index, as a string, with its TorusConfig
     length          converted, extended: the length that it has been extended to, or None
     lora            converted: the fields of its `Lora`, or None
-    far_share       extended: the share of KV heads that read far
+    far_share       extended: the share of KV heads that keep distant keys
     model           scratch: the fields of its ToroidalLMConfig
     tokenizer       scratch: the tokenizer's name, or None for synthetic tokens
     trained         the names in "state_dict", less a leading "model.". They are all parameters that
-                    differ from the host's, also those that an earlier run trained
+                    differ from the base model's, including those that an earlier run trained
 
-Beside it, "head_order" lists an extended model's far heads from the most needed on, if its run
-chose them. KV heads are counted through the converted layers.
+Beside the header, "head_order" lists an extended model's retrieval heads, most needed first, if its
+run chose them. KV heads are numbered consecutively across the converted layers.
 
-"training" is the record that a loaded model's config and its export carry on. Files from before it
-was kept have none, and `training_of` then gives what they do say.
+"training" is the training history, which is copied to a loaded model's config and to its export.
+Older files lack it, and `training_of` then rebuilds what it can.
 
     runs            each run that made the model: its steps, its data, and held-out scores by stage
     articles        the titles of the articles whose questions it was trained on
@@ -72,7 +72,7 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
 
 
 def _gather_stages(callbacks: dict[str, Any]) -> None:
-    """Up to format 3, two callbacks of their own hold the held-out scores of a run's stages."""
+    """Migrate held-out scores, which two separate callbacks hold up to format 3, in place."""
     names = {"swapped": "start", "initial": "start", "before": "start", "after": "end"}
     old = callbacks.pop("Stages", {"perplexities": {}, "held_out": ""})
     stages = {name: {"perplexity": value} for name, value in old["perplexities"].items()}
@@ -92,7 +92,7 @@ def training_of(content: Mapping[str, Any]) -> dict[str, Any]:
     states = (
         x for x in content.values() if isinstance(x, dict) and {"identity", "cursor"} <= set(x)
     )
-    if (data := next(states, None)) is None:  # a calibration alone does not say
+    if (data := next(states, None)) is None:  # a calibration-only file records no data
         return {}
     stages = content.get("callbacks", {}).get("HeldOutRecord", {}).get("stages", {})
     return {"runs": [run_record(content["global_step"], data["identity"], stages)]}

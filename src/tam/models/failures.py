@@ -1,4 +1,4 @@
-"""One line for each way in which a model's files can be damaged, or at odds with one another."""
+"""Turns damaged or mismatched model files into one-line errors."""
 
 import logging
 import warnings
@@ -17,7 +17,7 @@ from tam.support.errors import TamError, first_line, is_out_of_memory
 
 @contextmanager
 def explained(name: str) -> Iterator[None]:
-    """Each reader of a model's files has exceptions of its own, down to a bare `Exception`."""
+    """Turn any failure to read a model's files into a `TamError`. Some are a bare `Exception`."""
     try:
         yield
     except TamError:
@@ -37,7 +37,7 @@ def explained(name: str) -> Iterator[None]:
 
 @contextmanager
 def without_load_report() -> Iterator[None]:
-    """transformers' table of missing and stray weights. `check_weights` says it in a line."""
+    """Hide transformers' table of missing and unexpected weights. `check_weights` reports them."""
 
     def keep(record: logging.LogRecord) -> bool:
         return "LOAD REPORT" not in record.getMessage()
@@ -50,7 +50,7 @@ def without_load_report() -> Iterator[None]:
 
 
 def check_weights(name: str, model: PreTrainedModel, report: Mapping[str, Any]) -> None:
-    """`report` is the loading info of `from_pretrained`."""
+    """Raise if `report`, from `from_pretrained`, shows that the weights do not fit the config."""
     if mismatched := sorted(report["mismatched_keys"]):
         key, stored, wanted = mismatched[0]
         raise TamError(
@@ -80,7 +80,7 @@ def check_weights(name: str, model: PreTrainedModel, report: Mapping[str, Any]) 
 def check_vocabulary(
     name: str, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
 ) -> None:
-    """Added tokens past the embedding are let by: some models ship with one that is never used."""
+    """Raise if the vocabulary exceeds the embedding. Added tokens, often unused, are exempt."""
     rows, added = getattr(config.get_text_config(), "vocab_size", None), tokenizer.get_added_vocab()
     needed = 1 + max(i for token, i in tokenizer.get_vocab().items() if token not in added)
     if rows is not None and needed > rows:

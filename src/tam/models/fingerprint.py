@@ -1,10 +1,10 @@
-"""A pretrained model's fingerprint: all in its files that decides what it computes.
+"""Fingerprints a pretrained model by everything in its files that decides what it computes.
 
 weights     whatever their file format, sharding or floating-point type
-config      each field that acts
-tokenizer   its vocabulary, its first and last token, and how it cuts a test text
-adapter     the one that lies beside the weights, if any
-files       config and tokenizer byte for byte. While these are equal, so are the two above,
+config      each field that affects the output
+tokenizer   its vocabulary, its BOS and EOS tokens, and how it tokenises a test text
+adapter     the one saved beside the weights, if any
+files       config and tokenizer byte for byte. If these match, config and tokenizer count as equal,
             however a later transformers release reads them
 """
 
@@ -53,7 +53,7 @@ _HEADS = ("lm_head.weight", "embed_out.weight")
 
 
 class Fingerprint:
-    """Made as a model is opened. Its files are read only when `facts` is asked for."""
+    """Identifies a model by its files. The weights are read only when `facts` is first used."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Fingerprint:
         self.config = _acting(json.loads(json.dumps(config.to_dict(), default=str)))
         ends = (tokenizer.bos_token_id, tokenizer.eos_token_id)
         self.tokenizer = digest_of([tokenizer.get_vocab(), ends, _cut(tokenizer)])
-        self.recorded: Facts | None = getattr(config, ORIGIN, None)  # an export's own host
+        self.recorded: Facts | None = getattr(config, ORIGIN, None)  # an export's base model
 
     @cached_property
     def facts(self) -> Facts:
@@ -81,16 +81,16 @@ class Fingerprint:
             }
 
     def digest(self) -> str:
-        """By config.json's own fields, to which no transformers release adds its defaults."""
+        """Return one digest. It uses config.json as written, since library defaults can change."""
         written = _acting(read_json(str(self._file("config.json"))))
         return digest_of([self.facts["weights"], self.facts["adapter"], self.tokenizer, written])
 
     def record(self) -> Facts:
-        """For a checkpoint's header."""
+        """Return the name, revision and fingerprint, as a checkpoint's header stores them."""
         return {"name": self.name, "revision": self.revision, "identity": self.facts}
 
     def origin(self) -> Facts | None:
-        """The record of the pretrained model at the root, unless its folder has since gone."""
+        """Return the record of the original base model, or None if its folder has since gone."""
         is_gone = Path(self.name).is_absolute() and not Path(self.name).exists()
         return self.recorded or (None if is_gone else self.record())
 
@@ -99,7 +99,7 @@ class Fingerprint:
         return self._file(ADAPTER_CONFIG) is not None
 
     def half_dtype(self) -> torch.dtype | None:
-        """float16 or bfloat16, if the headers of its safetensors files give all weights in that."""
+        """Return float16 or bfloat16 if safetensors files store all weights in it, else None."""
         kinds = set()
         with explained(self.name):
             for path in self._weight_files():
@@ -111,10 +111,10 @@ class Fingerprint:
         return {("F16",): torch.float16, ("BF16",): torch.bfloat16}.get(tuple(kinds))
 
     def check(self, saved: Mapping[str, Any], where: str) -> None:
-        """Raise unless this is the host that a checkpoint's header names."""
+        """Raise unless this is the base model that a checkpoint's header names."""
         if "identity" in saved:
             found = difference(saved["identity"], self.facts)
-        else:  # formats 1 and 2 know it by the tensors in its files alone
+        else:  # formats 1 and 2 identify it only by the tensors in its files
             with explained(self.name):
                 stored = digest(item for path in self._weight_files() for item in _tensors(path))
             found = None if stored == saved["fingerprint"] else "other weights"
@@ -150,7 +150,7 @@ class Fingerprint:
 
 
 def difference(saved: Facts, present: Facts) -> str | None:
-    """What `present` has that makes it another model, such as "another tokenizer"."""
+    """Describe how `present` differs from `saved`, such as "another tokenizer", or return None."""
     if saved["weights"] != present["weights"]:
         return "other weights"
     if saved["adapter"] != present["adapter"]:
@@ -174,7 +174,7 @@ def _acting(fields: Mapping[str, Any]) -> Facts:
 def _cut(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     try:
         return tokenizer(TEST_TEXT, verbose=False)["input_ids"]
-    except Exception:  # a vocabulary of whole words, with none for the unknown
+    except Exception:  # a word-level vocabulary with no unknown token
         return []
 
 

@@ -1,8 +1,8 @@
-"""Which loaded model is this? For the files that it came from, see `fingerprint.py`.
+"""Identifies a loaded model. `fingerprint.py` identifies the files that it came from.
 
-exact_digest   bit for bit: whether saved rows may be used again
-identity       its shape and its converted layers, in any dtype: for plans and CSV files
-host_identity  the fingerprint of its pretrained model, for the same
+exact_digest   hashes the weights bit for bit, to decide whether saved results can be reused
+identity       describes its shape and converted layers in any dtype, for plans and CSV files
+host_identity  gives its base model's fingerprint, for the same files
 """
 
 from dataclasses import asdict
@@ -30,7 +30,7 @@ def exact_digest(model: PreTrainedModel) -> str:
 
 
 def hashed_settings(config: TorusConfig) -> dict[str, Any]:
-    """Saved digests cannot be parsed, so a later setting counts only where it is in use."""
+    """Return the settings to hash. Newer ones count only if set, so saved digests stay valid."""
     defaults = asdict(TorusConfig())
     settings = asdict(config).items()
     kept = {k: v for k, v in settings if k in FORMAT_1_SETTINGS or v != defaults[k]}
@@ -38,7 +38,7 @@ def hashed_settings(config: TorusConfig) -> dict[str, Any]:
 
 
 def identity(model: PreTrainedModel) -> dict[str, str]:
-    """Cheap, and the same in every dtype: casts keep the embedding's signs."""
+    """Return a cheap identity that is the same in every dtype: it hashes the embedding's signs."""
     layers = {str(i): hashed_settings(config) for i, config in conversions(model).items()}
     return {
         "model": str(model.config.name_or_path),
@@ -49,6 +49,6 @@ def identity(model: PreTrainedModel) -> dict[str, str]:
 
 
 def host_identity(model: PreTrainedModel) -> dict[str, str]:
-    """In words that a spreadsheet leaves alone. Empty unless `tam.load` gave the model."""
+    """Return the base model's digests as spreadsheet-safe text, or {} if not from `tam.load`."""
     facts = (origin_of(model) or {}).get("identity", {})
     return {HOST + name: f"x{digest_of([x])}" if x else "" for name, x in facts.items()}

@@ -1,4 +1,4 @@
-"""How many tokens a model can read safely, and what happens when more are asked for."""
+"""Works out how many tokens a model can take safely, and warns or raises beyond that."""
 
 import warnings
 
@@ -14,19 +14,19 @@ _VOUCHED = "tam_vouched_length"
 
 
 def has_relative_positions(config: PreTrainedConfig) -> bool:
-    """False for learned absolute positions, which simply end."""
+    """Say whether positions are relative. Learned absolute ones end at the trained length."""
     config = config.get_text_config()
     marks = ("rope_parameters", "rope_theta", "rope_freq_constant", "alibi")
     return isinstance(config, ToroidalLMConfig) or any(getattr(config, m, None) for m in marks)
 
 
 def vouch_for_length(model: PreTrainedModel, length: int) -> None:
-    """Say that the caller has made this model able to read so far, by some means of its own."""
+    """Record that the caller has extended the model to `length` by a method of its own."""
     setattr(model, _VOUCHED, length)
 
 
 def usable_length(model: PreTrainedModel) -> int | None:
-    """None (unlimited) if no layer ever meets an offset that the host was not trained on."""
+    """Return the longest safe input, or None if no layer can ever meet an untrained offset."""
     context = trained_length(model.config)
     if context is None or isinstance(model.config, ToroidalLMConfig):
         return None
@@ -52,7 +52,7 @@ def _stays_within(config: TorusConfig, context: int) -> bool:
 def length_limit(
     model: PreTrainedModel, asked: int | None, option: str = "--max_length"
 ) -> int | None:
-    """The length to work with: the one asked for if the model can take it, else its usable one."""
+    """Return `asked`, or the usable length if it is None. Warn or raise if it is too long."""
     usable = usable_length(model)
     if asked is None:
         return usable

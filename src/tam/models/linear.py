@@ -1,10 +1,10 @@
-"""How the linear layers of a float32 model multiply. Training and every task come through here.
+"""Sets the precision of a float32 model's linear layers, for training and for every task.
 
-    float32    frozen weights that float16 holds are packed in it. The results are float32's
+    float32    frozen weights that fit in float16 are packed in it; the arithmetic stays float32
     bfloat16   inputs and weights are rounded to it, which some CPUs multiply several times faster
     int8       frozen weights are packed in 8 bits, and inputs are rounded for each token
 
-The residual stream, norms, rotary positions, attention and the head keep float32's results.
+The residual stream, norms, rotary positions, attention and the head keep float32 precision.
 """
 
 from collections.abc import Collection
@@ -37,19 +37,19 @@ def check_float32(dtype: torch.dtype, quantize: str | None = None) -> None:
 
 
 def can_pack(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> bool:
-    """Other architectures than those in the table may use a layer's weight without calling it."""
+    """Say whether linear layers can be packed. Unknown architectures may read `weight` directly."""
     is_plain = is_supported(config) and not quantization_of(config)
     return is_plain and device.type == "cpu" and dtype == torch.float32 and fbgemm.has_float16()
 
 
 def linear_layers(model: nn.Module) -> dict[str, Any]:
-    """By name. A torus's own are left out."""
+    """Return the model's linear layers by name, except those inside a `Torus`."""
     named = model.named_modules()
     return {n: x for n, x in named if isinstance(x, nn.Linear | Conv1D) and ".torus." not in n}
 
 
 def multiply_in_bfloat16(model: PreTrainedModel, *, training: bool = False) -> None:
-    """In place. In `training`, weights that need a gradient are still kept in float32."""
+    """Run linear layers, except the head, in bfloat16. `training` keeps trained weights float32."""
     for layer in linear_layers(model).values():
         if layer is not model.get_output_embeddings():
             layer.forward = partial(_in_bfloat16, layer)
@@ -64,9 +64,9 @@ def _in_bfloat16(layer: nn.Module, x: Tensor) -> Tensor:
 
 
 def pack_frozen(model: nn.Module, int8: Collection[str] = ()) -> None:
-    """Pack, in place, each frozen layer that float16 holds, and in 8 bits those named in `int8`.
+    """Pack frozen layers in place: in 8 bits if named in `int8`, else in float16 if they fit.
 
-    A layer that multiplies in another way stays as it is. Any other ends in float32.
+    One that does not fit is cast to float32. One with a replaced `forward` is left as it is.
     """
 
     def pack(name: str) -> None:
@@ -84,10 +84,11 @@ def pack_frozen(model: nn.Module, int8: Collection[str] = ()) -> None:
 
     sizes = {name: layer.weight.numel() for name, layer in linear_layers(model).items()}
     with ThreadPoolExecutor(min(PACKING_THREADS, torch.get_num_threads())) as pool:
-        list(pool.map(pack, sorted(sizes, key=lambda name: -sizes[name])))  # while there is room
+        # Largest first, while there is still memory for their float32 copies.
+        list(pool.map(pack, sorted(sizes, key=lambda name: -sizes[name])))
 
 
 def fuse_activations(model: nn.Module) -> None:
-    """Phi and GPT-2 write their GELU out as eight operations, and backward keeps four tensors."""
+    """Fuse Phi's and GPT-2's GELU, whose eight operations keep four tensors for backward."""
     for name in [n for n, x in model.named_modules() if isinstance(x, NewGELUActivation)]:
         model.set_submodule(name, nn.GELU("tanh"))

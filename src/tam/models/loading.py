@@ -1,4 +1,4 @@
-"""Loading an opened model's weights, and converting it."""
+"""Loads an opened model's weights, and converts its layers."""
 
 from pathlib import Path
 from typing import Any
@@ -117,7 +117,7 @@ def load_converted(
     quantize: str | None = None,
     device: torch.device | None = None,
 ) -> PreTrainedModel:
-    """The pretrained model with its converted layers and trained weights, on the CPU.
+    """Load the base model on the CPU, convert its layers and apply the trained weights.
 
     Only a quantised model goes to `device`. `for_packing` may leave linear layers in the half
     dtype of their files, for `linear.pack_frozen` to finish.
@@ -143,7 +143,7 @@ def load_converted(
 
 
 def _stored_dtype(source: OpenedModel) -> torch.dtype | None:
-    """The half dtype of a host's files, if it can be loaded in that and lose nothing.
+    """Return the half dtype of the base model's files, if loading in it loses nothing.
 
     Its linear layers are then packed one by one, and the model is never whole in float32.
     """
@@ -177,7 +177,10 @@ def _apply_trained(source: OpenedModel, model: PreTrainedModel) -> None:
         attention_of(model, layer).float()
     model.load_state_dict(weights, strict=False)
     if source.lora is not None:
-        saved_adapters.apply(adapters.with_weights(model, source.lora, adapter), "the checkpoint")
+        tuner = adapters.add_adapters(model, source.lora)
+        checkpoint.check_keys(adapters.adapter_parameters(model), adapter, "The checkpoint")
+        model.load_state_dict(adapter, strict=False)
+        saved_adapters.apply(tuner, "the checkpoint", model)
 
 
 def _load_host(
@@ -234,7 +237,7 @@ def _check_quantizable(source: OpenedModel, quantize: str | None) -> None:
 
 
 def _spared(model: PreTrainedModel, source: OpenedModel) -> list[str]:
-    """The names of the layers that are never quantised: the head, and converted attention."""
+    """Return the names of the layers that are never quantised: the head and converted attention."""
     spared = {model.get_output_embeddings()}
     spared |= {p for layer in source.conversions for p in projections_of(model, layer)}
     return [name for name, module in model.named_modules() if module in spared]

@@ -1,4 +1,4 @@
-"""Opening a hub model, a folder or a checkpoint: all that can be checked without the weights."""
+"""Opens a hub model, a folder or a checkpoint, and runs every check that needs no weights."""
 
 import copy
 from dataclasses import dataclass, field, replace
@@ -43,7 +43,7 @@ from tam.support.errors import TamError
 
 @dataclass
 class OpenedModel:
-    """All about a model but its pretrained weights."""
+    """A model's config, tokenizer, settings and trained tensors, without its pretrained weights."""
 
     name: str
     config: PreTrainedConfig
@@ -52,10 +52,10 @@ class OpenedModel:
     trust_remote_code: bool = False
     conversions: Conversions = field(default_factory=dict)
     trained: dict[str, Tensor] = field(default_factory=dict)
-    saved_layers: tuple[int, ...] = ()  # those that a checkpoint converts, and its host does not
+    saved_layers: tuple[int, ...] = ()  # converted by the checkpoint, and not by its base model
     lora: Lora | None = None  # of the adapters among `trained`
-    fingerprint: Fingerprint | None = None  # of the files that `name` has. None: from scratch
-    renamed: dict[str, str] | None = None  # of a language model inside another: see `TEXT_PARTS`
+    fingerprint: Fingerprint | None = None  # of the files at `name`; None if trained from scratch
+    renamed: dict[str, str] | None = None  # a multimodal model's weight renamings: see `TEXT_PARTS`
     head_order: tuple[int, ...] = ()  # see `checkpoint.py`
 
     @property
@@ -74,7 +74,7 @@ class OpenedModel:
         return {layer_of(name) for name in own if attention in name} & self.conversions.keys()
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-        """The pretrained model's modules and shapes, with no weights."""
+        """Build the base model on the meta device, for its modules and shapes."""
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(
                 copy.deepcopy(self.config), dtype=dtype, trust_remote_code=self.trust_remote_code
@@ -96,7 +96,7 @@ class OpenedModel:
         self.conversions |= planned
 
     def keep_far(self, share: float, option: str) -> None:
-        """Shut the heads that its run found least needed, until only this share reads far."""
+        """Keep distant keys in only this share of KV heads: those that training needed most."""
         reaches = sorted((x for x in self.trained if x.endswith(".reach")), key=layer_of)
         if not self.head_order:
             raise TamError(f"{option} needs the checkpoint of a run that chose its far heads.")
@@ -139,7 +139,7 @@ def is_checkpoint(model: str | Path) -> bool:
 
 
 def training_record(model: str | Path) -> dict[str, Any]:
-    """That of a checkpoint or an export, whose host need not be at hand. Empty for other models."""
+    """Return a checkpoint's or export's training history, or {}. The base model is not needed."""
     if is_checkpoint(model):
         return checkpoint.training_of(checkpoint.read_checkpoint(Path(model).expanduser()))
     return getattr(open_model(model).config, TRAINING, {})

@@ -1,6 +1,6 @@
 """Frozen linear layers whose weights are packed for an x86 CPU's fastest matrix products.
 
-Reading a few tokens is bound by the memory that the weights take, so narrower weights are faster.
+A forward pass over few tokens is bound by memory bandwidth, so narrower weights are faster.
 """
 
 import math
@@ -20,7 +20,7 @@ BLOCK = 64  # input channels that are mixed before they are rounded
 
 
 def fits_float16(weight: Tensor) -> bool:
-    """True if float16 holds this weight as well as float32's arithmetic needs.
+    """Say whether rounding this weight to float16 stays within float32's own rounding error.
 
     That is so for weights published in float16, and nearly always for those in bfloat16.
     """
@@ -31,7 +31,7 @@ def fits_float16(weight: Tensor) -> bool:
 
 
 class Float16Product:
-    """x Wᵀ + bias in float32, from a weight that is stored in float16."""
+    """Computes x Wᵀ + bias in float32, from a weight that is stored in float16."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self.packed = fbgemm.pack_float16(weight, bias)
@@ -52,10 +52,10 @@ class Float16Product:
 
 
 class Int8Product(Float16Product):
-    """The same in 8-bit integers, with a scale for each output's weights and for each token.
+    """Computes x Wᵀ + bias in 8-bit integers, with a scale per output channel and per token.
 
-    A few input channels are far larger than the rest, and would leave those no levels. So inputs
-    and weights are first rotated alike by a Hadamard matrix, as in QuaRot (Ashkboos et al. 2024).
+    A few input channels are far larger than the rest, and would use up the 8-bit range. So inputs
+    and weights are both first rotated by a Hadamard matrix, as in QuaRot (Ashkboos et al. 2024).
     """
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
@@ -77,7 +77,7 @@ class Int8Product(Float16Product):
 
 
 def _largest(x: Tensor) -> Tensor:
-    """The largest magnitude in each row, which is never zero."""
+    """Return the largest magnitude in each row, clamped above zero."""
     return torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True)).clamp_(min=1e-30)
 
 

@@ -1,9 +1,10 @@
-"""Devices, dtypes and quantisation, checked before any weights are loaded."""
+"""Checks the device, dtype and quantisation before any weights are loaded."""
 
 from importlib.util import find_spec
-from typing import Any, get_args
+from typing import get_args
 
 import torch
+from transformers import BitsAndBytesConfig
 
 from tam.models.settings import DType, Quantize
 from tam.support.errors import TamError, check_choice
@@ -28,7 +29,7 @@ def pick_device(name: str | torch.device) -> torch.device:
 
 
 def pick_dtype(name: str | torch.dtype, device: torch.device) -> torch.dtype:
-    """`auto` is float32 on every device: bfloat16 ruins some hosts, such as pythia-70m."""
+    """Resolve a dtype. `auto` is always float32: bfloat16 ruins some models, such as pythia-70m."""
     if name == "auto":
         return torch.float32
     if isinstance(name, str):
@@ -44,9 +45,9 @@ def has_bfloat16() -> bool:
 
 
 def check_quantize(quantize: str | None, device: torch.device, packs: bool) -> bool:
-    """Returns True if a model that `packs` its linear layers is quantised as it does so.
+    """Raise unless `quantize` can run here. Return True if `linear.pack_frozen` will do it.
 
-    Any other quantisation is by bitsandbytes.
+    That needs a model that `packs` its linear layers. Any other quantisation is by bitsandbytes.
     """
     if quantize is None:
         return False
@@ -63,9 +64,7 @@ def check_quantize(quantize: str | None, device: torch.device, packs: bool) -> b
     return False
 
 
-def quantization_config(quantize: str, dtype: torch.dtype, skip: list[str]) -> Any:
-    from transformers import BitsAndBytesConfig
-
+def quantization_config(quantize: str, dtype: torch.dtype, skip: list[str]) -> BitsAndBytesConfig:
     return BitsAndBytesConfig(
         load_in_8bit=quantize == "8bit",
         load_in_4bit=quantize == "4bit",

@@ -1,4 +1,4 @@
-"""Applying a saved adapter, a host's or a checkpoint's, so that the model gives peft's logits.
+"""Applies an adapter from a folder or a checkpoint, so that the model gives peft's logits.
 
 The model keeps its own modules and their names. In float32 the adapter is added to the weights. In
 half precision that would round most of it away, so its two matrices stay beside each weight.
@@ -17,12 +17,12 @@ from transformers.pytorch_utils import Conv1D
 from tam.support.errors import TamError, first_line
 from tam.support.internals.transformers import import_without_hub_kernels
 
-TOLERANCE = 0.02  # of the logits' spread. Some hosts magnify rounding
+TOLERANCE = 0.02  # relative to the logits' standard deviation; some models magnify rounding
 PEFT = "Load it with peft itself."
 
 
 def apply_saved(model: PreTrainedModel, name: str, revision: str | None) -> None:
-    """The adapter that lies beside the model's weights."""
+    """Apply the adapter that is saved beside the model's weights."""
     from peft import PeftConfig, PeftModel
 
     import_without_hub_kernels("bitsandbytes")  # before peft does
@@ -40,11 +40,10 @@ def apply_saved(model: PreTrainedModel, name: str, revision: str | None) -> None
 
 
 @torch.no_grad()
-def apply(tuner: Any, name: str, model: Any = None) -> None:
-    """Take peft's layers out of the model, and leave what they did."""
+def apply(tuner: Any, name: str, model: Any) -> None:
+    """Remove peft's layers from the model but keep their effect. Raise if the logits change."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    model = tuner.model if model is None else model
     probe = torch.arange(8, device=model.device)[None]
     wanted = tuner.eval()(input_ids=probe).logits.float()
     is_half = model.get_input_embeddings().weight.dtype.itemsize == 2
@@ -76,7 +75,7 @@ def _ends(model: PreTrainedModel) -> list[Any]:
 
 
 def _untie(model: PreTrainedModel) -> bool:
-    """So that what is added to the head does not reach the embedding, or the reverse."""
+    """Untie the head from the embedding if either has an adapter, and say whether that happened."""
     embedding, head = _ends(model)
     is_adapted = [embedding, head] != [model.get_input_embeddings(), model.get_output_embeddings()]
     if is_needed := is_adapted and head is not None and embedding.weight is head.weight:
@@ -89,7 +88,7 @@ def _keep_beside(adapted: Any) -> None:
     is_lora = name in getattr(adapted, "lora_A", ()) and isinstance(layer, nn.Linear | Conv1D)
     if not is_lora or name in adapted.lora_variant or adapted.lora_B[name].bias is not None:
         raise NotImplementedError("half precision takes only plain LoRA on linear layers")
-    if getattr(layer, "adapter_down", None) is not None:  # the host's own comes first
+    if getattr(layer, "adapter_down", None) is not None:  # merge the base model's adapter first
         merge_in_float32(layer)
     layer.register_buffer("adapter_down", adapted.lora_A[name].weight.detach(), persistent=False)
     layer.register_buffer("adapter_up", adapted.lora_B[name].weight.detach(), persistent=False)
@@ -124,7 +123,7 @@ def _drop_if_replaced(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -
 
 
 def merge_in_float32(model: nn.Module) -> None:
-    """For training, which must save whole what it changes."""
+    """Merge unmerged adapters into float32 weights, since training saves whole weights."""
     for layer in model.modules():
         if getattr(layer, "adapter_down", None) is not None:
             layer.float().weight.data = _merged(layer)

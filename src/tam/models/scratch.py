@@ -1,4 +1,4 @@
-"""A small language model made of `ToroidalAttention`, in the form that every evaluator takes."""
+"""A small language model built from `ToroidalAttention`, with the transformers interface."""
 
 from typing import Any
 
@@ -94,7 +94,7 @@ class ToroidalLM(PreTrainedModel, GenerationMixin):
         choose_generation_cache(self, CACHE, BoundedCache)
 
     def _init_weights(self, module: nn.Module) -> None:
-        """Every module keeps PyTorch's own initialisation."""
+        """Do nothing, so that every module keeps PyTorch's own initialisation."""
 
     def get_input_embeddings(self) -> nn.Module:
         return self.decoder.embedding
@@ -120,7 +120,7 @@ class ToroidalLM(PreTrainedModel, GenerationMixin):
 
 
 def number_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:
-    """The tokenizer of synthetic data: "3 0 12" is the tokens 3, 0 and 12."""
+    """Build the tokenizer for synthetic data, in which "3 0 12" is the tokens 3, 0 and 12."""
     tokenizer = Tokenizer(models.WordLevel({str(i): i for i in range(vocab_size)}))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer)

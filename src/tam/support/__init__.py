@@ -1,1 +1,1 @@
-"""What every layer needs, and nothing about attention: errors, files, command lines."""
+"""Shared helpers that know nothing about attention: errors, files and command lines."""

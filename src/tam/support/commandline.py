@@ -1,4 +1,4 @@
-"""What both command lines share: short errors, bare lists, and quiet libraries."""
+"""Helpers for both command lines: short errors, lists without brackets, and quiet libraries."""
 
 import errno
 import json
@@ -21,7 +21,7 @@ def short_errors() -> Iterator[None]:
             yield
     except (KeyboardInterrupt, Stopped) as stop:
         number = stop.number if isinstance(stop, Stopped) else signal.SIGINT
-        saved = getattr(stop, "__notes__", [])  # from whoever has saved something
+        saved = getattr(stop, "__notes__", [])  # added by code that saved its progress
         print(f"Interrupted by {signal.Signals(number).name}.", *saved, file=sys.stderr)
         raise SystemExit(128 + number) from None
     except Exception as error:
@@ -36,7 +36,7 @@ def _shortage(error: Exception) -> str | None:
     if is_out_of_memory(error):
         advice = getattr(error, "__notes__", ["Lower the batch size or the length."])
         return f"Out of memory ({first_line(error)}). {' '.join(advice)}"
-    # By its words, since safetensors has an exception of its own for it.
+    # Match the message, since safetensors raises its own exception type for a full disk.
     if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
         return (
             f"There is no room to write ({first_line(error)}). The files saved before are whole: "
@@ -57,7 +57,7 @@ def quiet_libraries() -> None:
 
 
 def parser_error(message: str, cause: BaseException | None, command: str) -> TamError:
-    """A parser's complaint as one short message. It nests a line for each type that it tried."""
+    """Shorten a parser's error, which has a nested line for each type it tried, to one message."""
     lines = dict.fromkeys(line.strip(" -") for line in message.splitlines() if line.strip())
     kept = [
         line for line in lines if not line.startswith(("Subtypes:", "Errors:", "Given value type"))
@@ -67,7 +67,7 @@ def parser_error(message: str, cause: BaseException | None, command: str) -> Tam
 
 
 def own_cause(error: BaseException | None) -> TamError | None:
-    """The `TamError` behind an exception. Argument parsers wrap what constructors raise."""
+    """Return the `TamError` behind an exception, if any. Parsers wrap what constructors raise."""
     while error is not None and not isinstance(error, TamError):
         error = error.__cause__
     return error

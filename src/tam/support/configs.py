@@ -1,4 +1,4 @@
-"""Reading YAML configs, within limits."""
+"""Reads YAML configs, with limits on their size and nesting."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ MAX_BYTES, MAX_VALUES = 2**20, 100_000
 
 
 def read_yaml(path: str) -> dict[str, Any]:
-    """A config file's settings. `1e-4` stays a string here, and becomes a number when typed."""
+    """Read one YAML file's settings. `1e-4` stays a string until the parser applies its types."""
     text = read_text(path, MAX_BYTES)
     try:
         content = yaml.load(text, Loader=_UniqueKeys)
@@ -29,7 +29,7 @@ def read_yaml(path: str) -> dict[str, Any]:
 
 
 def inlined(content: Any, folder: Path, within: tuple[Path, ...] = ()) -> Any:
-    """With each YAML file that it names, relative to `folder`, in that name's place."""
+    """Replace each name of a YAML file, relative to `folder`, with that file's settings."""
     if isinstance(content, dict):
         return {name: inlined(value, folder, within) for name, value in content.items()}
     if isinstance(content, list):
@@ -47,7 +47,7 @@ def read_config(path: str) -> dict[str, Any]:
 
 
 class _UniqueKeys(yaml.SafeLoader):
-    """Plain YAML lets a repeated key silently replace the first."""
+    """A YAML loader that refuses a repeated key, which would silently replace the first."""
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         super().flatten_mapping(node)

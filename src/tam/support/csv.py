@@ -1,4 +1,4 @@
-"""CSV that is safe to open in a spreadsheet."""
+"""Writes CSV that is safe to open in a spreadsheet."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""Sending small tensors to a device without making the CPU wait."""
+"""Sends small tensors to a device without making the CPU wait."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Digests of content. Saved files hold them, so none may change."""
+"""Hashes JSON, tensors and files. Saved files hold these digests, so none may change."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 def digest_of(content: Any) -> str:
-    """A digest of JSON-like content, which may also hold arrays and tensors."""
+    """Hash JSON-like content, which may also hold arrays and tensors."""
     sha = hashlib.sha256()
     for part in content if isinstance(content, list | tuple) else [content]:
         sha.update(json.dumps(part, sort_keys=True, default=lambda x: x.tolist()).encode())
@@ -19,7 +19,7 @@ def digest_of(content: Any) -> str:
 
 
 def digest(tensors: Iterable[tuple[str, Tensor]]) -> str:
-    """A digest of named tensors, whatever their order."""
+    """Hash named tensors, whatever their order."""
     parts = []
     for name, tensor in tensors:
         raw = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()

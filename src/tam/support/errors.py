@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Collection
 
-MAX_LENGTH = 2**24  # tokens. Hosts compute their rotary angles from float32 positions
+MAX_LENGTH = 2**24  # tokens. Base models compute their rotary angles from float32 positions
 MAX_COUNT = 2**20
 
 
@@ -20,7 +20,7 @@ def check_whole(name: str, value: object, minimum: int = 1) -> None:
 
 
 def check_size(name: str, value: object, minimum: int = 1, limit: int = MAX_COUNT) -> None:
-    """A length or count for which memory is set aside at once."""
+    """Raise unless `value` is a whole number within limits, for sizes that allocate memory."""
     check_whole(name, value, minimum)
     if isinstance(value, int) and value > limit:
         raise TamError(f"{name} {value} is over the limit of {limit:,}.")
@@ -37,12 +37,12 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's exception, short enough to quote inside our own message."""
+    """Return an exception's first line, short enough to quote inside our own message."""
     lines = str(error).strip().splitlines()
     return lines[0][:200].rstrip(". ") if lines else type(error).__name__
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch raises a plain RuntimeError on a CPU."""
+    """Say whether an exception means that memory ran out. On a CPU, torch raises RuntimeError."""
     said = isinstance(error, RuntimeError) and re.search("can't allocate|out of memory", str(error))
     return isinstance(error, MemoryError) or bool(said)

@@ -1,4 +1,4 @@
-"""Reading text and JSON within limits, and writing files that a crash cannot leave half done."""
+"""Reads text and JSON within limits, and writes files that a crash cannot leave half done."""
 
 import json
 import os
@@ -35,7 +35,7 @@ def _too_large(what: object, limit: int) -> TamError:
 
 
 def within(texts: Iterable[str], what: object, limit: int = MAX_TEXT_BYTES) -> Iterator[str]:
-    """For what is to be held in memory. A compressed file's size does not tell."""
+    """Yield `texts` and raise past `limit` characters, which a small compressed file can hold."""
     total = 0
     for text in texts:
         if (total := total + len(text)) > limit:
@@ -72,7 +72,7 @@ def too_deep(place: str) -> TamError:
 
 
 def check_nesting(content: Any, place: str, most: int | None = None) -> None:
-    """With `most`, also a limit on its values, which YAML's aliases can multiply."""
+    """Raise if `content` nests too deeply or has over `most` values, as YAML aliases can cause."""
     level, count = [content], 0
     for _ in range(MAX_NESTING + 1):
         nested = [
@@ -87,7 +87,7 @@ def check_nesting(content: Any, place: str, most: int | None = None) -> None:
 
 
 def read_jsonl(path: str | Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each record, after its place ("FILE, line N") for use in messages."""
+    """Yield (place, record) for each line, where place is "FILE, line N" for error messages."""
     with opened(existing_file(path, limit=None)) as file:
         yield from parse_jsonl(file, str(path))
 
@@ -109,7 +109,7 @@ def parse_jsonl(file: IO[bytes], name: str) -> Iterator[tuple[str, dict[str, Any
 
 
 def field(record: dict[str, Any], name: str, kind: type, place: str) -> Any:
-    """A record's field, which must be there and be of this kind."""
+    """Return a record's field, and raise if it is missing or not of type `kind`."""
     if name not in record:
         raise TamError(f"{place}: no field {name!r}. It has: {', '.join(record) or 'nothing'}.")
     if not isinstance(record[name], kind):
@@ -128,7 +128,7 @@ def check_format(what: str | Path, version: object, newest: int) -> None:
 
 
 def read_versioned(path: str | Path, newest: int) -> dict[str, Any]:
-    """One of our own JSON files."""
+    """Read a JSON file that this package wrote, and check its `format_version`."""
     content = read_json(path)
     if not isinstance(content, dict) or "format_version" not in content:
         raise TamError(f"{path} has no format_version, so it is not ours. Move it away.")
@@ -138,7 +138,7 @@ def read_versioned(path: str | Path, newest: int) -> dict[str, Any]:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """A temporary path to write, which replaces `path` only once it is whole and on disk."""
+    """Yield a temporary path, which replaces `path` only once it is fully written to disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
@@ -153,7 +153,11 @@ def atomic(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def staged(folder: Path, last: str, replaces: Iterable[str] = ()) -> Iterator[Path]:
-    """The same for several files. `last` says that all are there; `replaces` match stale ones."""
+    """Yield a temporary folder, whose files move into `folder` once all are written to disk.
+
+    The file `last` moves last, to mark the set as complete. Old files that match the patterns in
+    `replaces` are removed.
+    """
     (temporary := folder / f".{uuid.uuid4().hex[:8]}.tmp").mkdir(parents=True)
     try:
         yield temporary
@@ -173,7 +177,7 @@ def staged(folder: Path, last: str, replaces: Iterable[str] = ()) -> Iterator[Pa
 
 
 def _settle(path: Path, mode: int) -> None:
-    """On disk, and with the mode that the umask gives: safetensors makes its files private."""
+    """Flush a file to disk and give it the umask's mode, since safetensors makes files private."""
     if path.stat().st_mode & 0o777 != mode & 0o777:
         path.chmod(mode & 0o777)
     with path.open("rb+") as file:
@@ -190,7 +194,7 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def set_aside(paths: Iterable[Path], folder: Path) -> Path | None:
-    """Move those of `paths` that exist to a new `folder/earlier/N`, and return that."""
+    """Move those of `paths` that exist to a new `folder/earlier/N`, and return that folder."""
     paths = [path for path in paths if path.exists()]
     if not paths:
         return None

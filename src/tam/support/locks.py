@@ -1,4 +1,4 @@
-"""One writer to a folder. The system frees a lock when its process dies, however it dies."""
+"""Allows one writer per folder. The system frees a lock even if its process is killed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from tam.support.errors import TamError
 
 @contextmanager
 def locked(path: Path, busy: str, option: str = "--out") -> Iterator[None]:
-    """`busy` is what to say if another process holds it."""
+    """Hold the lock file `path`, or raise with the message `busy` if another process holds it."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(path).acquire(timeout=0)

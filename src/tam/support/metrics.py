@@ -8,7 +8,7 @@ from torchmetrics import Metric
 
 
 class WeightedMean(Metric):
-    """A mean that sums over ranks, and that a NaN spoils.
+    """A weighted mean over all ranks, which becomes NaN if any value is NaN.
 
     torchmetrics' `MeanMetric` either drops NaNs or, told to leave them alone, drops the weights.
     """

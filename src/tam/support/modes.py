@@ -9,7 +9,7 @@ from torch import nn
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients. Afterwards, each submodule is in the mode that it was in."""
+    """Run in eval mode without gradients, then restore each submodule's own mode."""
     modes = [(module, module.training) for module in model.modules()]
     try:
         with torch.no_grad():
@@ -22,7 +22,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def swapped(parent: object, name: str, stand_in: object) -> Iterator[None]:
-    """An attribute replaced for a while."""
+    """Temporarily replace an attribute."""
     child = getattr(parent, name)
     setattr(parent, name, stand_in)
     try:

@@ -1,4 +1,4 @@
-"""Handing memory back to Linux at once. Elsewhere these do nothing, and memory goes back later."""
+"""Returns freed memory to Linux at once. On other systems these functions do nothing."""
 
 import ctypes
 import mmap
@@ -21,6 +21,6 @@ def discard(tensor: Tensor) -> None:
 
 
 def trim_heap() -> None:
-    """glibc keeps freed blocks that lie between living ones."""
+    """Release the freed blocks that glibc would keep because they lie between live ones."""
     if hasattr(_LIBC, "malloc_trim"):
         _LIBC.malloc_trim(0)  # type: ignore[union-attr]

@@ -1,4 +1,4 @@
-"""Stopping on SIGTERM, as a scheduler asks, or on Ctrl-C: at once, or at the next safe place."""
+"""Handles SIGTERM from a scheduler, and Ctrl-C, by stopping at once or at the next safe point."""
 
 import signal
 import threading
@@ -11,7 +11,7 @@ _holds: list[None] = []
 
 
 class Stopped(BaseException):
-    """Like `KeyboardInterrupt`, it passes through `except Exception`."""
+    """Raised on a stop signal. Like `KeyboardInterrupt`, it passes through `except Exception`."""
 
     def __init__(self, number: int) -> None:
         super().__init__(number)
@@ -19,13 +19,13 @@ class Stopped(BaseException):
 
 
 def received() -> int:
-    """The signal that asks this process to stop, or 0."""
+    """Return the number of the signal that asks this process to stop, or 0."""
     return _received[0] if _received and not _holds else 0
 
 
 @contextmanager
 def held() -> Iterator[None]:
-    """Meanwhile no place is safe, and a signal that has been noted waits."""
+    """Hide signals from `received` inside this block, where it is not safe to stop."""
     _holds.append(None)
     try:
         yield
@@ -35,7 +35,7 @@ def held() -> Iterator[None]:
 
 @contextmanager
 def stopping() -> Iterator[None]:
-    """Meanwhile SIGTERM raises `Stopped`, so that files are closed and locks let go."""
+    """Make SIGTERM raise `Stopped` in this block, so that files and locks are released."""
     previous = _handle(signal.SIGTERM, _stop)
     try:
         yield
@@ -45,7 +45,7 @@ def stopping() -> Iterator[None]:
 
 
 def defer() -> None:
-    """From now on signals are only noted, but for a second Ctrl-C. Lightning undoes this."""
+    """Only record signals from now on, except a second Ctrl-C. Lightning restores the handlers."""
     _received.clear()
     for number in (signal.SIGTERM, signal.SIGINT):
         _handle(number, _note)

@@ -1,4 +1,4 @@
-"""Bytes as text, as people really save it: in any Unicode encoding, and perhaps compressed."""
+"""Decodes text files as people really save them: in any Unicode encoding, perhaps compressed."""
 
 import io
 import json
@@ -22,14 +22,14 @@ else:
     from backports import zstd
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
-MARK = "\N{ZERO WIDTH NO-BREAK SPACE}"  # of byte order. Joined files have one at each seam
+MARK = "\N{ZERO WIDTH NO-BREAK SPACE}"  # the BOM; concatenated files have one at each join
 CHUNK, MAX_LINE = 2**18, 2**28  # characters
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def format_of(path: Path) -> str:
-    """The suffix under any compression."""
+    """Return a file's suffix, ignoring compression: ".csv" for "a.csv.gz"."""
     return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
@@ -44,7 +44,7 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
 
 
 def pieces(file: IO[bytes], name: str, by_line: bool = False) -> Iterator[str]:
-    """UTF-8, -16 or -32, with no byte-order mark and with "\\n" for every line end."""
+    """Yield a UTF-8, -16 or -32 file's text in pieces, with no BOM and "\\n" for line ends."""
     encoding = json.detect_encoding(file.read(4))
     file.seek(0)
     errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
@@ -76,7 +76,7 @@ def _check(piece: str, name: str, line: int) -> None:
 
 
 def check_decoded(text: str, what: str) -> None:
-    """Of what Python has read from a console or a command line."""
+    """Raise if text from a console or a command line holds bytes that were not UTF-8."""
     if byte := _UNDECODED.search(text):
         raise TamError(
             f"{what} holds the byte 0x{ord(byte[0]) - 0xDC00:02x}, which is not UTF-8. Set the "

@@ -1,4 +1,4 @@
-"""What only some hosts have: windows, caps, scaled logits, and rotary settings that vary."""
+"""Features of some base models: sliding windows, soft caps, scaled logits and RoPE variants."""
 
 from dataclasses import replace
 

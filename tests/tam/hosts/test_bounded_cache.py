@@ -28,7 +28,7 @@ def close(got, want):
 
 
 def is_bounded(cache):
-    """A host's own sliding layers have bounds of their own."""
+    """A base model's sliding layers bound their own caches."""
     return every(isinstance(layer, BoundedLayer) or layer.is_sliding for layer in cache.layers)
 
 

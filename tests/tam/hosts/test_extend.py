@@ -1,4 +1,4 @@
-"""`tam.extend` on tiny hosts."""
+"""`tam.extend` on tiny base models."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Models that read chosen sectors. They are in float64, where no rounding can tip a choice."""
+"""Models with top-k block selection. They run in float64, so rounding cannot change a choice."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ def no_gradients():
 def test_short_texts_get_the_hosts_logits_and_long_ones_the_same_with_a_cache(host):
     model, ids = tiny.with_sectors(host), tiny.tokens(2, 250)
     assert torch.equal(model(ids[:, :128]).logits, tiny.model(host)(ids[:, :128]).logits)
-    mask = (torch.arange(250) >= torch.tensor([[0], [127]])).long()  # this row passes 128 meanwhile
+    mask = (torch.arange(250) >= torch.tensor([[0], [127]])).long()  # row 1 passes 128 mid-output
     out = model.double().generate(
         ids, attention_mask=mask, prefill_chunk_size=90, output_logits=True,
         return_dict_in_generate=True, **GREEDY,
@@ -60,7 +60,7 @@ def test_a_cache_of_sectors_grows_under_autocast():
 def test_all_layers_read_the_sectors_that_the_first_chose():
     model, ids = tiny.with_sectors("phi"), tiny.tokens(1, 300)
     for part in tori(model)[0].calibration.reach, tori(model)[1].calibration.offset:
-        part.zero_()  # only the second layer reads far, and only the first votes
+        part.zero_()  # only layer 1 keeps distant keys, and only layer 0 selects blocks
     before = model(ids).logits
     tori(model)[0].voter.spread.neg_()
     assert not torch.allclose(model(ids).logits[:, 128:], before[:, 128:], atol=1e-2)

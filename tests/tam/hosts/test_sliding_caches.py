@@ -1,4 +1,4 @@
-"""Hosts with sliding layers of their own, whose KV caches drop all but the last keys."""
+"""Base models with sliding layers of their own, whose KV caches drop all but the last keys."""
 
 from itertools import accumulate, pairwise
 

@@ -1,4 +1,4 @@
-"""A model with an adapter gives peft's own logits, or is refused for what it is."""
+"""A model with an adapter gives peft's own logits, or is refused with the reason."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""A damaged, mismatched, offloaded or quantised model is right, or refused in a line."""
+"""A damaged, mismatched, offloaded or quantised model either works or gets a one-line error."""
 
 import shutil
 

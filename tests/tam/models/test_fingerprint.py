@@ -1,4 +1,4 @@
-"""A checkpoint, a plan or a CSV knows its host by what that computes."""
+"""A checkpoint, a plan or a CSV identifies its base model by what that model computes."""
 
 import shutil
 

@@ -1,4 +1,4 @@
-"""What MODEL means."""
+"""Opening the model that a command names."""
 
 import shutil
 

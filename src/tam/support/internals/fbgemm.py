@@ -1,8 +1,8 @@
 """FBGEMM's matrix products, which PyTorch ships on x86 CPUs but does not document.
 
 Only the operators are used, and not the deprecated `torch.ao.quantization`. The float16 ones take
-plain tensors. Packing int8 weights needs a `qint8` tensor, which torch 2.13 deprecates, so each
-kind says for itself whether this torch still has it.
+plain tensors. Packing int8 weights needs a `qint8` tensor, which torch 2.13 deprecates, so
+`has_float16` and `has_int8` check their support separately.
 """
 
 import warnings
@@ -32,7 +32,7 @@ def pack_float16(weight: Tensor, bias: Tensor | None) -> Packed:
 
 
 def float16_product(x: Tensor, packed: Packed) -> Tensor:
-    """x Wᵀ + bias. The input and all sums are float32."""
+    """Return x Wᵀ + bias. The input and all sums are float32."""
     return _OPS.linear_dynamic_fp16(x, packed)
 
 
@@ -50,7 +50,7 @@ def pack_int8(weight: Tensor, steps: Tensor) -> Packed:
 
 
 def int8_product(x: Tensor, packed: Packed) -> Tensor:
-    """x Wᵀ, with x in [−1, 1] rounded to 7 bits. With 8, AVX2's sums of two products overflow."""
+    """Return x Wᵀ, with x in [−1, 1] rounded to 7 bits. With 8, AVX2's pairwise sums overflow."""
     return getattr(_OPS, _INT8_PRODUCT)(x, 1 / 63, 64, packed)
 
 

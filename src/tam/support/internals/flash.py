@@ -1,4 +1,4 @@
-"""flash-attn's private names. Tensors are (B, N, heads, width), as it wants them.
+"""Wraps flash-attn's private operators. Tensors are (B, N, heads, width), as it expects.
 
 Its public function gives no gradient to the LSE and takes no merged LSE in backward, so this calls
 the two operators under it.
@@ -23,7 +23,7 @@ class Options(NamedTuple):
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the LSE (B, heads, Nq), and the state that replays the dropout."""
+    """Return the output, the log-sum-exp (B, heads, Nq), and the RNG state that replays dropout."""
     out, lse, _, rng_state = _interface()._flash_attn_forward(
         q, k, v, return_softmax=False, **_keywords(options)
     )

@@ -1,4 +1,4 @@
-"""Lightning's private names."""
+"""Wraps the private parts of Lightning that training depends on."""
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.cli import LightningCLI
@@ -9,7 +9,7 @@ class CLI(LightningCLI):
     only_builds = False  # stop once everything has been parsed and built
 
     def _parse_ckpt_path(self) -> None:
-        """Lightning would let a checkpoint's settings overrule the command line here."""
+        """Do nothing, or Lightning would let a checkpoint's settings overrule the command line."""
 
     def _run_subcommand(self, subcommand: str) -> None:
         if not self.only_builds:
@@ -17,7 +17,7 @@ class CLI(LightningCLI):
 
 
 class DataParallelOnly(ModelParallelStrategy):
-    """Shards over all devices. Left to itself, the parent shards over nodes alone."""
+    """A strategy that shards over all devices. By default its parent shards only over nodes."""
 
     def setup_environment(self) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes
@@ -25,23 +25,23 @@ class DataParallelOnly(ModelParallelStrategy):
 
 
 def is_accumulating(trainer: Trainer) -> bool:
-    """Whether this batch ends without an optimizer step."""
+    """Say whether this batch ends without an optimizer step."""
     return trainer.fit_loop._should_accumulate()
 
 
 def validates_next(trainer: Trainer) -> bool:
-    """Whether a validation follows the batch that has just ended."""
+    """Say whether a validation follows the batch that has just ended."""
     loop = trainer.fit_loop
     return loop.epoch_loop._should_check_val_fx(loop._data_fetcher)  # type: ignore[arg-type]
 
 
 def saves_every(callback: Callback) -> int:
-    """A `ModelCheckpoint`'s `every_n_train_steps`, or 0."""
+    """Return a `ModelCheckpoint`'s `every_n_train_steps`, or 0."""
     return getattr(callback, "_every_n_train_steps", 0)
 
 
 def mark_as_seen(callback: Callback, step: int) -> None:
-    """Tell a `ModelCheckpoint` that it has dealt with this step, which its state does not say."""
+    """Tell a `ModelCheckpoint` that it has handled this step, which its saved state omits."""
     callback._last_global_step_saved = step  # type: ignore[attr-defined]
 
 
@@ -54,5 +54,5 @@ def set_max_steps(trainer: Trainer, steps: int) -> None:
 
 
 def batch_number(trainer: Trainer) -> int:
-    """Of the present batch, from the start of the run and across resumes."""
+    """Return the current batch's index, counted from the start of the run and across resumes."""
     return trainer.fit_loop.total_batch_idx

@@ -1,4 +1,4 @@
-"""PyTorch's private names."""
+"""Wraps the private parts of PyTorch that this package depends on."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -14,7 +14,7 @@ cuda_attention_backward = torch.ops.aten._scaled_dot_product_efficient_attention
 
 
 def allow_recompiles(count: int) -> AbstractContextManager[object]:
-    """Let `torch.compile` keep so many variants of one function, in place of its usual eight."""
+    """Let `torch.compile` keep `count` variants of one function, in place of its usual eight."""
     return torch._dynamo.config.patch(recompile_limit=count)
 
 

@@ -1,4 +1,4 @@
-"""Transformers' private names."""
+"""Wraps the private parts of transformers that this package depends on."""
 
 import copy
 import logging
@@ -15,24 +15,24 @@ from transformers.utils import cached_file
 
 
 def attention_name(config: PreTrainedConfig) -> str | None:
-    """The attention function that modules with this config call, such as "sdpa"."""
+    """Return the name of the attention function that this config selects, such as "sdpa"."""
     return config._attn_implementation
 
 
 def with_attention(config: PreTrainedConfig, name: str) -> PreTrainedConfig:
-    """A copy for one module. The public `set_attn_implementation` switches the whole model."""
+    """Copy a config to switch one module's attention. `set_attn_implementation` switches all."""
     config = copy.copy(config)
     config._attn_implementation = name
     return config
 
 
 def add_to_package(name: str, value: object) -> None:
-    """As `transformers.NAME`. The package imports itself anew, so it is several lazy modules."""
+    """Expose `value` as `transformers.NAME`. It goes on the class: the lazy module has copies."""
     setattr(type(transformers), name, value)
 
 
 def import_without_hub_kernels(package: str) -> None:
-    """On some CPUs, importing bitsandbytes fetches code through `kernels`, if it finds that."""
+    """Import a package with `kernels` hidden. On some CPUs, bitsandbytes uses it to fetch code."""
     if package in sys.modules or find_spec(package) is None:
         return
     present, logger = sys.modules.get("kernels"), logging.getLogger(package)
@@ -53,19 +53,18 @@ def keep_in_float32(model: PreTrainedModel, prefixes: set[str]) -> None:
 
 
 def is_offloaded(module: nn.Module) -> bool:
-    """Whether accelerate keeps any of its weights elsewhere between calls."""
+    """Say whether accelerate offloads any of the module's weights between calls."""
     hooks = [getattr(part, "_hf_hook", None) for part in module.modules()]
     hooks += [inner for hook in hooks for inner in getattr(hook, "hooks", ())]
     return any(getattr(hook, "offload", False) for hook in hooks)
 
 
 def optional_file(model: str, file: str, revision: str | None) -> str | None:
-    """The local path of a model's file, or None if it has no such file."""
     return cached_file(model, file, revision=revision, _raise_exceptions_for_missing_entries=False)
 
 
 def choose_generation_cache(model: PreTrainedModel, argument: str, kind: type) -> bool:
-    """Have `generate` make a `kind` when no cache is given or named. False if it already does."""
+    """Make `kind` the default cache class of `generate`. Return False if that was already done."""
     if "_prepare_cache_for_generation" in vars(model):
         return False
     model._prepare_cache_for_generation = partial(_prepare_cache, model, argument, kind)
