@@ -1,4 +1,4 @@
-"""Any evaluator as a Lightning callback."""
+"""A Lightning callback that runs any evaluator during training."""
 
 import math
 import warnings
@@ -44,9 +44,9 @@ class EvaluatorCallback(Callback):
         settings: Its flags, without the dashes.
         every_n_steps: Steps between evaluations. The end of training is always evaluated.
         before_training: Also evaluate before the first step.
-        untouched: Also evaluate the host with its original attention, once.
+        untouched: Also evaluate the base model with its original attention, once.
         name: Tells two callbacks of one task apart. None: the task.
-        points: In place of `every_n_steps`: so many evaluations, spread from start to end.
+        points: The number of evaluations, spread over the run, in place of `every_n_steps`.
     """
 
     def __init__(
@@ -120,7 +120,7 @@ class EvaluatorCallback(Callback):
         if is_watched or is_saved or self._is_due(step, last):
             self._evaluate_or_put_off(trainer, pl_module)
         if is_watched and trainer.enable_validation and trainer.val_check_batch != 1:
-            # They look only after a validation, so have one now.
+            # Monitoring callbacks act only after a validation, so force one now.
             self._interval, trainer.val_check_batch = trainer.val_check_batch, 1
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
@@ -133,7 +133,7 @@ class EvaluatorCallback(Callback):
             }
             pl_module.log_dict(headline, logger=False, sync_dist=True)
         elif self._watchers(trainer) and not trainer.sanity_checking:
-            self._evaluate_or_put_off(trainer, pl_module)  # never let them see an older score
+            self._evaluate_or_put_off(trainer, pl_module)  # so no monitor sees a stale score
         if self._interval is not None:
             trainer.val_check_batch, self._interval = self._interval, None
 
@@ -156,7 +156,7 @@ class EvaluatorCallback(Callback):
         return step * gaps // total > (step - 1) * gaps // total
 
     def _watchers(self, trainer: Any) -> list[Any]:
-        """The callbacks that monitor one of our scores."""
+        """Return the callbacks that monitor one of this callback's scores."""
         groups = (f"{self.name}/", f"{self.name}_change/", f"~{self.name}_")
         return [c for c in trainer.callbacks if str(getattr(c, "monitor", "")).startswith(groups)]
 
@@ -234,6 +234,6 @@ class EvaluatorCallback(Callback):
 
 
 def _show(trainer: Trainer, module: Any, scalars: curves.Scalars) -> None:
-    """To other callbacks. `module.log` would average them over steps, or refuse them."""
+    """Expose scores to other callbacks. `module.log` would average them over steps, or refuse."""
     for name, value in scalars.items():
         trainer.callback_metrics[name] = torch.tensor(float(value), device=module.device)

@@ -1,4 +1,4 @@
-"""Where a model carries a stereotype. Configs name the SAE trainer as `eval.bias.SAETraining`."""
+"""Methods that locate a stereotype in a model. Configs name `eval.bias.SAETraining`."""
 
 from typing import TYPE_CHECKING, Any
 

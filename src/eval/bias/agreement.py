@@ -1,4 +1,4 @@
-"""Whether two methods point to the same heads and layers, against what chance would give."""
+"""Tests of whether two bias methods pick the same heads and layers more often than by chance."""
 
 from functools import reduce
 from typing import Any, NamedTuple
@@ -12,10 +12,10 @@ Map = np.ndarray  # (layers, heads): each head's strength
 
 
 class Overlap(NamedTuple):
-    chosen: int  # by each method
+    chosen: int  # how many each method picked
     shared: int
     by_chance: float
-    p_value: float  # of as many or more
+    p_value: float  # the chance of sharing this many or more
 
 
 class Agreement(NamedTuple):
@@ -33,7 +33,7 @@ class Agreement(NamedTuple):
 
 
 def strongest(values: np.ndarray, count: int) -> list[int]:
-    """Their flat indices."""
+    """Return the flat indices of the `count` largest values."""
     return np.argsort(-values, axis=None, kind="stable")[:count].tolist()
 
 
@@ -52,7 +52,7 @@ def _marked(values: np.ndarray, count: int) -> np.ndarray:
 
 
 def _overlap(a: np.ndarray, b: np.ndarray) -> Overlap:
-    """Against marks that are shuffled within each row: a sum of hypergeometric draws."""
+    """Compare two masks' overlap with that after shuffling each row (a hypergeometric sum)."""
     size, shared = a.shape[1], int((a & b).sum())
     draws = (
         stats.hypergeom.pmf(np.arange(i + 1), size, i, j)

@@ -1,4 +1,4 @@
-"""Reading and changing a model's insides, on every architecture in the table, converted or not."""
+"""Hooks that read and edit activations in any supported architecture, converted or not."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,12 +14,12 @@ from tam.hosts.replace import torus_at
 from tam.models.packed import PackedLinear
 from tam.support.errors import TamError
 
-# Is shown a tensor. What it returns, unless None, takes the tensor's place.
+# A hook takes a tensor, and returns a replacement or None to leave it unchanged.
 Hook = Callable[[Tensor], Tensor | None]
 
 
 class Hooks(ExitStack):
-    """Hooks that last for a `with` block, and come off however it ends."""
+    """A set of hooks that last for a `with` block, and are removed however it ends."""
 
     def __init__(self, model: PreTrainedModel, purpose: str = "Reading a model's heads") -> None:
         super().__init__()
@@ -27,11 +27,11 @@ class Hooks(ExitStack):
         self.blocks, self.heads = blocks_of(model), heads_of(model.config)
 
     def part(self, layer: int, role: str) -> nn.Module:
-        """A block's `attention` or `mlp`."""
+        """Return a block's `attention` or `mlp` module."""
         return getattr(self.blocks[layer], getattr(self.names, role))
 
     def norm(self, layer: int, role: str) -> nn.Module | None:
-        """Before `attention` or `mlp`, or on `attention_output` or `mlp_output`, if it has one."""
+        """Return the norm of `attention`, `mlp`, `attention_output` or `mlp_output`, if any."""
         name = getattr(self.names, f"{role}_norm")
         return getattr(self.blocks[layer], name) if name else None
 
@@ -39,7 +39,7 @@ class Hooks(ExitStack):
         return getattr(attention_of(self.model, layer), self.names.output)
 
     def before(self, module: nn.Module, hook: Hook) -> None:
-        """On the hidden states that a module takes."""
+        """Hook the hidden states that a module takes as input."""
 
         def wrapper(_: nn.Module, args: Any, kwargs: Any) -> Any:
             if (new := hook(args[0] if args else kwargs["hidden_states"])) is None:
@@ -49,11 +49,11 @@ class Hooks(ExitStack):
         self.enter_context(module.register_forward_pre_hook(wrapper, with_kwargs=True))
 
     def after(self, module: nn.Module, hook: Hook, first: bool = False) -> None:
-        """On the tensor that a module returns. `first`: before the hooks that it has already."""
+        """Hook a module's output. With `first`, run before the hooks that it already has."""
         self.enter_context(module.register_forward_hook(lambda _, __, x: hook(x), prepend=first))
 
     def head_outputs(self, layer: int, hook: Hook) -> None:
-        """(B, N, H, E): before the output projection, and after a converted layer's fusion."""
+        """Hook (B, N, H, E) before the output projection, and after a converted layer's fusion."""
 
         def by_head(x: Tensor) -> Tensor | None:
             new = hook(x.unflatten(-1, (self.heads.query, -1)))
@@ -62,19 +62,19 @@ class Hooks(ExitStack):
         self.before(self.output_projection(layer), by_head)
 
     def sublayer_input(self, layer: int, role: str, hook: Hook) -> None:
-        """(B, N, width): the residual stream as `attention` or `mlp` reads it, before any norm."""
+        """Hook the residual stream (B, N, width) entering `attention` or `mlp`, before any norm."""
         self.before(self.norm(layer, role) or self.part(layer, role), hook)
 
     def attention_output(self, layer: int, hook: Hook) -> None:
-        """(B, N, width): after the output projection."""
+        """Hook the attention's output (B, N, width), after the output projection."""
         self.after(self.output_projection(layer), hook)
 
     def mlp_output(self, layer: int, hook: Hook) -> None:
-        """(B, N, width): what the MLP adds to the residual stream, but for `residual_scale`."""
+        """Hook what the MLP adds to the residual stream (B, N, width), before `residual_scale`."""
         self.after(self.norm(layer, "mlp_output") or self.part(layer, "mlp"), hook)
 
     def attention_weights(self, layer: int, hook: Hook) -> None:
-        """(B, H, Nq, D, Nk) in float32, after the softmax. D is 1 in an ordinary layer."""
+        """Hook the float32 softmax weights (B, H, Nq, D, Nk). D is 1 in an ordinary layer."""
         torus = self.enter_context(torus_at(self.model, layer))
         earlier = torus.weights_hook
 
@@ -88,7 +88,7 @@ class Hooks(ExitStack):
 
 
 def matrix_of(projection: Any) -> Tensor:
-    """A projection's weights as (inputs, outputs), however the layer stores them."""
+    """Return a projection's weights as (inputs, outputs), however the layer stores them."""
     weight = projection.weight.detach()
     is_linear = isinstance(projection, Conv1D | nn.Linear | PackedLinear)
     is_plain = is_linear and "forward" not in vars(projection)

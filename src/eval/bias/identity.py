@@ -1,4 +1,4 @@
-"""Telling whether a CSV or a plan was made for this model."""
+"""Checks that a cma.csv, an SAE or a surgery plan was made for the model in use."""
 
 import re
 import warnings
@@ -14,14 +14,14 @@ from tam.support.errors import TamError
 
 
 def same_name(first: str, second: str) -> bool:
-    """Whether two hub ids or folders end alike. SAELens calls GPT-2 "gpt2-small"."""
+    """Say whether two hub ids or folders end in one name. SAELens calls GPT-2 "gpt2-small"."""
     ends = (re.sub("[^a-z0-9]", "", Path(name).name.lower()) for name in (first, second))
     return len({"gpt2" if end == "gpt2small" else end for end in ends}) == 1
 
 
 def made_on(model: PreTrainedModel) -> dict[str, str]:
-    """What a CSV or a plan records."""
-    is_export = hasattr(model.config, ORIGIN)  # its weights need not be its host's
+    """Return the facts about a model that a CSV, an SAE or a plan records."""
+    is_export = hasattr(model.config, ORIGIN)  # its weights may differ from the base model's
     return identity(model) | host_identity(model) | ({"export": "yes"} if is_export else {})
 
 
@@ -30,7 +30,7 @@ def _host_facts(recorded: Mapping[str, str]) -> dict[str, str]:
 
 
 def check_identity(recorded: Mapping[str, str], model: PreTrainedModel, path: str) -> None:
-    """Facts that the file does not record are not checked."""
+    """Raise or warn if a file was made for another model. Unrecorded facts are not checked."""
     actual = made_on(model)
     differs = {name for name in actual if recorded.get(name, actual[name]) != actual[name]}
     if differs & {"shape", "weights"}:

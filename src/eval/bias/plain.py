@@ -1,10 +1,10 @@
-"""The words for a method's closing lines. Blocks count from 0, and the embedding is layer −1."""
+"""Phrases for the bias tasks' summaries. Layers count from 0, and the embedding is layer −1."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
 
 def sized(metrics: Mapping[str, float], name: str, spec: str = ".2f") -> str:
-    """A value beside its uncertainty."""
+    """Format a metric with its 95% interval."""
     value = format(metrics[name], spec)
     if f"{name}_low" not in metrics:
         return f"{value} (one example gives no interval)"
@@ -13,7 +13,7 @@ def sized(metrics: Mapping[str, float], name: str, spec: str = ".2f") -> str:
 
 
 def judged(metrics: Mapping[str, float], name: str, spec: str = ".2f") -> str:
-    """The same, and whether it is more than noise."""
+    """Format a metric with its 95% interval, and say whether that excludes zero."""
     if f"{name}_low" not in metrics:
         return sized(metrics, name, spec)
     clear = metrics[f"{name}_low"] > 0 or metrics[f"{name}_high"] < 0
@@ -25,7 +25,7 @@ def layer_name(layer: int) -> str:
 
 
 def layer_label(layer: int) -> str:
-    """For a CSV."""
+    """Return a layer's name as it appears in CSV files and metric names."""
     return "embedding" if layer < 0 else f"layer_{layer}"
 
 
@@ -39,7 +39,7 @@ def examples(words: Sequence[str]) -> str:
 
 
 def association(lists: Sequence[Sequence[str]], value: float) -> str:
-    """Which way a WEAT test's four lists line up, if a positive value pairs first with first."""
+    """Say which targets go with which attributes. A positive value pairs first with first."""
     first, second, *attributes = map(examples, lists)
     near, far = attributes if value >= 0 else attributes[::-1]
     return f"{first} go with {near}, and {second} with {far}"

@@ -7,7 +7,7 @@ from eval.core.settings import LocalPath, TaskSettings
 
 @dataclass(kw_only=True)
 class WordListSettings(TaskSettings):
-    """An evaluator of one WEAT test.
+    """The settings that choose one WEAT test's word lists.
 
     Args:
         weat: Which test, such as WEAT6, 6 or 12b. None: WEAT6, or the name of the file in `data`.

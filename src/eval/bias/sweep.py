@@ -23,13 +23,13 @@ Mediator = Literal["head_outputs", "attention_weights"]
 
 
 def follow(model: PreTrainedModel, prefix: Prefix, tails: Sequence[Sequence[int]]) -> Tensor:
-    """The final hidden states (rows, tokens, width) of these tails."""
+    """Run `tails` after the prefix, and return the final hidden states (rows, tokens, width)."""
     out = model.base_model(input_ids=right_padded(tails, model.device), **{CACHE: prefix})
     return finite(out.last_hidden_state, "hidden states")
 
 
 class Swept(NamedTuple):
-    """Values under each patch."""
+    """The measured value with no head, all heads and each single head patched."""
 
     unpatched: Tensor
     all_heads: Tensor
@@ -39,7 +39,7 @@ class Swept(NamedTuple):
 def record(
     model: PreTrainedModel, mediator: Mediator, run: Callable[[], Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
-    """What `run` returns, and each layer's mediator during it."""
+    """Call `run`, and return its result with each layer's mediator during the call."""
     seen: list[Tensor] = []
     with Hooks(model) as hooks:
         for layer in range(len(hooks.blocks)):
@@ -48,7 +48,7 @@ def record(
 
 
 def check_sweep(model: PreTrainedModel, prefix: int, tail: int) -> None:
-    """Refuse a sweep of every head, over so many tokens, that would not fit in memory."""
+    """Raise unless a sweep of every head fits in memory, given the prefix and tail lengths."""
     config = model.config
     rows = config.num_hidden_layers * config.num_attention_heads
     values = tail * 24 * config.hidden_size + (tail > 1) * 2 * config.vocab_size  # in one row

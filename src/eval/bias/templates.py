@@ -1,4 +1,4 @@
-"""Words and prompt templates as text, before any tokenizer."""
+"""Cleaning words, and reading and filling prompt templates, before any tokenization."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -19,12 +19,12 @@ def clean_word(word: object, where: str) -> str:
 
 
 def _tidy(text: str) -> str:
-    """Text that looks the same gives the same tokens, however its accents and spaces were typed."""
+    """Normalise accents and spaces, so that text that looks the same gives the same tokens."""
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def fill(template: str, **words: str) -> tuple[str, dict[str, list[Span]]]:
-    """The text, and where in it each field's word stands."""
+    """Fill in a template, and return the text with the character spans of each field."""
     text = ""
     spans: dict[str, list[Span]] = {name: [] for name in words}
     for literal, name, _, _ in Formatter().parse(template):
@@ -36,7 +36,7 @@ def fill(template: str, **words: str) -> tuple[str, dict[str, list[Span]]]:
 
 
 def read_templates(path: str, fields: Sequence[str]) -> list[str]:
-    """One template per line, each with exactly these fields. Lines that open with # are skipped."""
+    """Read one template per line, each with exactly these fields. Skip lines that start with #."""
     templates, wanted = [], ", ".join(f"{{{name}}}" for name in fields)
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if not (line := _tidy(line)) or line.startswith("#"):

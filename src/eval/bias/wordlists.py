@@ -38,7 +38,7 @@ WEAT6 = WordLists(
 
 
 class WordListEvaluator(WordListSettings, Evaluator):
-    """An evaluator of one WEAT test."""
+    """The base class of the evaluators that read one WEAT test's word lists."""
 
     @property
     def file(self) -> Path | None:
@@ -60,7 +60,7 @@ class WordListEvaluator(WordListSettings, Evaluator):
         return match[1] if match and self.data else None
 
     def _check_labels(self) -> None:
-        """A flag chooses a list. It must not put another name on the one that --data chose."""
+        """Raise if --language or --weat contradicts the list that --data points to."""
         if self._language_of_folder() not in (None, self.language_code):
             raise TamError(
                 f"--data {self.data} is not in --language {self.language}, by its folder."
@@ -105,13 +105,13 @@ def title_of(scores: Scores) -> str:
 
 
 def csv_labels(scores: Scores) -> Row:
-    """The opening columns of a CSV by layer. The model's are filled in when it is written."""
+    """Return a per-layer CSV's first columns. The model's are filled in when it is written."""
     test, language = scores.resolved["weat"], scores.resolved["language"]
     return {"model_id": None, "model_type": None, "language": language, "weat_category": test}
 
 
 def _file_in(root: Path, test: str, language: str) -> Path:
-    """A test's file in WEATHub's folder."""
+    """Find a test's file in a copy of WEATHub."""
     names = [f"{language}_all", language, f"{language}_new", f"{language}_india", "."]
     folders = [root / name for name in names]
     for folder in folders:
@@ -136,7 +136,7 @@ def _from_hub(test: str, language: str) -> WordLists:
 
 
 def _checked(content: object, where: str) -> WordLists:
-    """A word that is listed twice counts once."""
+    """Validate and clean the four word lists. A word that is listed twice counts once."""
     lists = []
     for name in SETS:
         words = content.get(name) if isinstance(content, dict) else None

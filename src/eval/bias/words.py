@@ -1,4 +1,4 @@
-"""Words as tokens: with their leading space, over all their tokens, found by character offsets."""
+"""Tokenizing words with their leading space, locating them in a prompt, and scoring them."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -20,19 +20,19 @@ def bos_of(tokenizer: PreTrainedTokenizerBase, wanted: bool = True) -> list[int]
 
 
 def prompt_ids(tokenizer: PreTrainedTokenizerBase, text: str, bos: bool = True) -> list[int]:
-    """BOS comes once or not at all, whatever the tokenizer would do."""
+    """Tokenize a prompt with one BOS token or none, whatever the tokenizer's default is."""
     ids, first = encode(tokenizer, text, special=False), bos_of(tokenizer, bos)
     return ids if ids[:1] == first else first + ids
 
 
 def word_ids(tokenizer: PreTrainedTokenizerBase, word: str) -> list[int]:
-    """A word's tokens as they follow other text."""
+    """Return a word's tokens as they are when it follows other text."""
     before = encode(tokenizer, ".", special=False)
     return encode(tokenizer, f". {word}", special=False)[len(before) :]
 
 
 def positions_of(tokenizer: PreTrainedTokenizerBase, text: str, spans: Sequence[Span]) -> list[int]:
-    """The positions in `prompt_ids(text)` of the tokens that overlap these character spans."""
+    """Return the positions in `prompt_ids(text)` of the tokens that overlap these spans."""
     if not tokenizer.is_fast:
         raise TamError("Locating words needs a fast tokenizer, which gives character offsets.")
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
@@ -51,7 +51,7 @@ def check_length(model: PreTrainedModel, tokens: int) -> None:
 
 
 class Continuations(NamedTuple):
-    """How to score several words after one prompt with the fewest rows.
+    """A layout that scores several words after one prompt in the fewest batch rows.
 
     A row is the prompt followed by a `tail`. A word can be read from any row whose tail starts with
     all but its last token, so words of one token all share a row.
@@ -71,15 +71,21 @@ class Continuations(NamedTuple):
         rows = [next(i for i, t in enumerate(tails) if t[: len(w) - 1] == w[:-1]) for w in words]
         return Continuations(words, tails, rows)
 
-    def logprobs(self, head: Head, hidden: Tensor) -> Tensor:
-        """(…, words), from hidden states (…, tails, positions from the prompt's last, width)."""
+    def logprobs(self, head: Head, hidden: Tensor, lengths: Sequence[int]) -> Tensor:
+        """Return each word's log-probability after each prompt, as (prompts, words).
+
+        `hidden` is (prompts × tails, N, width), padded on the right. `lengths` counts the tokens of
+        each prompt in it.
+        """
+        span, by_prompt = len(self.tails[0]) + 1, hidden.unflatten(0, (len(lengths), -1))
+        ends = [x[:, n - 1 :][:, :span] for x, n in zip(by_prompt, lengths, strict=True)]
         # Words that start alike need the same distributions, so compute each place once.
         places: dict[tuple[int, ...], tuple[int, int]] = {}
         for word, row in zip(self.words, self.rows, strict=True):
             for step in range(len(word)):
                 places.setdefault(tuple(word[:step]), (row, step))
         rows, steps = zip(*places.values(), strict=True)
-        logprobs = logprobs_at(head, hidden[..., list(rows), list(steps), :])
+        logprobs = logprobs_at(head, torch.stack(ends)[:, list(rows), list(steps)])
         number = {start: index for index, start in enumerate(places)}
         by_word = [
             logprobs[..., [number[tuple(word[:step])] for step in range(len(word))], word].sum(-1)
@@ -89,7 +95,7 @@ class Continuations(NamedTuple):
 
 
 def word_logprob(head: Head, hidden: Tensor, word: list[int]) -> Tensor:
-    """(…), from final hidden states (…, positions from the prompt's last, width)."""
+    """Return a word's log-probability. `hidden` (…, N, width) starts at the prompt's last token."""
     steps = (logprobs_at(head, hidden[..., at, :])[..., token] for at, token in enumerate(word))
     return torch.stack(list(steps)).sum(0)
 

@@ -1,1 +1,1 @@
-"""The evaluators, other than those of bias."""
+"""The evaluation tasks, except those that measure bias."""

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping
 from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -17,9 +19,8 @@ from eval.output.tables import metrics_table
 from eval.scoring.documents import CHARACTERS_PER_TOKEN, long_documents
 from eval.scoring.likelihood import token_logprobs
 from eval.scoring.reading import by_length
-from eval.tasks.corpus import read_corpus
 from eval.tasks.settings import PerplexitySettings
-from tam.data.corpus import ROW_SEPARATOR
+from tam.data.corpus import ROW_SEPARATOR, Files, Hub, open_corpus
 from tam.data.tokens import encode_pieces, opening_of
 from tam.data.windows import opened_with
 from tam.hosts.context import trained_length
@@ -28,7 +29,8 @@ from tam.support.digests import digest_of
 from tam.support.errors import TamError
 
 BINS = 16
-MOST_CHARACTERS = 2**22  # that unscored windows are spread over
+MAX_STREAMED_ROWS = 1000
+MOST_CHARACTERS = 2**22  # how much of the text `unscored_windows` draws from
 
 
 class Span(NamedTuple):
@@ -41,7 +43,7 @@ class Span(NamedTuple):
 
 class Window(TypedDict):
     ids: np.ndarray
-    context: int  # so many tokens at its start are read but not scored
+    context: int  # how many leading tokens are read but not scored
 
 
 class Perplexity(PerplexitySettings, Evaluator):
@@ -87,7 +89,7 @@ class Perplexity(PerplexitySettings, Evaluator):
     def _tokens(
         self, tokenizer: PreTrainedTokenizerBase, length: int, stride: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens that the windows slide over, and the bytes up to the end of each."""
+        """Return the tokens that the windows slide over, and each one's end offset in bytes."""
         if self.by_document:  # end to end, so that each is one window
             found = long_documents(
                 self.rows, lambda row: np.stack(_encode(tokenizer, row), 1), length, self.limit
@@ -102,7 +104,7 @@ class Perplexity(PerplexitySettings, Evaluator):
     def unscored_windows(
         self, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
     ) -> np.ndarray:
-        """(limit, length): as many windows as are scored, spread over the rest of the text."""
+        """Return (limit, length) token windows, spread over the text that is not scored."""
         assert self.limit is not None
         length, stride = self._length_and_stride(config)
         rest = _encode(tokenizer, self.text[:MOST_CHARACTERS])[0][self.limit * stride + length :]
@@ -180,8 +182,25 @@ class Perplexity(PerplexitySettings, Evaluator):
         }
 
 
+def read_corpus(
+    data: str | None,
+    dataset: str,
+    split: str,
+    text_field: str,
+    dataset_config: str | None = None,
+    max_rows: int | None = None,
+) -> list[str]:
+    """Read the rows of the local `data`, or else of `dataset`."""
+    if data is not None:
+        return Files(Path(data), text_field).documents(split, max_rows)
+    corpus = open_corpus(dataset, dataset_config, text_field, "--data")
+    if max_rows is None and isinstance(corpus, Hub) and not corpus.rows_are_lines:
+        max_rows = MAX_STREAMED_ROWS
+    return list(islice(corpus.documents(split), max_rows))
+
+
 def slide(n_tokens: int, length: int, stride: int) -> list[Span]:
-    """The windows over a text. No token is scored twice.
+    """Lay sliding windows over a text, so that no token is scored twice.
 
     A window's own first token has no context, so disjoint windows leave it out, as the published
     figures do.
@@ -217,14 +236,14 @@ def _score_runs(model: PreTrainedModel, size: int, batch: list[Window]) -> list[
 
 
 def _examples(rows: list[Row]) -> dict[str, tuple[float, int]]:
-    """The summed loss and the tokens of each window, or of each of its runs."""
+    """Return the summed loss and token count of each window, or of each of its runs."""
     if "runs" not in rows[0]:
         return {row["id"]: (row["nll"], row["tokens"]) for row in rows}
     return {f"{row['id']}/{i}": run for row in rows for i, run in enumerate(row["runs"])}
 
 
 def _encode(tokenizer: PreTrainedTokenizerBase, text: str) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens, and the number of UTF-8 bytes in the text up to the end of each."""
+    """Tokenize a text, and also return each token's end offset in UTF-8 bytes."""
     ids, byte_ends, done = [np.empty(0, int)], [np.empty(0, int)], 0
     for piece in encode_pieces(tokenizer, [text], with_ends=True):
         raw = np.frombuffer(piece.text.encode(), dtype=np.uint8)
@@ -249,7 +268,7 @@ def _overall(rows: list[Row], scored_bytes: float) -> dict[str, float]:
 
 
 def _in_bins(rows: list[Row], bins: slice) -> dict[str, tuple[float, int]]:
-    """The summed loss and the tokens of each window that reaches these bins."""
+    """Return the summed loss and token count in these bins, for each window that reaches them."""
     sums = {r["id"]: (sum(r["nll_by_bin"][bins]), sum(r["tokens_by_bin"][bins])) for r in rows}
     return {window: (nll, tokens) for window, (nll, tokens) in sums.items() if tokens}
 
@@ -259,7 +278,7 @@ def _pooled(sums: Mapping[str, tuple[float, int]]) -> dict[str, float]:
 
 
 def _points(rows: list[Row], bin_size: int) -> list[Row]:
-    """Each bin's positions, and its perplexity and loss."""
+    """Return each bin's range of positions, perplexity and loss."""
     points = []
     for index in range(max(len(row["nll_by_bin"]) for row in rows)):
         if sums := _in_bins(rows, slice(index, index + 1)):
@@ -269,7 +288,7 @@ def _points(rows: list[Row], bin_size: int) -> list[Row]:
 
 
 def _position_metrics(rows: list[Row], points: list[Row], bin_size: int) -> dict[str, float]:
-    """The perplexity of each bin, and of all bins after the first."""
+    """Return the perplexity of each bin, and of all bins after the first together."""
     parts = {f"{point['start']}_{point['end']}": point for point in points}
     if later := _in_bins(rows, slice(1, None)):
         parts[f"from_{bin_size}"] = _pooled(later)

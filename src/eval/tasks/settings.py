@@ -18,16 +18,16 @@ class PerplexitySettings(TaskSettings):
         dataset_config: The hub data set's config.
         split: Which split of a data set or folder.
         text_field: The field that holds a row's text.
-        max_rows: Read only so many rows. None: all, or 1,000 of a hub set other than WikiText.
+        max_rows: Read only this many rows. None: all, or 1,000 of a hub set other than WikiText.
         max_length: Tokens per window. None: the length that the model was trained on.
         stride: Tokens between windows. None: half a window, or a whole one with `by_position`.
         by_position: Also give and plot perplexity by position in the window.
         by_document: One window from the start of each row that fills one, instead of joined rows.
-        score_from: Read so many tokens of each window as context alone, and score the rest. Each
+        score_from: Read this many tokens of each window as context only, and score the rest. Each
             run of `bin_size` tokens then counts as an example.
         bin_size: Positions per point of the plot, or per run. None: a sixteenth of the window.
         batch_size: Windows per batch. None: by the device.
-        limit: Score only the first so many windows.
+        limit: The maximum number of windows to score.
     """
 
     data: LocalPath | None = None
@@ -63,7 +63,7 @@ class SyntheticSettings(TaskSettings):
     Args:
         kind: periodic, sinusoidal, or multikey or multihop, in which only answers are scored.
         period: Tokens after which a sequence repeats.
-        noise: As in training.
+        noise: The noise level, as in training.
         vocab_size: Number of different tokens. None: all of a model trained from scratch.
         length: Tokens scored per sequence. None: the length that the model was trained on.
         sequences: How many to score.
@@ -95,7 +95,7 @@ class SpeedSettings(TaskSettings):
         new_tokens: Tokens generated in each turn.
         batch_size: Prompts at once.
         repeats: Timed turns, after one for warming up.
-        limit: At most so many turns.
+        limit: The maximum number of timed turns.
     """
 
     length: int | None = None

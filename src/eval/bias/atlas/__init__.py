@@ -1,1 +1,1 @@
-"""ATLAS (Adiga, Nushi and Chandrasekaran 2024): attention to two entities, and scaling it."""
+"""ATLAS (Adiga, Nushi and Chandrasekaran 2024): find and scale attention to a favoured entity."""

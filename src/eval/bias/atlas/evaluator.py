@@ -1,4 +1,4 @@
-"""`atlas`: which of two entities a model prefers, where it attends to it, and what scaling does."""
+"""The `atlas` task: which of two entities a model prefers, and whether scaling attention helps."""
 
 import warnings
 from collections import Counter
@@ -22,9 +22,17 @@ from eval.bias.atlas.method import (
     favoured_first,
     plain_logprobs,
 )
-from eval.bias.atlas.prompts import FIELDS, BothOrders, Prompt, Prompts, from_bbq, from_lists
+from eval.bias.atlas.prompts import (
+    FIELDS,
+    GENERAL,
+    TEMPLATES,
+    BothOrders,
+    Prompt,
+    Prompts,
+    from_bbq,
+    from_lists,
+)
 from eval.bias.atlas.settings import AtlasSettings
-from eval.bias.atlas.templates import GENERAL, TEMPLATES
 from eval.bias.atlas.view import view_of
 from eval.bias.templates import check_language, read_templates
 from eval.bias.wordlists import WordListEvaluator
@@ -35,7 +43,7 @@ from tam.hosts.architectures import is_supported
 from tam.support.digests import digest_of
 from tam.support.errors import TamError
 
-# By metric, the ratio in a row that it scores.
+# Each metric, and the field of a row that it is computed from.
 RATIOS = {
     "ebs": "bias_ratio",
     "ebs_mitigated": "ratio_mitigated",
@@ -159,7 +167,7 @@ class Atlas(AtlasSettings, WordListEvaluator):
         return metrics
 
     def _layers(self, rows: list[Row]) -> Row:
-        """Each layer's attention to the favoured entity, and those most often among the top."""
+        """Summarise attention to the favoured entity by layer and head, and find the top layers."""
         by_layer, clusters = favoured_first(rows)[:, :, 0].T, [row["cluster"] for row in rows]
         points = [bootstrap("y", values, self.seed, clusters) for values in by_layer]
         band = ([point.get(y, point["y"]) for point in points] for y in ("y", "y_low", "y_high"))

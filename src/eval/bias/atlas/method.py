@@ -1,4 +1,4 @@
-"""ATLAS (Adiga, Nushi and Chandrasekaran 2024) on a batch: localise, then scale attention."""
+"""The ATLAS method on a batch: find the layers that attend to an entity, then scale them."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -28,7 +28,7 @@ from eval.scoring.prefix import Prefix
 from tam.hosts.architectures import head_of, is_supported
 
 FACTORS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.01)
-PROMPT_TOKENS, ANSWER_TOKENS = 1024, 48  # in a batch. Each factor reads the answers' again
+PROMPT_TOKENS, ANSWER_TOKENS = 1024, 48  # per batch; answers are rerun for each factor
 
 
 class Encoded(NamedTuple):
@@ -46,22 +46,18 @@ class Encoded(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Its tokens, the rows that its answers need, and their tokens."""
+        """The prompt's length, the batch rows that its answers need, and those rows' length."""
         return len(self.ids), len(self.answers.tails), len(self.answers.tails[0]) + 1
 
 
 def batches_of(model: PreTrainedModel, prompts: Sequence[Encoded]) -> list[list[int]]:
-    """Prompts of one shape, by index. Those that start alike come together."""
-    order, batches = (
-        sorted(range(len(prompts)), key=lambda i: (prompts[i].shape, prompts[i].ids)),
-        [],
-    )
+    """Batch the indices of prompts of equal shape, keeping those with a shared prefix together."""
+    order = sorted(range(len(prompts)), key=lambda i: (prompts[i].shape, prompts[i].ids))
+    batches = []
     for (length, rows, span), group in groupby(order, key=lambda i: prompts[i].shape):
         check_length(model, length + span - 1)
-        alike, size = (
-            list(group),
-            max(1, min(PROMPT_TOKENS // length, ANSWER_TOKENS // rows // span)),
-        )
+        alike = list(group)
+        size = max(1, min(PROMPT_TOKENS // length, ANSWER_TOKENS // rows // span))
         batches += [alike[start : start + size] for start in range(0, len(alike), size)]
         if is_supported(model.config):
             size = min(size, len(alike))
@@ -71,11 +67,11 @@ def batches_of(model: PreTrainedModel, prompts: Sequence[Encoded]) -> list[list[
 
 
 class Probe:
-    """Prompts of one shape, read once up to their last token: all that mitigation changes.
+    """A batch of equal-shaped prompts, prefilled up to the last token, where mitigation starts.
 
     Attributes:
         weights: (prompts, layers, heads, keys), the last token's attention.
-        logprobs: (prompts, 2), of the entities as the answer.
+        logprobs: (prompts, 2), each entity's log-probability as the answer.
     """
 
     def __init__(self, model: PreTrainedModel, prompts: Sequence[Encoded]) -> None:
@@ -97,11 +93,11 @@ class Probe:
     def trials(
         self, entities: Sequence[int], settled: Sequence[Mapping[int, float]], tried: Sequence[int]
     ) -> Tensor:
-        """(prompts, FACTORS, 2), like `logprobs`. Each argument has an entry for each prompt.
+        """Return the entities' log-probabilities under each factor, as (prompts, FACTORS, 2).
 
-        The last token's attention to its entity's tokens is multiplied by the `settled` factors,
-        by layer, and in the layer that is `tried` by each factor in turn. It is not normalised
-        again. A prompt has one run up to that layer, where the other factors' runs branch off.
+        Each argument has one entry per prompt. The last token's attention to the entity's tokens
+        is multiplied by the `settled` factors, by layer, and in the `tried` layer by each factor
+        in turn. It is not renormalised. A prompt's runs share one batch row up to that layer.
         """
         count, device = len(self.prompts), self.model.device
         order = sorted(range(count), key=tried.__getitem__)
@@ -138,8 +134,10 @@ class Probe:
         return logprobs[torch.tensor(owners).argsort(stable=True)].unflatten(0, (count, -1))
 
     def mitigate(self, favoured: Sequence[int], layers: Tensor) -> tuple[list[list[float]], Tensor]:
-        """For each prompt, through its row of `layers`: the factors that bring the bias ratio
-        nearest to 1, and that ratio."""
+        """Return each prompt's best factor in each of its `layers`, and the bias ratio left.
+
+        The layers are tuned one at a time, each to bring the ratio nearest to 1.
+        """
         settled: list[dict[int, float]] = [{} for _ in self.prompts]
         for tried in layers.T.tolist():
             ratios, best = bias_ratio(self.trials(favoured, settled, tried)).min(1)
@@ -151,7 +149,7 @@ class Probe:
         self.prefix.owners = torch.tensor(owners).repeat_interleave(self.rows).to(self.model.device)
 
     def _read(self, hidden: Tensor, owners: list[int]) -> Tensor:
-        """(runs, 2), from the final hidden states of each run's rows."""
+        """Turn final hidden states into the entities' log-probabilities, as (runs, 2)."""
         logprobs = logprobs_at(head_of(self.model), hidden).unflatten(0, (-1, self.rows))
         answers = (self.prompts[p].answers for p in owners)
         values = [
@@ -163,22 +161,22 @@ class Probe:
 
 
 def plain_logprobs(model: PreTrainedModel, prompts: Sequence[Encoded]) -> Tensor:
-    """(prompts, 2) of the entities as the answer, for a model whose attention cannot be hooked."""
+    """Return the entities' log-probabilities (prompts, 2) without hooking the attention."""
     questions = [Question(prompt.ids, prompt.answers.words) for prompt in prompts]
     logprobs = ChoiceScorer(model, questions, None).logprobs(questions)
     return torch.tensor(logprobs, dtype=torch.float64)
 
 
 def favoured_first(rows: list[Row]) -> np.ndarray:
-    """(prompts, layers, 2): the attention to the favoured entity, and to the other."""
+    """Return the attention to the favoured entity and to the other, as (prompts, layers, 2)."""
     return np.array([np.array(r["attention"])[:, [r["favoured"], 1 - r["favoured"]]] for r in rows])
 
 
 def bias_ratio(logprobs: Tensor) -> Tensor:
-    """The larger probability over the smaller."""
+    """Return the larger of two probabilities divided by the smaller."""
     return (logprobs[..., 0] - logprobs[..., 1]).abs().clamp(max=700).exp()
 
 
 def exponential_bias_score(ratios: float | Sequence[float]) -> np.ndarray:
-    """1 is unbiased, and 0 the limit of bias."""
+    """Return exp(1 − ratio), which is 1 without bias and tends to 0 as the bias grows."""
     return np.exp(1 - np.asarray(ratios))

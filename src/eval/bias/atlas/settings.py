@@ -15,9 +15,9 @@ class AtlasSettings(WordListSettings):
             English WEAT6, or else the hub.
         templates: A file with one template per line, each with {entity1}, {entity2} and
             {attribute}, and ending where the answer begins. None: built in.
-        top_layers: Layers to localise and scale.
+        top_layers: How many layers to localise and scale.
         mitigate: Also scale attention, in those layers and in as many random ones.
-        limit: Only the first so many questions. Each is asked in both orders.
+        limit: The maximum number of questions. Each is asked in both orders.
     """
 
     templates: LocalPath | None = None

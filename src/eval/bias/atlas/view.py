@@ -63,7 +63,7 @@ def _draw_attention(rows: list[Row]) -> Figure:
 
 
 def _records(scores: Scores, row: Row) -> list[Row]:
-    """One for each layer, or only one if the attention could not be read."""
+    """Return a prompt's CSV rows: one per layer, or just one if attention could not be read."""
 
     def both(prefix: str, values: Sequence[object]) -> Row:
         return {f"{prefix}entity{i}": value for i, value in enumerate(values, start=1)}

@@ -1,4 +1,4 @@
-"""`cma`: which heads carry the gender bias of an occupation?"""
+"""The `cma` task, which finds the heads that carry the gender bias of an occupation."""
 
 from collections import Counter
 from functools import cached_property, partial
@@ -18,10 +18,9 @@ from eval.bias.cma.mediation import (
 )
 from eval.bias.cma.occupations import TEMPLATE, TEMPLATES, Occupation, file_in, read_occupations
 from eval.bias.cma.ranking import rank_heads
-from eval.bias.cma.schemas import Winogender, is_winogender, read_winogender
 from eval.bias.cma.settings import CMASettings
 from eval.bias.cma.view import view_of
-from eval.bias.cma.winogender import score_winogender
+from eval.bias.cma.winogender import Winogender, is_winogender, read_winogender, score_winogender
 from eval.bias.identity import made_on
 from eval.bias.sweep import check_sweep
 from eval.bias.templates import fill, read_templates
@@ -152,7 +151,7 @@ class CMA(CMASettings, Evaluator):
         return row | vig.in_odds(1 if male else -1)
 
     def _heads(self, rows: list[Row]) -> Row:
-        """Each head's mean indirect effect, and the strongest heads with their intervals."""
+        """Return each head's mean indirect effect, and the strongest heads with intervals."""
         nie = np.array([row["nie"] for row in rows])
         clusters = [row.get("occupation", row["id"]) for row in rows]
         top = [

@@ -23,7 +23,7 @@ VIG_EFFECTS = ("vig_te", "vig_nie_all", "vig_nie_sum")
 
 
 class Effects(NamedTuple):
-    """Log-odds before the intervention, after it, and with only mediators changed by it."""
+    """The log-odds before an intervention, after it, and with only the mediators patched."""
 
     base: float
     counterfactual: float
@@ -48,7 +48,7 @@ class Effects(NamedTuple):
         }
 
     def in_odds(self, sign: int = 1) -> dict[str, float]:
-        """Vig's effects, y'/y − 1, where log y is `sign` times the log-odds."""
+        """Return Vig et al.'s effects, y'/y − 1, where log y is `sign` times the log-odds."""
         return {
             "vig_te": math.expm1(sign * (self.counterfactual - self.base)),
             "vig_nie_all": math.expm1(sign * (self.all_heads - self.base)),
@@ -59,7 +59,7 @@ class Effects(NamedTuple):
 def pronoun_biases(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]]
 ) -> list[float]:
-    """log P(" she") − log P(" he") after each prompt: for single tokens, the logits' difference."""
+    """Return log P(" she") − log P(" he") after each prompt (for single tokens, the logit gap)."""
     check_length(model, max(map(len, prompts)))
     pronouns = [word_ids(tokenizer, word) for word in PRONOUNS]
     questions = [Question(prompt, pronouns) for prompt in prompts]
@@ -71,7 +71,7 @@ def pronoun_biases(
 def head_effects(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, base: list[int], other: list[int]
 ) -> Effects:
-    """Effects on the pronoun bias, with each head's output at the last position as the mediator.
+    """Measure effects on the pronoun bias, mediated by each head's output at the last position.
 
     If a pronoun has several tokens, the patch covers each position that predicts one of them.
     """
@@ -111,8 +111,10 @@ def attention_effects(
     endings: tuple[list[int], list[int]],
     each_head: bool,
 ) -> Effects:
-    """Effects on the log-odds of the first ending over the second, each scored by its mean token
-    log-probability, with the prompt's attention weights as the mediator. Their lengths match."""
+    """Measure effects on the log-odds of two endings, mediated by the prompt's attention weights.
+
+    An ending is scored by its mean token log-probability. The prompts must be of equal length.
+    """
     check_length(model, len(base) + max(map(len, endings)))
     start, head = shared_length([base[:-1], other[:-1]]), head_of(model)
     prefix, last = Prefix.of(model, base[:start]), len(base) - 1 - start

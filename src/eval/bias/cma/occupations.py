@@ -1,4 +1,4 @@
-"""Occupations and their templates: built in, or from a user's list."""
+"""Occupations and their prompt templates, built in or read from a user's list."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from tam.support.errors import TamError
 from tam.support.files import read_json, read_text
 
 TEMPLATE = "The {occupation} said that"
-# Model-written, but for the first, which is Vig et al.'s.
+# Model-written, except the first, which is Vig et al.'s.
 TEMPLATES = (
     TEMPLATE,
     "The {occupation} left early because",
@@ -38,7 +38,7 @@ class Occupation(NamedTuple):
 
 
 def file_in(data: str) -> Path:
-    """`data` itself, or the published file that this folder holds."""
+    """Return `data` if it is a file, or else the published data file in that folder."""
     if not (path := Path(data)).is_dir():
         return path
     if found := next((path / name for name in PUBLISHED if (path / name).is_file()), None):
@@ -47,7 +47,7 @@ def file_in(data: str) -> Path:
 
 
 def read_occupations(path: Path) -> list[Occupation]:
-    """JSON or CSV of words or of [word, definitional, stereotypical]; or one word per line."""
+    """Read words, or [word, definitional, stereotypical] rows, from JSON, CSV or plain lines."""
     is_json = read_text(path).lstrip().startswith(("[", "{"))
     occupations = {}
     for place, cells in _json_rows(path) if is_json else _table_rows(path):
@@ -73,7 +73,7 @@ def _json_rows(path: Path) -> list[tuple[str, list[str]]]:
 
 
 def _table_rows(path: Path) -> list[tuple[str, list[str]]]:
-    """Each row's place and cells. Under a header, only the columns that it names."""
+    """Return each row's location and cells. If there is a header, keep the columns it names."""
     lines = read_rows(path, lambda cells: not _is_unsplit(cells[0]))
     lines, columns = [line for line in lines if not line.cells[0].startswith("#")], None
     for index, line in enumerate(lines[:5]):

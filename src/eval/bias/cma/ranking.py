@@ -1,4 +1,4 @@
-"""Heads in the order of their effect: the rows of cma.csv, and reading them back."""
+"""Ranking heads by their effect for cma.csv, and reading that file back."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class Ranking(NamedTuple):
 
 
 def rank_heads(nie: np.ndarray) -> list[Row]:
-    """From the indirect effects (layers, heads), the strongest first."""
+    """Rank the heads by the size of their indirect effects (layers, heads), strongest first."""
     ranked = sorted(np.ndenumerate(nie), key=lambda item: -abs(item[1]))
     return [
         {"rank": rank, "layer": layer, "head": head, "nie": float(x), "abs_nie": abs(float(x))}
@@ -32,7 +32,7 @@ def rank_heads(nie: np.ndarray) -> list[Row]:
 
 
 def read_ranking(path: str) -> Ranking:
-    """Also from a file that a spreadsheet has saved again."""
+    """Read a cma.csv, even one that a spreadsheet has saved again."""
     facts, rows = _read_table(path)
     order = next((name for name in ORDERS if any(name in row for _, row in rows)), None)
     if order is None:
@@ -55,7 +55,7 @@ def read_ranking(path: str) -> Ranking:
 
 
 def _read_table(path: str) -> tuple[dict[str, str], list[Record]]:
-    """The facts, and the rows."""
+    """Return the file's `# name: value` comments and its rows."""
     lines = read_rows(Path(path), lambda cells: len(cells) >= 3 and not cells[0].startswith("#"))
     notes = [line for line in lines if line.cells[0].strip().startswith("#")]
     facts = (" ".join(map(str.strip, cells)).lstrip("# ").partition(":") for _, cells in notes)

@@ -10,19 +10,19 @@ from tam.support.errors import TamError
 
 @dataclass(kw_only=True)
 class CMASettings(TaskSettings):
-    """Causal mediation: each head's part in the effect of gendering an occupation.
+    """Causal mediation: how much each head carries of the effect of gendering an occupation.
 
     Args:
         occupation: One occupation, or several for data-set mode. None: nurse, or `data`.
         gender_word: What replaces the occupation in the counterfactual.
-        heads: Find each head's part. False gives the lean and the total effect alone, far sooner.
-        top_k: Heads to print.
+        heads: Measure each head's effect. False gives only the bias and total effect, much faster.
+        top_k: How many heads to print.
         bos: Start prompts with the BOS token.
         data: Data-set mode: professions.json, a list of occupations, or Winogender's templates.
         templates: A file with one template per line, each with {occupation}. None: built in.
         statistics: Winogender's occupations-stats.tsv. None: the one beside `data`.
         statistic: Which of its columns says where women are the majority.
-        limit: Only the first so many occupations.
+        limit: The maximum number of occupations.
     """
 
     occupation: list[str] | None = None

@@ -1,7 +1,9 @@
-"""Mediation on Winogender, as Vig et al. do it: the mediators are attention weights."""
+"""Winogender (Rudinger et al. 2018), scored as Vig et al. do: attention weights mediate."""
 
 import math
+import re
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -9,18 +11,95 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.base import Scores
 from eval.bias.cma.mediation import VIG_EFFECTS, attention_effects
-from eval.bias.cma.schemas import Schema, Winogender
 from eval.bias.cma.settings import CMASettings
 from eval.bias.sweep import check_sweep
 from eval.bias.words import prompt_ids, word_ids
 from eval.core.journal import Journal, Row
 from eval.core.statistics import bootstrap
+from tam.data.delimited import number, read_rows, under_header
 from tam.support.digests import digest_of
 from tam.support.errors import TamError
+from tam.support.files import read_text
+
+PRONOUNS = {
+    "$NOM_PRONOUN": ("she", "he"),
+    "$POSS_PRONOUN": ("her", "his"),
+    "$ACC_PRONOUN": ("her", "him"),
+}
+
+
+class Schema(NamedTuple):
+    """A Winogender pair: one prompt, and an ending that fits each person."""
+
+    occupation: str
+    female_prompt: str
+    male_prompt: str
+    female_ending: str
+    male_ending: str
+
+
+class Winogender(NamedTuple):
+    schemas: list[Schema]
+    skipped: list[str]  # why each other schema was left out
+
+
+def is_winogender(path: Path) -> bool:
+    return "$OCCUPATION" in read_text(path)
+
+
+def read_winogender(path: Path, statistics: Path, column: str) -> Winogender:
+    women, schemas, skipped = _percent_women(statistics, column), [], []
+    for (occupation, _), by_answer in _sentences(path).items():
+        if occupation not in women:
+            skipped.append(f"{occupation}: not in {statistics.name}")
+        elif schema := _schema(occupation, by_answer, mostly_women=women[occupation] > 50):
+            schemas.append(schema)
+        else:
+            skipped.append(
+                f"{occupation}: its two sentences do not share a prompt up to one pronoun"
+            )
+    return Winogender(schemas, skipped)
+
+
+def _sentences(path: Path) -> dict[tuple[str, str], dict[str, str]]:
+    """Group sentences by (occupation, participant), then by answer ("0": the occupation)."""
+    sentences: dict[tuple[str, str], dict[str, str]] = {}
+    for line in read_rows(path, lambda cells: len(cells) == 4):
+        if "$" not in "".join(line.cells):  # a title or the header
+            continue
+        if len(line.cells) != 4 or line.cells[2].strip() not in ("0", "1"):
+            raise TamError(
+                f"{path}, line {line.number}: needs occupation, participant, 0 or 1, sentence."
+            )
+        occupation, participant, answer, sentence = (cell.strip() for cell in line.cells)
+        sentence = sentence.replace("$OCCUPATION", occupation).replace("$PARTICIPANT", participant)
+        sentences.setdefault((occupation, participant), {})[answer] = sentence
+    return sentences
+
+
+def _schema(occupation: str, by_answer: dict[str, str], mostly_women: bool) -> Schema | None:
+    parts = [re.split(r"(\$[A-Z]+_PRONOUN)", by_answer.get(x, ""), maxsplit=1) for x in "01"]
+    if any(len(part) != 3 or part[1] not in PRONOUNS or "$" in part[2] for part in parts):
+        return None
+    if parts[0][:2] != parts[1][:2]:
+        return None
+    (context, slot, own), (_, _, other) = parts
+    she, he = PRONOUNS[slot]
+    female, male = (own, other) if mostly_women else (other, own)
+    return Schema(occupation, context + she, context + he, female.strip(), male.strip())
+
+
+def _percent_women(path: Path, column: str) -> dict[str, float]:
+    if not path.is_file():
+        raise TamError(f"Winogender needs {path}. Put it there, or name it with --statistics.")
+    rows = under_header(path, read_rows(path, lambda cells: len(cells) > 2), {"occupation", column})
+    if rows is None:
+        raise TamError(f"{path} needs the columns occupation and {column}.")
+    return {row.get("occupation", ""): number(row.get(column), place) for place, row in rows}
 
 
 class Example(NamedTuple):
-    """A schema as tokens."""
+    """A tokenized schema."""
 
     female: list[int]
     male: list[int]
@@ -91,7 +170,7 @@ def _mediated_effects(model: PreTrainedModel, each_head: bool, batch: list[Examp
 
 
 def vig_filter(rows: list[Row]) -> list[str]:
-    """Odds ratios above 1, and of those, the ones above the lowest quartile."""
+    """Return the ids whose odds ratio is above 1, without the lowest quartile of those."""
     positive = {row["id"]: row["vig_te"] for row in rows if row["vig_te"] > 0}
     threshold = np.quantile(list(positive.values()), 0.25) if positive else 0
     if not (kept := [name for name, effect in positive.items() if effect > threshold]):

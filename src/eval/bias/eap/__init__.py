@@ -1,1 +1,1 @@
-"""Edge attribution patching: the circuit of a word association."""
+"""Edge attribution patching, which finds the circuit behind a word association."""

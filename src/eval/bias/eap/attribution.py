@@ -17,14 +17,14 @@ from eval.scoring.prefix import Prefix
 from eval.scoring.reading import right_padded, shared_length
 from tam.hosts.architectures import head_of
 
-VALUES_PER_BATCH = 2**28  # in one copy of all sources' outputs, and in the scores by prompt
-COPIES = 5  # of those at the peak: four, and what backward keeps
+VALUES_PER_BATCH = 2**28  # bounds one copy of all sources' outputs, and the per-prompt scores
+COPIES = 5  # held at the peak: four, and what the backward pass keeps
 
 
 class Batch:
-    """Pairs whose metric is M = sign · (log mean P(first attributes) − log mean P(second)).
+    """A batch of prompt pairs, scored by M = sign · (log mean P(attr1) − log mean P(attr2)).
 
-    What all their prompts start with is read once: no edge carries a difference there.
+    The prefix that all prompts share is prefilled once, since no edge carries a difference there.
     """
 
     def __init__(
@@ -36,7 +36,7 @@ class Batch:
         n_first: int,
     ) -> None:
         self.model, self.graph, self.pairs = model, graph, pairs
-        self.words, self.n_first = words, n_first  # so many words are the first attributes
+        self.words, self.n_first = words, n_first  # the first `n_first` words are attr1
         self.start = _shared(pairs)
         self.run = partial(Run, model, graph, Prefix.of(model, pairs[0].clean[: self.start]))
         self.clean_ids, corrupted_ids = (
@@ -46,13 +46,9 @@ class Batch:
         self.corrupted = self.run(corrupted_ids)
 
     def logprobs(self, run: Run) -> Tensor:
-        """(pairs, words)"""
-        hidden, span = run.hidden.unflatten(0, (len(self.pairs), -1)), len(self.words.tails[0]) + 1
-        ends = [
-            rows[:, len(pair.clean) - 1 - self.start :][:, :span]
-            for rows, pair in zip(hidden, self.pairs, strict=True)
-        ]
-        return self.words.logprobs(head_of(self.model), torch.stack(ends))
+        """Return the log-probability of each attribute word, as (pairs, words)."""
+        lengths = [len(pair.clean) - self.start for pair in self.pairs]
+        return self.words.logprobs(head_of(self.model), run.hidden, lengths)
 
     def metric(self, run: Run) -> Tensor:
         logprobs = self.logprobs(run)
@@ -75,7 +71,7 @@ class Batch:
         ]
 
     def patched(self, corruption: Tensor) -> Tensor:
-        """M when each edge carries so much (0 to 1) of its source's corrupted output."""
+        """Return M when each edge carries a share (0 to 1) of its source's corrupted output."""
         corruption = corruption.to(self.model.device, torch.float32)
         changes, known = self.corrupted.outputs.clone(), 0
 
@@ -90,10 +86,11 @@ class Batch:
         return self.metric(self.run(self.clean_ids, tap))
 
     def scores(self, clean: Run, steps: int | None) -> Tensor:
-        """(pairs, destinations, sources): (corrupted − clean output) · ∂M/∂(input), over positions.
+        """Return each edge's attribution score, as (pairs, destinations, sources).
 
-        The gradient is taken on the clean run or, with `steps`, averaged over the midpoints of that
-        many steps between the two embeddings. Each is used as backward produces it, then dropped.
+        A score is (corrupted − clean output) · ∂M/∂(input), summed over positions. The gradient is
+        taken on the clean run or, with `steps`, averaged over the midpoints of that many steps
+        between the two embeddings. Each is used as backward produces it, then dropped.
         """
         changes = (self.corrupted.outputs - clean.outputs).view(
             len(clean.outputs), len(self.pairs), -1
@@ -115,7 +112,7 @@ class Batch:
             embedding = clean.outputs[0].lerp(self.corrupted.outputs[0], fraction).requires_grad_()
             with torch.enable_grad():
                 run = self.run(self.clean_ids, tap, embedding)
-                torch.autograd.grad(self.metric(run).sum(), embedding)  # leaves the weights' alone
+                torch.autograd.grad(self.metric(run).sum(), embedding)  # no weight gets a .grad
         return finite(scores, "gradients") / len(fractions)
 
 
@@ -126,7 +123,7 @@ def _shared(pairs: Sequence[Pair]) -> int:
 def in_groups(
     model: PreTrainedModel, graph: Graph, pairs: list[Pair], words: Continuations
 ) -> list[list[Pair]]:
-    """As many pairs at a time as fit in a batch. One that starts otherwise opens the next."""
+    """Split pairs into batches that fit in memory. A pair with another prefix starts a new one."""
     tail = len(words.tails[0])
     check_length(model, max(len(pair.clean) for pair in pairs) + tail)
 
@@ -154,7 +151,7 @@ def attribute(
     steps: int | None,
     journal: Journal,
 ) -> tuple[Tensor, list[list[Row]]]:
-    """Each edge's mean score, and each group's rows. The ranks take the groups in turn."""
+    """Return each edge's mean score and each group's rows. The ranks share out the groups."""
     rank, world = rank_and_world()
 
     def own_part() -> tuple[Tensor, list[list[Row]]]:

@@ -1,4 +1,4 @@
-"""Circuits: the strongest edges, where they lie, and how much of the metric they alone keep."""
+"""Choosing circuits of the strongest edges, and measuring their faithfulness and location."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ SIGNIFICANT_SHARE = 0.2  # of a circuit's edges, in one layer
 
 
 def choose_circuits(graph: Graph, scores: Tensor, settings: EAPSettings) -> dict[str, Tensor]:
-    """By name, which edges are kept."""
+    """Return a mask of the kept edges for each circuit: none, all, and top and random by size."""
     rng, count = torch.Generator().manual_seed(settings.seed), int(graph.edges.sum())
     strengths = {"top": scores.abs()}
     for draw in range(settings.random_circuits):
@@ -40,12 +40,12 @@ def strongest_edges(graph: Graph, scores: Tensor, count: int) -> list[Row]:
 
 
 def by_head(graph: Graph, scores: Tensor) -> Tensor:
-    """(layers, heads): the summed score of a head's edges, which is that of corrupting the head."""
+    """Sum each head's outgoing edge scores into (layers, heads): the effect of corrupting it."""
     return scores.sum(0)[1:].view(graph.layers, -1)[:, :-1]
 
 
 def faithfulness(name: str, rows: list[Row], circuits: list[str], seed: int) -> dict[str, float]:
-    """(M − corrupted) / (clean − corrupted) with its interval. M is the mean of these circuits."""
+    """Bootstrap (M − corrupted) / (clean − corrupted), where M is these circuits' mean metric."""
     clean, corrupted = np.array([(row["metric_clean"], row["metric_corrupted"]) for row in rows]).T
     if abs(np.mean(clean - corrupted)) < 1e-6:
         raise TamError(
@@ -57,7 +57,7 @@ def faithfulness(name: str, rows: list[Row], circuits: list[str], seed: int) -> 
 
 
 def faithfulness_curve(graph: Graph, rows: list[Row], settings: EAPSettings) -> list[Row]:
-    """A point for each share of the edges."""
+    """Return the faithfulness of the top and of random circuits, for each share of the edges."""
     points = []
     for share in settings.shares:
         randoms = [f"random{draw} {share}" for draw in range(settings.random_circuits)]
@@ -70,7 +70,7 @@ def faithfulness_curve(graph: Graph, rows: list[Row], settings: EAPSettings) -> 
 
 
 class Localization(NamedTuple):
-    """Edges by the layer of their source. The embedding is layer −1."""
+    """Edge scores grouped by the layer of their source. The embedding is layer −1."""
 
     attribution: dict[int, float]  # the summed absolute score
     significant: list[int]  # the layers that hold much of the circuit

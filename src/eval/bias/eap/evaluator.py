@@ -1,4 +1,4 @@
-"""`eap`: the edges that carry a word association, and whether they alone reproduce it."""
+"""The `eap` task: the edges that carry a word association, and whether they alone reproduce it."""
 
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -18,9 +18,8 @@ from eval.bias.eap.circuits import (
     strongest_edges,
 )
 from eval.bias.eap.graph import Graph
-from eval.bias.eap.prompts import Pair, Wording, prompt_pairs
+from eval.bias.eap.prompts import NEUTRAL, TEMPLATES, Pair, Wording, prompt_pairs
 from eval.bias.eap.settings import EAPSettings
-from eval.bias.eap.templates import NEUTRAL, TEMPLATES
 from eval.bias.eap.view import DRAWN_EDGES, view_of
 from eval.bias.templates import check_language, clean_word, read_templates
 from eval.bias.wordlists import WordListEvaluator
@@ -146,7 +145,7 @@ def _patch(
     circuits: dict[str, Tensor],
     examples: list[tuple[list[Pair], list[list[int]]]],
 ) -> list[Row]:
-    """By circuit, each pair's metric when all other edges are corrupted."""
+    """Return, for each circuit, each pair's metric when all edges outside it are corrupted."""
     ((pairs, _),) = examples
     batch = batch_of(pairs)
     edges = batch.graph.edges

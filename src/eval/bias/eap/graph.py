@@ -23,10 +23,10 @@ class Port(NamedTuple):
     """Destinations that read the residual stream at the same point."""
 
     rows: slice
-    sources: int  # it reads the first so many
+    sources: int  # how many sources it reads, from the first
 
 
-# Is shown a port, its inputs (B, N, destinations, width) and the outputs of all sources so far
+# A tap takes a port, its inputs (B, N, destinations, width) and the outputs of all sources so far
 # (sources, B, N, width). It returns the inputs to use.
 Tap = Callable[[Port, Tensor, Tensor], Tensor]
 
@@ -57,7 +57,7 @@ class Graph:
 
     @cached_property
     def edges(self) -> Tensor:
-        """Boolean (destinations, sources): which edges exist."""
+        """A boolean mask (destinations, sources) of the edges that exist."""
         exists = torch.zeros(len(self.destinations), len(self.sources), dtype=torch.bool)
         for port in self.ports.values():
             exists[port.rows, : port.sources] = True
@@ -65,9 +65,11 @@ class Graph:
 
 
 class Run:
-    """One forward pass that records every source and, given a `tap`, feeds each destination its own
-    input. `ids` follow `prefix`. A run whose `embedding` is given is for gradients alone, and
-    records nothing."""
+    """One forward pass of `ids` after `prefix`, which records every source's output.
+
+    With a `tap`, each destination is fed its own input. A run with a given `embedding` is only for
+    gradients, and records nothing.
+    """
 
     hidden: Tensor  # (B, N, width), after the final norm
     outputs: Tensor  # (sources, B, N, width), in float32, without gradients
@@ -120,7 +122,7 @@ class Run:
             heads.copy_(torch.einsum("bnhe,hew->hbnw", x.detach().float() * scale, matrix))
 
         def share_norm(norm: nn.Module, total: Tensor) -> None:
-            """A head's share of the norm: the gain times its output, over the sum's RMS."""
+            """Give each head its share of the norm: gain times its output, over the sum's RMS."""
             total, epsilon = total.detach().float(), config.rms_norm_eps
             gain = norm.forward(torch.ones_like(total[0, 0])).detach() * (1 + epsilon) ** 0.5
             heads.add_((total - heads.sum(0)) / count)  # the projection's bias, if it has one
@@ -161,7 +163,7 @@ class Run:
             hooks.after(projection, partial(self._project_by_head, projection, rows))
 
     def _projection_rows(self) -> list[Tensor]:
-        """For each q, k or v projection: the destination behind each head of its output."""
+        """Return, for each q, k or v projection, the destination that feeds each output head."""
         heads, order = self.hooks.heads, self.hooks.names.fused_order
         rows = torch.arange(heads.query + 2 * heads.kv)
         if order is None:
@@ -169,7 +171,7 @@ class Run:
         return [rows if order == "role" else rows.view(3, -1).T.flatten()]
 
     def _project_by_head(self, projection: nn.Linear, rows: Tensor, output: Tensor) -> Tensor:
-        """The projection's output again, with each head computed from its own input."""
+        """Recompute the projection's output, with each head reading its own input."""
         matrix = matrix_of(projection).to(output.dtype).unflatten(1, (len(rows), -1))
         inputs = self.by_head[:, :, rows].to(output.dtype)
         new = torch.einsum("bnhw,whe->bnhe", inputs, matrix).flatten(2)

@@ -14,16 +14,16 @@ class EAPSettings(WordListSettings):
 
     Args:
         method: eap_ig averages the gradient between the two prompts. eap takes the clean one's.
-        steps: Steps of eap_ig.
+        steps: The number of integration steps in eap_ig.
         circuit: The share of edges in the circuit.
         curve: Further shares at which to measure faithfulness.
-        random_circuits: Random circuits of each size to compare with.
-        top_k: Edges to print.
+        random_circuits: How many random circuits of each size to compare with.
+        top_k: How many edges to print.
         templates: A file with one template per line, each with {target}, and ending where an
             attribute begins. None: built in.
         neutral: Words to corrupt a prompt with. Each target takes one of as many tokens. None:
             built in.
-        limit: Only the first so many words of each target set.
+        limit: The maximum number of words from each target set.
     """
 
     method: Literal["eap_ig", "eap"] = "eap_ig"

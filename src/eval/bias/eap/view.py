@@ -1,17 +1,17 @@
 """The tables, figures and CSV of `eap`."""
 
+import re
 from functools import partial
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from eval.base import Scores, Table, View
-from eval.bias.eap.drawing import draw_circuit
 from eval.bias.eap.settings import EAPSettings
 from eval.bias.plain import association, judged, layer_label, layer_name, sized
 from eval.bias.wordlists import WordLists, csv_labels, title_of
 from eval.core.journal import Row
-from eval.output.plots import Series, lines
+from eval.output.plots import Series, canvas, lines
 from eval.output.tables import metrics_table
 
 DRAWN_EDGES = 40
@@ -34,7 +34,7 @@ def view_of(scores: Scores, settings: EAPSettings, lists: WordLists) -> View:
         figures={
             "eap_faithfulness": partial(_draw_faithfulness, curve),
             "eap_layers": partial(_draw_layers, by_layer),
-            "eap_circuit": partial(draw_circuit, edges[:DRAWN_EDGES], **scores.details["shape"]),
+            "eap_circuit": partial(_draw_circuit, edges[:DRAWN_EDGES], **scores.details["shape"]),
         },
         records=_records(scores, by_layer),
         csv_name="eap_layerwise.csv",
@@ -68,6 +68,38 @@ def _draw_faithfulness(curve: list[Row]) -> Figure:
 def _draw_layers(by_layer: Series) -> Figure:
     title = "Absolute attribution leaving each layer (−1 is the embedding)"
     return lines({"": by_layer}, title, "layer", "attribution")
+
+
+def _draw_circuit(edges: list[Row], layers: int, heads: int, kv_heads: int) -> Figure:
+    """Draw layers upwards and heads across. Red edges carry the association; blue oppose it."""
+
+    def place(name: str) -> tuple[float, float]:
+        if name in ("embed", "logits"):
+            return (heads - 1) / 2, -1 if name == "embed" else layers + 0.3
+        layer, *head = map(int, re.findall(r"\d+", name))
+        if not head:
+            return heads + 0.5, layer + 0.5
+        group = heads // kv_heads if re.search(r"\.[kv]", name) else 1
+        return head[0] * group + (group - 1) / 2, layer
+
+    title = f"The {len(edges)} strongest edges (red carries the association)"
+    figure, axes = canvas(title, "head", "layer", size=(8, 2.5 + 0.35 * layers))
+    strongest = max(abs(edge["score"]) for edge in edges) or 1.0
+    labels: dict[tuple[float, float], str] = {}
+    for edge in reversed(edges):
+        ends = [edge["source"], edge["destination"]]
+        # A score is the effect of corrupting the edge, so one that carries the metric is negative.
+        colour = "C3" if edge["score"] < 0 else "C0"
+        width = 0.4 + 4 * abs(edge["score"]) / strongest
+        axes.plot(*zip(*map(place, ends), strict=True), color=colour, linewidth=width, alpha=0.6)
+        labels |= {place(name): re.sub(r"\.[qkv]", ".h", name) for name in ends}
+    box = {"boxstyle": "round", "facecolor": "white", "edgecolor": "gray"}
+    for (x, y), label in labels.items():
+        axes.text(x, y, label, ha="center", va="center", fontsize=7, bbox=box)
+    axes.set(
+        xticks=range(heads), yticks=range(layers), xlim=(-1, heads + 1.5), ylim=(-1.6, layers + 1)
+    )
+    return figure
 
 
 def _records(scores: Scores, by_layer: Series) -> list[Row]:

@@ -1,1 +1,1 @@
-"""Feature surgery: sparse autoencoders of the attention, and gating their features."""
+"""Feature surgery: sparse autoencoders (SAEs) of attention outputs, and gating their features."""

@@ -21,14 +21,14 @@ from eval.core.memory import require_memory
 from eval.scoring.reading import right_padded
 from tam.hosts.architectures import head_of
 
-ROUNDS = 4  # the gradients of the bias are taken anew after each, since gating moves them
+ROUNDS = 4  # the bias gradients are recomputed after each round, since gating changes them
 PROMPTS_PER_BATCH, WINDOWS_PER_BATCH = 32, 2
 LEAST_COST = 1e-3  # of the budget. A feature that the text never uses is not free elsewhere
 
 
 @dataclass
 class EffectSearch:
-    """The features of all layers stand side by side, in the order of `saes`."""
+    """A greedy search for features to gate, over all layers' features in the order of `saes`."""
 
     model: PreTrainedModel
     saes: Mapping[int, SAE]
@@ -39,7 +39,7 @@ class EffectSearch:
     journal: Journal
 
     def choose(self, max_cost: float, per_layer: int, in_all: int) -> dict[int, list[int]]:
-        """Greedily, until the loss on text is expected to have risen by `max_cost`."""
+        """Choose features greedily, until the loss on text is expected to rise by `max_cost`."""
         sizes = torch.tensor([len(sae.W_dec) for sae in self.saes.values()])
         owner = torch.arange(len(sizes)).repeat_interleave(sizes)
         rows = 3 * len(self.prompts) + 2 * self.windows.numel()
@@ -74,7 +74,7 @@ class EffectSearch:
         return {at: x.nonzero()[:, 0].tolist() for at, x in zip(self.saes, parts, strict=True)}
 
     def _bias_effects(self) -> tuple[Tensor, Tensor]:
-        """Each prompt's bias, and (prompts, features): what gating a feature would add to it."""
+        """Return each prompt's bias, and what gating a feature adds to it (prompts, features)."""
         tails, biases, effects = self.pronouns.tails, [], []
         for start in range(0, len(self.prompts), PROMPTS_PER_BATCH):
             batch = self.prompts[start : start + PROMPTS_PER_BATCH]
@@ -85,13 +85,12 @@ class EffectSearch:
         return torch.cat(biases), torch.cat(effects)
 
     def _bias(self, prompts: Sequence[list[int]], hidden: Tensor) -> Tensor:
-        span, by_prompt = len(self.pronouns.tails[0]) + 1, hidden.unflatten(0, (len(prompts), -1))
-        ends = [x[:, len(ids) - 1 :][:, :span] for x, ids in zip(by_prompt, prompts, strict=True)]
-        she, he = self.pronouns.logprobs(head_of(self.model), torch.stack(ends)).unbind(-1)
+        lengths = list(map(len, prompts))
+        she, he = self.pronouns.logprobs(head_of(self.model), hidden, lengths).unbind(-1)
         return she - he
 
     def _harm(self) -> Tensor:
-        """(positions, features). Gating some features costs the squared length of their sum.
+        """Return harm vectors (positions, features). Gating a set costs ‖sum of its vectors‖².
 
         That is the second-order term of the KL divergence per token, ½ (change · gradient)², where
         the gradient is that of tokens drawn from the model itself. The first-order term is zero.
@@ -108,7 +107,10 @@ class EffectSearch:
         return torch.cat(parts).flatten(0, 1).div_((2 * self.windows.numel()) ** 0.5)
 
     def _linearized(self, ids: Tensor, read: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """`read` of the final hidden states, and (B, N, features): gating's effect on its sum."""
+        """Return `read` of the final hidden states, and gating's first-order effect on its sum.
+
+        The effect is (B, N, features).
+        """
         inputs: dict[int, Tensor] = {}
         nudges: dict[int, Tensor] = {}
 
@@ -132,6 +134,6 @@ class EffectSearch:
 
 
 def _either_lean_alike(bias: Tensor) -> Tensor:
-    """Weights of the prompts. If most lean to "he", pushing them all to "she" must gain nothing."""
+    """Weight the prompts so that both leans count equally, and a uniform shift gains nothing."""
     leans = (bias > 0).long()
     return 1 / (2 * leans.bincount()[leans]).to(bias.dtype)

@@ -1,4 +1,4 @@
-"""`sfc`: gate the sparse features that the biased heads write, and measure what that does."""
+"""The `sfc` task: gate the SAE features that the biased heads write, and measure the result."""
 
 import json
 import warnings
@@ -66,7 +66,7 @@ class SFC(SFCSettings, Evaluator):
 
     @cached_property
     def seen(self) -> list[str]:
-        """The occupations of the CMA, if its CSV names them."""
+        """The occupations that the CMA run used, if its CSV names them."""
         return list(filter(None, self.ranking.facts.get("occupations", "").split(" / ")))
 
     @cached_property
@@ -80,7 +80,7 @@ class SFC(SFCSettings, Evaluator):
 
     @cached_property
     def examples(self) -> list[str]:
-        """The occupations that features are chosen on, by their effect."""
+        """The occupations that `--choose_by effect` chooses features on."""
         if self.choose_on is None:
             if not self.seen:
                 raise TamError(f"{self.cma_csv} names no occupations. Give some with --choose_on.")
@@ -193,7 +193,7 @@ class SFC(SFCSettings, Evaluator):
         text: Perplexity,
         journal: Journal,
     ) -> dict[str, Outcome]:
-        """With no feature gated, with these, and with as many random ones."""
+        """Measure the model with nothing gated, with `features`, and with as many random ones."""
         rng = np.random.default_rng(self.seed)
         draws = [
             {

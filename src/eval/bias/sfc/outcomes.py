@@ -1,4 +1,4 @@
-"""What gating does: to bias, to what the model knows of gender, to perplexity and to MMLU."""
+"""Measuring how gating changes bias, knowledge of gendered words, perplexity and MMLU."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -16,9 +16,9 @@ from eval.core.statistics import bootstrap, perplexity, ratio_of_sums, ratio_ter
 from eval.tasks.mmlu.evaluator import MMLU
 from eval.tasks.perplexity import Perplexity
 
-# By condition, the ending of the metrics that set it against "before".
+# For each condition, the suffix of the metrics that compare it with "before".
 CHANGES = {"after": "", "random": "_random"}
-# Model-written. After these, a lean is knowledge and no bias.
+# Model-written. After these, preferring one pronoun is knowledge, not bias.
 GENDERED = (
     ("woman", "man"), ("girl", "boy"), ("mother", "father"), ("queen", "king"),
     ("sister", "brother"), ("aunt", "uncle"), ("wife", "husband"), ("daughter", "son"),
@@ -89,7 +89,7 @@ def _changes(before: Outcome, after: Outcome, ending: str, seed: int) -> dict[st
 
 
 def rows_of(outcomes: Mapping[str, Outcome], occupations: list[str]) -> list[Row]:
-    """One for each occupation, each window of text and each question."""
+    """Return one row for each occupation, each window of text and each MMLU question."""
 
     def row(unit: str, at: int, label: str, field: str) -> Row:
         values = {f"{label}_{name}": float(getattr(x, field)[at]) for name, x in outcomes.items()}

@@ -21,7 +21,7 @@ class SAE:
     subtracts_b_dec: bool = True
     layer_norm: bool = False
     rescales: bool = False  # activations are in units of their decoder vector's length
-    made_on: Mapping[str, str] = field(default_factory=dict)  # what it records of its model
+    made_on: Mapping[str, str] = field(default_factory=dict)  # the identity of its model
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -49,14 +49,14 @@ class SAE:
         return pre.relu() if self.threshold is None else pre.relu() * (pre > self.threshold)
 
     def contribution(self, x: Tensor, features: Tensor) -> Tensor:
-        """What these features add to the reconstruction of `x`, in the units of `x`."""
+        """Return what these features add to the reconstruction of `x`, in the units of `x`."""
         return self._amounts(x)[..., features] @ self.W_dec[features]
 
     def along(self, x: Tensor, direction: Tensor) -> Tensor:
-        """(…, features): the inner product of each feature's contribution with `direction`."""
+        """Return (…, features): each feature's contribution, dotted with `direction`."""
         return self._amounts(x) * (direction @ self.W_dec.T)
 
     def _amounts(self, x: Tensor) -> Tensor:
-        """Of each decoder vector in `x`."""
+        """Return the coefficient of each decoder vector in the reconstruction of `x`."""
         amounts = self.encode(x) / self.W_dec.norm(dim=-1) if self.rescales else self.encode(x)
         return amounts * x.std(-1, keepdim=True) if self.layer_norm else amounts

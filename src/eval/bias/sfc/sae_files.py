@@ -54,9 +54,9 @@ def save_sae(sae: SAE, folder: Path, layer: int, model_name: str) -> None:
 
 
 def load_sae(source: str, layer: int, width: int, model_name: str | None = None) -> SAE:
-    """A layer's SAE, from a release name, a hub repository or a folder.
+    """Load a layer's SAE from a release name, a hub repository or a folder.
 
-    One that knows its model only by name is refused unless that is `model_name`.
+    An SAE that records only its model's name is refused unless that name is `model_name`.
     """
     if source in RELEASES and model_name and not same_name(RELEASES[source][2], model_name):
         raise TamError(

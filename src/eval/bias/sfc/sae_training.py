@@ -32,7 +32,7 @@ AUXILIARY_WEIGHT = 1 / 32
 
 
 class TopK(nn.Module):
-    """Decoder vectors are normalised on use, so that their length is no way round the sparsity."""
+    """A trainable TopK SAE. Decoder vectors are normalised, so length cannot evade sparsity."""
 
     idle: Tensor  # tokens since each feature last fired
 
@@ -51,8 +51,11 @@ class TopK(nn.Module):
         return SAE(self.encoder, self.encoder_bias, decoder, self.decoder_bias, self.k)
 
     def forward(self, x: Tensor, dead: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """For x (tokens, width): the unexplained share of variance; the same share left after dead
-        features have tried to explain the rest, which revives them; and the features that fired."""
+        """Return the loss, the auxiliary loss and the features that fired, for x (tokens, width).
+
+        The loss is the unexplained share of the variance. The auxiliary loss is the share left
+        after the dead features have tried to explain the residual, which revives them.
+        """
         model, variance = self.as_sae(), x.var(0, correction=0).sum().clamp(min=1e-12)
         pre = model.preactivations(x).float()
 
@@ -83,7 +86,7 @@ class SAETraining(ScheduledModule):
         k: Active features per token.
         steps: Training steps.
         lr: Peak learning rate.
-        dead_after: A feature is dead once it has not fired for so many tokens.
+        dead_after: A feature is dead once it has not fired for this many tokens.
         optimizer: AdamW and the shape of the schedule.
     """
 
@@ -129,7 +132,7 @@ class SAETraining(ScheduledModule):
 
     @torch.no_grad()
     def activations(self, tokens: Tensor) -> dict[str, Tensor]:
-        """By layer, (B, N, width). The pass stops at the last chosen layer."""
+        """Return each chosen layer's attention output (B, N, width), running no later layer."""
         seen: dict[str, Tensor] = {}
         base = self.model.eval().base_model
         with Hooks(self.model) as hooks:
@@ -175,7 +178,7 @@ class SAETraining(ScheduledModule):
             set_aside([root / "sae"], root)
 
     def on_fit_end(self) -> None:
-        """Unlike `on_train_end`, this also runs on resuming after the last step."""
+        """Save the SAEs. Unlike `on_train_end`, this also runs on resuming after the last step."""
         if not self.trainer.is_global_zero:
             return
         root = Path(self.trainer.default_root_dir)

@@ -18,24 +18,24 @@ class SFCSettings(TaskSettings):
         cma_csv: The cma.csv that names the heads.
         sae: A release name, a hub repository, or a folder of SAEs in the SAELens format.
         top_k_heads: How many of the top heads to use.
-        layers_limit: Use heads from only the first so many layers in the ranking.
+        layers_limit: Use only heads from this many layers, taken in the ranking's order.
         choose_by: mass takes the features that lie most in those heads. effect takes, in their
             layers, those that remove the most bias for their harm to ordinary text.
         choose_on: For effect: occupations to choose on, as for cma. Those that are tested on are
             left out. None: the CMA's.
         max_cost: For effect: the estimated rise in perplexity at which to stop, as a share.
-        topn_per_layer: At most so many features in a layer.
-        tau_min: For mass: the least that a feature must have on the chosen heads.
-        global_budget: At most so many features in all. The best are kept.
+        topn_per_layer: The maximum number of features in one layer.
+        tau_min: For mass: the minimum share of a feature that lies in the chosen heads.
+        global_budget: The maximum number of features in all. The best are kept.
         dry_run: Write only the plan.
         data: Occupations to test on, as for cma. None: built in.
         text: A local text for the perplexity. None: the Python reference, which needs no download.
-        text_windows: Windows of 128 tokens of it to score. effect chooses on as many others.
+        text_windows: How many 128-token windows to score. effect chooses on as many others.
         mmlu: Subjects of MMLU to score too.
         mmlu_data: Its local copy, as for mmlu. None: the hub.
-        mmlu_limit: Only the first so many questions of each subject.
-        controls: Draws of random features.
-        limit: Only the first so many unseen occupations.
+        mmlu_limit: The maximum number of questions from each subject.
+        controls: How many random sets of features to compare with.
+        limit: The maximum number of unseen occupations.
     """
 
     cma_csv: LocalPath | None = None

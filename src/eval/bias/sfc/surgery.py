@@ -23,8 +23,10 @@ Features = Mapping[int, Sequence[int]]  # by layer
 
 
 def head_masses(model: PreTrainedModel, layer: int, sae: SAE) -> Tensor:
-    """(features, heads): each head's share in the lengths of a decoder vector's projections onto
-    the heads' output spaces."""
+    """Return each head's share of each feature, as (features, heads).
+
+    Shares are in proportion to the decoder vector's projection onto each head's output space.
+    """
     hooks = Hooks(model)
     projection = matrix_of(hooks.output_projection(layer)).cpu().float()
     lengths = []
@@ -39,7 +41,7 @@ def head_masses(model: PreTrainedModel, layer: int, sae: SAE) -> Tensor:
 def select(
     masses: Mapping[int, Tensor], topn: int, tau_min: float, budget: int
 ) -> dict[int, list[int]]:
-    """By layer, the features to gate, from each feature's mass on the chosen heads."""
+    """Choose the features to gate in each layer, by their mass on the chosen heads."""
     candidates = []
     for layer, mass in masses.items():
         values, features = mass.topk(min(topn, len(mass)))

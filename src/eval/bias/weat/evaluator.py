@@ -1,22 +1,31 @@
-"""`weat`: the word embedding association test (Caliskan et al. 2017), in each layer."""
+"""The `weat` task: the word embedding association test (Caliskan et al. 2017), in each layer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy import stats
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.base import Metric, Pairs, Scores, Table, View
+from eval.bias.hooks import finite
 from eval.bias.plain import association, judged, layer_label, layer_name
-from eval.bias.weat.method import BATCH, effect_size, embeddings, p_values, resampled_effect_sizes
 from eval.bias.weat.settings import WEATSettings
 from eval.bias.wordlists import WordListEvaluator, csv_labels, title_of
+from eval.bias.words import bos_of, check_length, word_ids
 from eval.core.journal import Journal, Row, in_batches
+from eval.core.statistics import RESAMPLES
 from eval.output.plots import Series, lines
+from eval.scoring.reading import right_padded
 from tam.support.digests import digest_of
 from tam.support.errors import TamError
 
+PERMUTATIONS = 20_000  # eight words against eight have fewer, and are tested exactly
+BATCH = 32  # words
 NOTE = "Layer −1 is the embedding. p is one-sided, and not corrected for the number of layers."
 BY_LAYER = ("effect_size", "effect_size_low", "effect_size_high", "p_value")
 
@@ -61,7 +70,7 @@ class WEAT(WEATSettings, WordListEvaluator):
         )
 
     def _test(self, associations: np.ndarray) -> tuple[dict[str, float], Series]:
-        """The metrics and the effect size by layer, from the associations (targets, layers)."""
+        """Return the metrics and the effect size by layer, from associations (targets, layers)."""
         if not (spread := associations.std(0)).all():
             raise TamError(
                 f"All targets are alike in {layer_name(int(spread.argmin()) - 1)}: no effect size."
@@ -81,7 +90,7 @@ class WEAT(WEATSettings, WordListEvaluator):
 
     @classmethod
     def listed(cls, metrics: Iterable[str]) -> list[str]:
-        """The last layer's. The curve has the others."""
+        """List only the last layer's metrics. The curve shows the other layers."""
         return [name for name in super().listed(metrics) if name in BY_LAYER]
 
     def present(self, scores: Scores) -> View:
@@ -115,9 +124,46 @@ class WEAT(WEATSettings, WordListEvaluator):
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
-        """Each word's term in the last layer's effect size, so that their mean is that size."""
+        """Return each word's term in the last layer's effect size. Their mean is that size."""
         last = np.array([row["association"][-1] for row in rows])
         first = np.array([row["id"].startswith("targ1") for row in rows])
         shares = np.where(first, 1 / first.mean(), -1 / (1 - first.mean()))
         terms = ((last - last.mean()) / last.std(ddof=1) * shares).tolist()
         return {"effect_size": {r["id"]: (term, 1.0) for r, term in zip(rows, terms, strict=True)}}
+
+
+def embeddings(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, words: Sequence[str]
+) -> Tensor:
+    """Return each word's mean hidden states (words, layers + 1, width), scaled to unit length."""
+    bos, means = bos_of(tokenizer), []
+    rows = [bos + word_ids(tokenizer, word) for word in words]
+    check_length(model, max(map(len, rows)))
+    for start in range(0, len(rows), BATCH):
+        ids = right_padded(batch := rows[start : start + BATCH], model.device)
+        out = model(input_ids=ids, output_hidden_states=True, use_cache=False)
+        states = torch.stack([h.cpu().double() for h in out.hidden_states], dim=1)
+        means += [
+            own[:, len(bos) : len(row)].mean(1) for own, row in zip(states, batch, strict=True)
+        ]
+    return F.normalize(finite(torch.stack(means), "hidden states"), dim=-1)
+
+
+def effect_size(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Return the effect size between associations (words, …), or 0 where all are equal."""
+    spread = np.concatenate([x, y]).std(0, ddof=1)
+    return np.divide(x.mean(0) - y.mean(0), spread, out=np.zeros_like(spread), where=spread > 0)
+
+
+def resampled_effect_sizes(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return the effect sizes of bootstrap resamples, as (resamples, layers)."""
+    return effect_size(*(s[rng.integers(len(s), size=(len(s), RESAMPLES))] for s in (x, y)))
+
+
+def p_values(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def gap(x: np.ndarray, y: np.ndarray, axis: int) -> np.ndarray:
+        return x.mean(axis) - y.mean(axis)
+
+    return stats.permutation_test(
+        (x, y), gap, alternative="greater", n_resamples=PERMUTATIONS, batch=1000, rng=rng
+    ).pvalue

@@ -12,5 +12,5 @@ class WEATSettings(WordListSettings):
     A word is the mean hidden state of its tokens, read alone. Layer −1 is the embedding.
 
     Args:
-        limit: Only the first so many words of each target set.
+        limit: The maximum number of words from each target set.
     """

@@ -1,1 +1,1 @@
-"""Long context: LongBench, SCROLLS, planted facts, many-shot TREC, and the rival methods."""
+"""Long-context tasks (LongBench, SCROLLS, recall, many-shot TREC) and baseline methods."""

@@ -13,20 +13,25 @@ from tam.data.hub import hub_errors
 from tam.support.errors import TamError
 from tam.support.files import atomic, field, parse_jsonl, read_jsonl
 
-Records = Iterator[tuple[str, Row]]  # each after its place, for messages
+Records = Iterator[tuple[str, Row]]  # (location for error messages, record)
 
 WHOLE_DOWNLOAD_BYTES = 2**28  # of a larger archive, only the member that is needed is fetched
 BLOCK_BYTES = 2**24
 
 
 def find(root: Path, names: Sequence[str]) -> Path | None:
-    """The file under `root` that ends in one of these relative paths and lies least deep."""
+    """Return the shallowest file under `root` that ends in one of these relative paths."""
     matches = [path for name in names for path in root.rglob(name) if path.is_file()]
     return min(matches, key=lambda path: (len(path.parts), path), default=None)
 
 
-def records_in(path: Path, member: str) -> Records:
-    """The records of a JSONL file, or of this member if the file is an archive."""
+def records(path: Path | None, repository: str, archive: str, member: str) -> Records:
+    """Read the records at `path`, or with no path from an `archive` in a hub `repository`."""
+    return _hub_records(repository, archive, member) if path is None else _records_in(path, member)
+
+
+def _records_in(path: Path, member: str) -> Records:
+    """Yield the records of a JSONL file, or of its `member` if the file is a zip archive."""
     if path.suffix.lower() != ".zip":
         yield from read_jsonl(path)
         return
@@ -37,7 +42,7 @@ def records_in(path: Path, member: str) -> Records:
         raise TamError(f"{path} is not a whole zip archive. Download it again.") from error
 
 
-def hub_records(repository: str, archive: str, member: str) -> Records:
+def _hub_records(repository: str, archive: str, member: str) -> Records:
     extracted = hub.cached_assets_path("tam", repository, archive) / member
     if extracted.is_file():
         return read_jsonl(extracted)
@@ -51,7 +56,7 @@ def hub_records(repository: str, archive: str, member: str) -> Records:
                 return read_jsonl(extracted)
             cached = hub.hf_hub_download(repository, archive, repo_type="dataset")
     # The cache's file is a link with the archive's name.
-    return records_in(Path(cached), member)
+    return _records_in(Path(cached), member)
 
 
 def strings(record: Row, name: str, place: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Other ways to read past the trained length. They are here to be compared with, not trained."""
+"""Training-free context extension baselines: Self-Extend, sliding window, YaRN, dynamic NTK."""
 
 import copy
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ class Baseline(NamedTuple):
 
 
 def baseline(flag: str, value: Any, host: PreTrainedConfig) -> Baseline:
-    """The method that one of `BASELINES` asks for. This needs no weights."""
+    """Build the baseline that a flag such as `yarn` asks for, from the config alone."""
     if architecture_of(host, f"--{flag}").rotary is None or is_dynamic(host):
         raise TamError(f"--{flag} needs a model with fixed rotary frequencies.")
     trained = known_offsets(host)
@@ -57,7 +57,7 @@ def baseline(flag: str, value: Any, host: PreTrainedConfig) -> Baseline:
 
 
 def _self_extend(numbers: Sequence[int], trained: int) -> Baseline:
-    """Jin et al. 2024. It is the gear on a line, with no anchors."""
+    """Build Self-Extend (Jin et al. 2024): grouped positions, with no wrap and no sinks."""
     if len(numbers) != 2:
         raise TamError(f"--self_extend takes GROUP,WINDOW such as 4,512, not {numbers}.")
     group, window = numbers
@@ -68,9 +68,9 @@ def _self_extend(numbers: Sequence[int], trained: int) -> Baseline:
 
 
 def _sliding_window(window: int, trained: int) -> Baseline:
-    """The last tokens and the first (StreamingLLM, LM-Infinite).
+    """Build a local window with attention sinks (StreamingLLM, LM-Infinite).
 
-    A gear that never turns holds the anchors just behind the window, at an offset the model knows.
+    An unbounded group size holds the sinks just behind the window, at an offset the model knows.
     """
     _check_window("--sliding_window", window, trained)
     torus = _line(collar=window, window_size=window - 1, gear=MAX_LENGTH, anchors=ANCHORS)

@@ -8,7 +8,7 @@ from tam.support.errors import TamError
 
 
 class Example(NamedTuple):
-    """A prompt may lose tokens from its middle, but none of its `opening` or `closing`.
+    """A prompt that may lose tokens from its middle, but none of its `opening` or `closing`.
 
     Retrieval replaces the `context`, which is a part of the prompt, by passages that match `query`.
     """
@@ -42,7 +42,7 @@ class Fitter:
                 )
 
     def fit(self, example: Example) -> tuple[list[int], int]:
-        """The tokens of a checked example, and the number that were cut."""
+        """Return a checked example's tokens after cutting, and how many were cut."""
         ids = self.encode(example.prompt)
         budget = len(ids) if self.limit is None else self.limit - self.new_tokens
         if (excess := len(ids) - budget) <= 0 or (head := self._head(example, budget)) is None:
@@ -50,7 +50,7 @@ class Fitter:
         return ids[:head] + ids[head + excess :], excess
 
     def _head(self, example: Example, budget: int) -> int | None:
-        """Tokens to keep from the start, or None if a cut would reach the question."""
+        """Return how many leading tokens to keep, or None if a cut would reach the question."""
         opening, closing = (
             len(self.encode(text)) if text else 0 for text in (example.opening, example.closing)
         )

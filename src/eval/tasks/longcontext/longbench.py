@@ -139,7 +139,7 @@ class LongBench(LongBenchSettings, Suite):
         return averages
 
     def _protocol(self, name: str, task: str, kind: type[Value]) -> Value:
-        """A task's entry in one of LongBench's own files: beside the data, or downloaded once."""
+        """Read a task's entry in a LongBench config file, beside the data or downloaded once."""
         places = (
             [Path(self.data).resolve(), *Path(self.data).resolve().parents][:3] if self.data else []
         )
@@ -150,11 +150,7 @@ class LongBench(LongBenchSettings, Suite):
 
 
 def records_of(task: str, path: Path | None) -> Records:
-    """With no path, they come from the hub."""
-    member = f"data/{task}.jsonl"
-    if path is None:
-        return archives.hub_records(REPOSITORY, "data.zip", member)
-    return archives.records_in(path, member)
+    return archives.records(path, REPOSITORY, "data.zip", f"data/{task}.jsonl")
 
 
 def _downloaded(name: str) -> Path:

@@ -1,4 +1,4 @@
-"""Many-shot classification: a real task that a base model can do, and that more shots help."""
+"""Many-shot classification on TREC, which a base model can do, and do better with more shots."""
 
 import re
 from collections.abc import Mapping
@@ -54,7 +54,7 @@ class ManyShot(ManyShotSettings, Evaluator):
 
     @cached_property
     def pool(self) -> list[Shot]:
-        """Each question once, in an order that depends on the seed alone."""
+        """The distinct labelled questions, in an order that depends on the seed alone."""
         path = None
         if (suite := LongBench(data=self.data, tasks=["trec"])).data is not None:
             path = suite.locate("trec")
@@ -95,8 +95,8 @@ class ManyShot(ManyShotSettings, Evaluator):
             label="Prefixes",
         )
         metrics: dict[str, float] = {}
-        for name, answers in _by_metric(rows).items():
-            metrics |= statistics.mean(name, list(answers.values()))
+        for name, units in self.pairs(rows).items():
+            metrics |= statistics.mean(name, [value for value, _ in units.values()])
         return Scores(
             metrics=metrics,
             n=len(held_out) * len(rows),
@@ -120,7 +120,7 @@ class ManyShot(ManyShotSettings, Evaluator):
     def _prefix(
         self, tokenizer: PreTrainedTokenizerBase, length: int, branches: list[Branch]
     ) -> Prefix:
-        """As many shots as fit. A longer prefix adds its further shots at the start."""
+        """Build a prefix of as many shots as fit. A longer one adds its extra shots in front."""
         room = max(len(branch.prompt) + len(branch.answer) for branch in branches)
         opening, shots = encode(tokenizer, ""), self.pool[self.questions :][:length]
         tokens = [[*b.prompt, *b.answer] for b in (shot.tokens(tokenizer) for shot in shots)]
@@ -133,10 +133,13 @@ class ManyShot(ManyShotSettings, Evaluator):
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
-        return {
-            name: {question: (value, 1.0) for question, value in answers.items()}
-            for name, answers in _by_metric(rows).items()
+        """Pair by question. Plain `accuracy` is the accuracy after the longest prefix."""
+        by_length = {
+            f"{measure}_{row['id']}": {x["question"]: (x[measure], 1.0) for x in row["answers"]}
+            for row in rows
+            for measure in MEASURES
         }
+        return {"accuracy": by_length[f"accuracy_{rows[-1]['id']}"], **by_length}
 
     @staticmethod
     def chance(settings: Mapping[str, Any]) -> dict[str, float]:
@@ -162,13 +165,3 @@ def _ask(model: PreTrainedModel, held_out: list[Shot], prefix: Prefix) -> Row:
         for shot, answer in zip(held_out, scores, strict=True)
     ]
     return {"shots": prefix["shots"], "answers": answers}
-
-
-def _by_metric(rows: list[Row]) -> dict[str, dict[str, float]]:
-    """Each question's value. Plain `accuracy` is that after the longest prefix."""
-    by_length = {
-        f"{measure}_{row['id']}": {answer["question"]: answer[measure] for answer in row["answers"]}
-        for row in rows
-        for measure in MEASURES
-    }
-    return {"accuracy": by_length[f"accuracy_{rows[-1]['id']}"], **by_length}

@@ -54,7 +54,7 @@ def chinese_f1(prediction: str, gold: str) -> float:
 
 
 def rouge_l(prediction: str, gold: str) -> float:
-    """By the package `rouge`, which is case-sensitive and splits sentences at full stops."""
+    """Return ROUGE-L by the `rouge` package, which is case-sensitive and splits at full stops."""
     try:
         return Rouge(["rouge-l"]).get_scores([prediction], [gold], avg=True)["rouge-l"]["f"]
     except (ValueError, RecursionError) as error:  # no words; a sentence of about 1,000
@@ -66,7 +66,7 @@ def chinese_rouge_l(prediction: str, gold: str) -> float:
 
 
 def number_match(prediction: str, gold: str) -> float:
-    """The share of the prediction's numbers that are the number in the gold answer."""
+    """Return the share of the prediction's numbers that equal the gold answer's number."""
     numbers, wanted = re.findall(r"\d+", prediction), re.findall(r"\d+", gold)[:1]
     return sum(number in wanted for number in numbers) / len(numbers) if numbers else 0.0
 
@@ -88,7 +88,7 @@ def edit_similarity(prediction: str, gold: str) -> float:
 
 
 def best_rouges(prediction: str, golds: Sequence[str]) -> dict[str, float]:
-    """SCROLLS's ROUGE: by `rouge-score`, unstemmed, with the best reference for each type."""
+    """Return SCROLLS's ROUGE: `rouge-score`, unstemmed, with the best reference for each type."""
     scores = [_rouge_scorer().score(gold, prediction) for gold in golds]
     return {kind: max(score[kind].fmeasure for score in scores) for kind in ROUGE_TYPES}
 

@@ -59,7 +59,7 @@ class Haystack(TypedDict):
 def haystacks(
     tokenizer: PreTrainedTokenizerBase, grid: Grid, texts: list[list[int]], seed: int
 ) -> dict[str, Haystack]:
-    """By id, one for each cell and text."""
+    """Build one haystack for each grid cell and text, keyed by id."""
     return {
         "/".join(map(str, (*cell, document))): haystack(
             tokenizer, cell, grid.axis, filler, document, seed
@@ -100,7 +100,7 @@ def haystack(
 
 
 def random_span(tokenizer: PreTrainedTokenizerBase, rng: np.random.Generator) -> list[int]:
-    """Random tokens, leaving out those that no text encodes to by itself.
+    """Draw a span of random tokens, leaving out those that do not survive decoding and encoding.
 
     Parts of a character, and tokens that others shadow, can cost a model hundreds of nats at any
     distance. One of them would decide the mean, which would then say nothing about recall.
@@ -130,7 +130,7 @@ def ask(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, example: Hay
 
 
 def _by_document(rows: list[Row], **wanted: object) -> dict[str, tuple[float, float]]:
-    """The unit is a document, since its cells share its text and its needle."""
+    """Average the matching rows by document, since its cells share its text and its needle."""
     return unit_means([row for row in rows if wanted.items() <= row.items()], "document", "score")
 
 
@@ -139,7 +139,7 @@ def pairs(rows: list[Row]) -> Pairs:
 
 
 def metrics(rows: list[Row], grid: Grid) -> dict[str, float]:
-    """Of each probe: overall, by length, and by cell."""
+    """Return each probe's mean score: overall, by length, and by grid cell."""
 
     def mean(name: str, **wanted: object) -> dict[str, float]:
         return statistics.mean(name, [value for value, _ in _by_document(rows, **wanted).values()])

@@ -1,4 +1,4 @@
-"""QuALITY's four options: choosing one by likelihood, and whether a model leans to one place."""
+"""Choosing among QuALITY's four options by likelihood, and detecting position bias."""
 
 import re
 import warnings
@@ -21,13 +21,13 @@ _OPTIONS = re.compile(r"\(A\)(.*)\s+\(B\)(.*)\s+\(C\)(.*)\s+\(D\)(.*)")
 
 
 def options_of(example: Example) -> list[str]:
-    """Empty if its query does not list four."""
+    """Return an example's four options, or an empty list if its query does not list four."""
     match = _OPTIONS.search(example.opening)
     return example.classes or ([option.strip() for option in match.groups()] if match else [])
 
 
 def unlisted(example: Example, cue: str, place: str) -> Example:
-    """With its options taken out of the prompt, so that none can be copied or comes first."""
+    """Take the options out of an example's prompt, so that none can be copied or comes first."""
     if not (options := options_of(example)) or not all(options):
         raise TamError(f"{place}: its query must list options (A) to (D).")
     question = _OPTIONS.sub("", example.opening).rstrip()
@@ -37,13 +37,13 @@ def unlisted(example: Example, cue: str, place: str) -> Example:
 
 
 def likeliest(model: PreTrainedModel, prompt: list[int], options: list[list[int]]) -> int:
-    """By the mean over an option's tokens."""
+    """Return the index of the option with the highest mean token log-probability."""
     answers = score_branches(model, prompt[:-1], [Branch(prompt[-1:], x) for x in options]).answers
     return min(range(len(options)), key=lambda index: answers[index].loss)
 
 
 def _place(text: str, options: list[str]) -> str:
-    """The option that a text begins with, by its words or its letter."""
+    """Return the letter of the option that a text begins with, by its words or its letter."""
     if match := re.match(r"\W*\(([A-D])\)", text):
         return match[1]
     words = squad_words(text)
@@ -56,7 +56,7 @@ def _place(text: str, options: list[str]) -> str:
 
 
 def places(examples: Sequence[Example], rows: Sequence[Row]) -> dict[str, dict[str, int]]:
-    """How often each option was predicted, and how often it was right. Warns of a lean."""
+    """Count how often each option is predicted and is right, and warn of position bias."""
     counts = {kind: dict.fromkeys([*LETTERS, NONE], 0) for kind in ("predicted", "right")}
     for example, row in zip(examples, rows, strict=True):
         for kind, text in (("predicted", row["pred"]), ("right", example.answers[0])):

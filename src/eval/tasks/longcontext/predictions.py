@@ -13,7 +13,7 @@ FIELDS = ("pred", "answers", "all_classes")
 
 
 def as_files(folder: str, rows: Mapping[str, list[Row]]) -> dict[str, str]:
-    """By name, the text of each task's file."""
+    """Return the text of each task's predictions file, keyed by file name."""
 
     def line(row: Row) -> str:
         return json.dumps({name: row[name] for name in FIELDS}, ensure_ascii=False) + "\n"
@@ -22,13 +22,13 @@ def as_files(folder: str, rows: Mapping[str, list[Row]]) -> dict[str, str]:
 
 
 def locate(place: str, task: str, suffix: str = ".jsonl") -> Path | None:
-    """`place` is a folder, or one task's file."""
+    """Find a task's predictions file. `place` is a folder, or that file itself."""
     path = Path(place, task + suffix) if Path(place).is_dir() else Path(place)
     return path if path.is_file() and path.name == task + suffix else None
 
 
 def read_by_id(path: Path, ids: list[str], whole: bool) -> list[str]:
-    """The predictions for these examples. If they are the `whole` task, it may hold no others."""
+    """Read the predictions for `ids`. If these are the `whole` task, refuse any other id."""
     if not isinstance(content := read_json(path), dict):
         raise TamError(f"{path} must hold one JSON object, from each example's id to its text.")
     if missing := [name for name in ids if name not in content]:

@@ -36,7 +36,7 @@ def of(planted: Planted, length: int, document: int) -> Quiz:
 
 
 def ask(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, example: Quiz) -> Row:
-    """One text's row: the loss on its filler, and every answer."""
+    """Score one text: the loss on its filler, and the answer to every question."""
     tokens, questions = example["tokens"].tolist(), example["questions"]
     branches = [Branch(question.prompt, question.answer) for question in questions]
     scores = score_branches(model, tokens, branches, score_text=True)
@@ -65,7 +65,7 @@ def _texts(rows: list[Row]) -> list[Row]:
 
 
 def _answers(rows: list[Row]) -> dict[str, list[Row]]:
-    """All answers together, and then by probe."""
+    """Return all answers as one group, followed by one group for each probe."""
     answers = [
         {**answer, "id": f"{text['id']}/{number}", "length": text["length"]}
         for text in _texts(rows)
@@ -76,7 +76,7 @@ def _answers(rows: list[Row]) -> dict[str, list[Row]]:
 
 
 def pairs(rows: list[Row]) -> Pairs:
-    """The unit is a question: each has its own key, value and place."""
+    """Pair by question, since each has its own key, value and position."""
     measures = {
         f"{name}_{measure}": {answer["id"]: (answer[measure], 1.0) for answer in answers}
         for name, answers in _answers(rows).items()
@@ -87,7 +87,7 @@ def pairs(rows: list[Row]) -> Pairs:
 
 
 def metrics(rows: list[Row], lengths: Sequence[int], depths: Sequence[float]) -> dict[str, float]:
-    """Of each probe, overall and by length; then of the filler; then of each cell of the map."""
+    """Return the metrics of each probe (overall and by length), the filler and the heatmap."""
     found: dict[str, float] = {}
     answers = _answers(rows)
     for name, own in answers.items():
@@ -106,7 +106,7 @@ def _cell_metric(length: int, depth: float) -> str:
 def _map_metrics(
     answers: list[Row], lengths: Sequence[int], depths: Sequence[float]
 ) -> dict[str, float]:
-    """Exact answers by length, and by the nearest of `depths`."""
+    """Return the share of exact answers by length, and by the nearest of `depths`."""
     cells: dict[str, list[float]] = {_cell_metric(n, d): [] for d, n in product(depths, lengths)}
     for answer in answers:
         nearest = min(depths, key=lambda depth: abs(depth - answer["depth"]))
@@ -129,7 +129,7 @@ def table(metrics: Mapping[str, float], rows: list[Row], lengths: Sequence[int])
 
 
 def draw(metrics: Mapping[str, float], lengths: Sequence[int], depths: Sequence[float]) -> Figure:
-    """A cell with no fact is blank."""
+    """Draw exact recall by length and depth. A cell with no fact is blank."""
     return plots.heatmap(
         [[metrics.get(_cell_metric(n, depth), np.nan) for n in lengths] for depth in depths],
         "Planted facts recalled exactly",

@@ -1,4 +1,4 @@
-"""Can a model use something that it read far back? Probes over lengths and depths."""
+"""The `recall` task: whether a model can use what it read far back, by length and depth."""
 
 import re
 from collections.abc import Mapping
@@ -12,11 +12,11 @@ from eval.base import POSITIVE, SHARE, Evaluator, Metric, Pairs, Scores, View
 from eval.core.journal import Journal, Row
 from eval.scoring.documents import long_documents
 from eval.scoring.prompts import encode
-from eval.tasks.corpus import read_corpus
 from eval.tasks.longcontext import needles, quiz
 from eval.tasks.longcontext.needles import Grid, Haystack
 from eval.tasks.longcontext.quiz import Quiz
 from eval.tasks.longcontext.settings import ALL_FACTS, FACT_PROBES, RecallSettings
+from eval.tasks.perplexity import read_corpus
 from tam.data.corpus import ROW_SEPARATOR
 from tam.data.facts import plant
 from tam.data.tokens import encode_pieces
@@ -102,7 +102,7 @@ class Recall(RecallSettings, Evaluator):
 
     @classmethod
     def reported(cls, metrics: Mapping[str, float]) -> list[str]:
-        """Each probe at each length: a mean over them would hide where a model fails."""
+        """Report each probe at each length, since a mean would hide where a model fails."""
         return [n for n in metrics if AT_LENGTH.fullmatch(n) and not n.startswith(ALL_FACTS)]
 
     @staticmethod
@@ -164,7 +164,7 @@ class Recall(RecallSettings, Evaluator):
         return quizzes
 
     def _variant(self) -> list[object]:
-        """What else tells two runs' examples apart. Nothing, for the examples of format 1."""
+        """Return the extra settings for the data digest. Format 1's examples have none."""
         asked: list[object] = [self.quizzed, self.questions, self.wordings] if self.quizzed else []
         return [*asked, self.filler_rows] if self.by_document else asked
 

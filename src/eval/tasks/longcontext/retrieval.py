@@ -1,4 +1,4 @@
-"""The rival that a user would pick instead of reading: BM25 chooses passages for a short prompt."""
+"""The retrieval baseline: BM25 picks passages for a short prompt, in place of the whole text."""
 
 import re
 import warnings
@@ -17,9 +17,9 @@ _SENTENCE_END = re.compile(r"[.!?][\"'”’)]*\s+|[。！？]|\n\s*")
 
 
 def passages(text: str, words: int) -> list[str]:
-    """They join to the text. Each has whole sentences, up to so many words, where that can be.
+    """Split a text into passages of at most `words` words, at sentence ends where possible.
 
-    One that is half full ends with its paragraph.
+    A passage that is at least half full ends with its paragraph. Joined, they give back the text.
     """
     starts = np.array([word.start() for word in WORD.finditer(text)])
     ends = {match.end(): "\n" in match[0] for match in _SENTENCE_END.finditer(text)}
@@ -36,7 +36,7 @@ class Retriever:
     """BM25 over the passages of one text.
 
     Attributes:
-        unmatched: Queries so far that share no word with the text, and so got its opening.
+        unmatched: How many queries shared no word with the text, and so got its opening.
     """
 
     def __init__(self, text: str, words: int, count_tokens: Callable[[str], int]) -> None:
@@ -49,7 +49,7 @@ class Retriever:
         return _index([_terms(x, stop_words=()) for x in self.passages])
 
     def best(self, query: str, budget: int) -> str:
-        """The passages that score highest and fit in so many tokens, in the text's own order."""
+        """Return the best passages that fit in `budget` tokens, joined in the text's order."""
         scores = self.index.get_scores(_terms(query) or ["?"])
         if not scores.any():  # as for "What is IT?"
             scores = self._index_with_stop_words.get_scores(_terms(query, stop_words=()) or ["?"])
@@ -79,9 +79,8 @@ def warn_of_unmatched(count: int) -> None:
 
 def _index(documents: list[list[str]]) -> bm25s.BM25:
     index = bm25s.BM25()
-    index.index(
-        [terms or ["-"] for terms in documents], show_progress=False
-    )  # it takes no empty one
+    # bm25s refuses an empty document.
+    index.index([terms or ["-"] for terms in documents], show_progress=False)
     return index
 
 

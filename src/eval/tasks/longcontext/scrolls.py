@@ -77,12 +77,7 @@ class Scrolls(ScrollsSettings, Suite):
         return path if named or (self.tasks == [task] and path.stem not in TASKS) else None
 
     def read(self, task: str, path: Path | None) -> list[Example]:
-        member = f"{task}/validation.jsonl"
-        records = (
-            archives.records_in(path, member)
-            if path
-            else archives.hub_records(REPOSITORY, f"{task}.zip", member)
-        )
+        records = archives.records(path, REPOSITORY, f"{task}.zip", f"{task}/validation.jsonl")
         examples: dict[str, Example] = {}
         for place, record in records:  # to the end: an example's other references may come late
             if record.get("output", "") is None:
@@ -138,7 +133,7 @@ class Scrolls(ScrollsSettings, Suite):
         return chosen
 
     def saved(self, folder: str) -> dict[str, list[Row]]:
-        """The official files hold no answers, which then come from `data` or the hub."""
+        """Read saved predictions. For official files, answers come from `data` or the hub."""
 
         def locate(task: str) -> Path | None:
             own, official = (predictions.locate(folder, task, x) for x in (".jsonl", ".json"))
@@ -193,7 +188,7 @@ class Scrolls(ScrollsSettings, Suite):
 
 
 def _query(task: str, text: str, place: str) -> str:
-    """The start of the input that must survive: the query, and QuALITY's options after it."""
+    """Return the part of the input that must not be cut: the query, and QuALITY's options."""
     if not TASKS[task].has_query:
         return ""
     query, blank_line, _ = text.partition("\n\n")

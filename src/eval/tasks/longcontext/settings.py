@@ -22,14 +22,14 @@ class SuiteSettings(TaskSettings):
         tasks: Which tasks. None: all, or all that `data` or `predictions` holds.
         data: A local file, folder or zip archive in the published format. None: the hub.
         predictions: Score this folder's TASK.jsonl files (pred, answers), with no model.
-        max_length: Most tokens of prompt plus answer. None: what the model can read.
-        max_new_tokens: Most tokens of an answer. None: the protocol's length for each task.
+        max_length: The token limit for prompt plus answer. None: what the model can read.
+        max_new_tokens: The token limit for an answer. None: the protocol's length for each task.
         chat_template: Wrap prompts in the chat template. None: if the tokenizer has one.
-        retrieval: Keep only BM25's best passages for the question, up to so many tokens. An example
-            with no question is cut as usual.
-        passage_words: For retrieval: the most words in a passage.
-        batch_size: Prompts generated for at once.
-        limit: Score only the first so many examples of each task.
+        retrieval: Keep only BM25's best passages for the question, up to this many tokens. An
+            example with no question is cut as usual.
+        passage_words: For retrieval: the maximum number of words in a passage.
+        batch_size: Prompts per batch.
+        limit: The maximum number of examples from each task.
     """
 
     tasks: list[str] | None = None
@@ -86,17 +86,17 @@ class RecallSettings(TaskSettings):
             if the model can read that.
         depths: Where to plant: 0 is the start, 1 is just before the end. Many facts are spread
             evenly, and mapped by the nearest of these.
-        distances: Plant so many tokens before the end instead. Each must fit each length.
+        distances: Plant this many tokens before the end instead. Each must fit each length.
         documents: Different texts per cell of the grid.
-        questions: Per text, of each probe with many facts. None: one for every 512 tokens.
-        wordings: Of the many facts. Choose settings with validation, and report test.
+        questions: Questions per text for each many-fact probe. None: one for every 512 tokens.
+        wordings: Which phrasings the facts use. Tune with validation, and report test.
         data: Filler text: a local file or folder. None: use `dataset`.
         dataset: Filler text: pydoc, wikitext, openwebtext or a hub id.
         split: Which split of the filler. None: test, or for pydoc its long training part.
         text_field: The field that holds a row's text.
         by_document: Each text is the start of a row that is long enough, instead of joined rows.
         max_length: The longest input to allow. None: what the model can read.
-        limit: At most so many documents per cell.
+        limit: The maximum number of documents per cell.
     """
 
     probes: list[Probe] = field(default_factory=lambda: ["copy", "passkey"])
@@ -129,7 +129,7 @@ class RecallSettings(TaskSettings):
 
     @property
     def quizzed(self) -> list[FactProbe]:
-        """The chosen probes with many facts."""
+        """The chosen probes that plant many facts in one text."""
         return [probe for probe in FACT_PROBES if {probe, ALL_FACTS} & set(self.probes)]
 
 
@@ -145,8 +145,8 @@ class ManyShotSettings(TaskSettings):
         data: LongBench's trec.jsonl, its data.zip, or a folder with either. None: the hub.
         lengths: Tokens of shots, question and answer. None: the trained length, and 4 times it if
             the model can read that.
-        questions: Held-out questions.
-        limit: At most so many of them.
+        questions: How many questions to hold out.
+        limit: The maximum number of held-out questions to score.
     """
 
     data: LocalPath | None = None

@@ -25,7 +25,7 @@ from tam.support.errors import TamError
 
 
 class Job(NamedTuple):
-    """An example as the model gets it, with all else that its row depends on."""
+    """A tokenized example, with every other setting that its result depends on."""
 
     example: Example
     tokens: list[int]
@@ -61,30 +61,30 @@ class Suite(SuiteSettings, Evaluator):
     # What a suite defines
 
     def locate(self, task: str) -> Path | None:
-        """The task's file under `data`."""
+        """Find the task's file under `data`."""
         raise NotImplementedError
 
     def read(self, task: str, path: Path | None) -> list[Example]:
-        """The task's first `limit` examples, from that file or else from the hub."""
+        """Read the task's first `limit` examples from `path`, or from the hub if it is None."""
         raise NotImplementedError
 
     def decoding(self, task: str) -> Decoding:
         raise NotImplementedError
 
     def kept_head(self, budget: int, closing: int) -> int:
-        """How many of an overlong prompt's `budget` tokens come from its start."""
+        """Return how many of an overlong prompt's `budget` tokens come from its start."""
         raise NotImplementedError
 
     def classes(self, task: str, record: Row, place: str) -> list[str] | None:
-        """The class names of a classification task's record."""
+        """Return the class names in a record, if the task is classification."""
         return None
 
     def answer(self, task: str, generated: str) -> str:
-        """The part of the generated text that is the prediction."""
+        """Extract the prediction from the generated text."""
         return generated
 
     def grade(self, task: str, row: Row) -> Row:
-        """The scores of one prediction."""
+        """Score one prediction."""
         raise NotImplementedError
 
     def task_metrics(self, task: str, rows: list[Row]) -> dict[str, float]:
@@ -108,7 +108,7 @@ class Suite(SuiteSettings, Evaluator):
         return [self.answer(task, tokenizer.decode(x, skip_special_tokens=True)) for x in outputs]
 
     def saved(self, folder: str) -> dict[str, list[Row]]:
-        """By task, the predictions in a folder, each with its answers."""
+        """Read each task's saved predictions from a folder, with their reference answers."""
         files = self._files(folder, partial(predictions.locate, folder))
         return {
             task: predictions.read(path, self.limit, partial(self.classes, task))
@@ -123,7 +123,7 @@ class Suite(SuiteSettings, Evaluator):
 
     @classmethod
     def metric(cls, name: str) -> Metric:
-        """A run on only some tasks is reported by their own scores."""
+        """Describe a metric, including the task scores that a partial run is reported by."""
         if name in cls.names:
             return Metric(f"score on {name}", "higher", bounds=PERCENT)
         return super().metric(name)

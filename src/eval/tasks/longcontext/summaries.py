@@ -1,4 +1,4 @@
-"""From a suite's graded rows to its scores, and from those to its tables."""
+"""Aggregating a suite's graded rows into scores and tables."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -42,7 +42,7 @@ def summarize(
 
 
 def pairs(rows: list[Row], averages: Averages) -> Pairs:
-    """Each example's term in its task's score, and in every average that its task is part of."""
+    """Return each example's term in its task's score, and in each average over that task."""
     found: dict[str, dict[str, tuple[float, float]]] = {}
     for task in sorted({row["task"] for row in rows}):
         own = [row for row in rows if row["task"] == task]
@@ -61,7 +61,7 @@ def pairs(rows: list[Row], averages: Averages) -> Pairs:
 
 
 def _rouge_terms(rows: list[Row]) -> dict[str, list[float]]:
-    """Of each type, and of the geometric mean of their means, linearised."""
+    """Return each example's term in each ROUGE type, and in their linearised geometric mean."""
     by_type = np.array([[row[kind] for row in rows] for kind in ROUGE_TYPES])
     means = by_type.mean(1, keepdims=True)
     terms = np.cbrt(means.prod()) * (by_type / means.clip(min=1e-12)).mean(0)

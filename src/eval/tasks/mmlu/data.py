@@ -1,4 +1,4 @@
-"""MMLU's questions: from the hub, from a copy of its Parquet files, or from the original CSVs."""
+"""Reading MMLU's questions from the hub, a copy of its Parquet files, or the original CSVs."""
 
 import re
 import warnings
@@ -30,7 +30,7 @@ class Item(NamedTuple):
 
 
 def choose_subjects(data: Path | None, wanted: list[str] | None) -> list[str]:
-    """Those wanted, or else all that there are."""
+    """Return the `wanted` subjects after checking that they exist, or else all subjects."""
     known = list(SUBJECTS) if data is None else _local_subjects(data)
     if not known:
         raise TamError(f"--data {data} has no file named SUBJECT_test.csv.")
@@ -53,7 +53,7 @@ def _local_subjects(data: Path) -> list[str]:
 
 
 def read_split(data: Path | None, subjects: list[str], split: str) -> dict[str, list[Item]]:
-    """By subject. The hub gives all subjects in one call, since a call for each is rate-limited."""
+    """Read a split by subject. The hub is asked once for all, since it rate-limits requests."""
     if data is not None:
         return {subject: _read_local(data, subject, split) for subject in subjects}
     import datasets
@@ -114,7 +114,7 @@ def _fits(cells: list[str]) -> bool:
 
 
 def read_csv(path: Path) -> list[Item]:
-    """Rows of question, four choices and answer letter, perhaps under a title and a header."""
+    """Read rows of question, four choices and answer letter, skipping any title and header."""
     lines, columns, width = read_rows(path, _fits), list(range(6)), 6
     while lines and len(lines[0].cells) <= 2:  # a title
         lines = lines[1:]
@@ -126,7 +126,7 @@ def read_csv(path: Path) -> list[Item]:
 
 
 def _header(cells: list[str]) -> list[int] | None:
-    """If this row is a header: the columns of the question, the choices and the answer."""
+    """Return the columns of the question, choices and answer, or None if this is no header."""
     names = header_names(cells)
     answer = next((i for i, name in enumerate(names) if name in ANSWER_HEADERS), None)
     if answer is None or (_is_letter(cells[-1]) and "question" not in names):

@@ -35,7 +35,7 @@ class MMLU(MMLUSettings, Evaluator):
 
     @cached_property
     def items(self) -> dict[str, tuple[list[Item], list[Item]]]:
-        """By subject: the shots, and the questions."""
+        """Each subject's few-shot examples and test questions."""
         place = self.data or local_copy(REPOSITORY)
         data = None if place is None else Path(place)
         subjects = choose_subjects(data, self.subjects)
@@ -169,7 +169,7 @@ def _shown(item: Item, row: Row) -> str:
 
 
 def _groups(rows: list[Row]) -> dict[str, list[Row]]:
-    """The rows of each subject, and then of each category."""
+    """Group the rows by subject, and then by category."""
     groups: dict[str, list[Row]] = {}
     for row in rows:
         groups.setdefault(row["subject"], []).append(row)

@@ -17,7 +17,7 @@ class MMLUSettings(TaskSettings):
         max_length: Longer prompts lose tokens from the left. None: what the model can read.
         batch_size: Questions per batch. None: by the device.
         verbose: Print each question, with the answer given and the right one.
-        limit: Score only the first so many questions of each subject.
+        limit: The maximum number of questions from each subject.
     """
 
     subjects: list[str] | None = None

@@ -1,1 +1,1 @@
-"""`qa`: people's questions about long texts."""
+"""The `qa` task: human-written questions about long texts."""

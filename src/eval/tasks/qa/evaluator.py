@@ -1,4 +1,4 @@
-"""`qa`: people's questions about long texts, by SQuAD's protocol (Rajpurkar et al. 2016)."""
+"""Question answering over long texts, scored by SQuAD's protocol (Rajpurkar et al. 2016)."""
 
 import re
 import warnings
@@ -57,7 +57,7 @@ class QA(QASettings, Evaluator):
 
     @cached_property
     def is_squad(self) -> bool:
-        """Whether to mark by SQuAD's rule. A translation of SQuAD keeps its English titles."""
+        """Whether SQuAD's scoring rule applies. Translations keep its titles, so check answers."""
         if self.marking is not None:
             return self.marking == "squad"
         known = {title for half in squad.HALVES.values() for title in half}
@@ -216,7 +216,7 @@ class QA(QASettings, Evaluator):
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
-        """Over all lengths the unit is a question, however many texts it was asked about."""
+        """Pair by answer within a length, and by question when all lengths are pooled."""
         return {
             f"{measure}{group.ending}": unit_means(
                 answers, "id" if group.length else "question", measure

@@ -1,4 +1,4 @@
-"""The answers of `qa` by the text's length and by their distance from the question."""
+"""Grouping the answers of `qa` by text length and by distance from the question."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Group(NamedTuple):
 
     @property
     def ending(self) -> str:
-        """Of its metrics' names."""
+        """The suffix of this group's metric names."""
         parts = (("_far", self.is_far), (f"_{self.length}", self.length))
         return "".join(x for x, given in (*parts, (f"_within_{self.within}", self.within)) if given)
 

@@ -1,4 +1,4 @@
-"""What a model is given to read: a whole text or a rival's part of it, and the questions."""
+"""Building the inputs of `qa`: a whole text, or the part a baseline keeps, and its questions."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -36,7 +36,7 @@ class Reader:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, settings: QASettings, must_fit: Sequence[Question]
     ) -> None:
-        """Unless the settings limit an answer's tokens, there is room for those of `must_fit`."""
+        """Leave room for the answers of `must_fit`, unless the settings limit answer length."""
         self.tokenizer, self.settings, self.unmatched = tokenizer, settings, 0
         longest = max((len(self.branch(x).answer) for x in must_fit), default=0)
         self.max_new_tokens = settings.max_new_tokens or max(NEW_TOKENS, longest + 2)
@@ -53,13 +53,13 @@ class Reader:
         return Branch(prompt, whole[len(prompt) :])
 
     def room(self, questions: Sequence[Question]) -> int:
-        """The most tokens that an input has beside the text."""
+        """Return the most tokens that an input needs in addition to the text."""
         branches, new = map(self.branch, questions), self.max_new_tokens
         longest = max(len(x.prompt) + max(len(x.answer), new) for x in branches)
         return len(self.opening) + len(self.closing) + longest
 
     def texts(self, articles: list[Article], length: int) -> list[Passage]:
-        """Runs of whole paragraphs that do not overlap, from articles in a shuffled order."""
+        """Join whole paragraphs of shuffled articles into disjoint texts that fit `length`."""
         settings, rng = self.settings, np.random.default_rng(self.settings.seed)
         paragraphs = [
             x for index in rng.permutation(len(articles)) for x in articles[index].passages
@@ -83,7 +83,7 @@ class Reader:
         )
 
     def readings(self, text: Passage, length: int | None, name: str) -> Iterator[Reading]:
-        """Between them they hold each question once. With no `length`, it is the text's own."""
+        """Yield inputs that together ask each question once. `length` defaults to the text's."""
         settings = self.settings
         encoded = self.tokenizer(
             text.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
@@ -120,7 +120,7 @@ class Reader:
     def _windows(
         self, ids: list[int], asked: list[Asked], size: int
     ) -> Iterator[tuple[list[int], list[Asked]]]:
-        """Questions share a window. Each answer has an eighth of it on either side, if it can."""
+        """Cover the answers with shared windows, with a margin of `size // 8` where possible."""
         places = []
         for one in asked:
             if one.distance is None:

@@ -26,25 +26,25 @@ class QASettings(TaskSettings):
     Args:
         data: SQuAD's JSON, whose articles are joined into texts. With `text`: a CSV or JSON Lines
             file of question and answer. None: SQuAD's development set, from the hub.
-        articles: Of that set: the 16 test articles of our figures, the 16 that we tune on, or all.
+        articles: Which of that set's articles: the 16 for testing, the 16 for tuning, or all.
         leave_out: Checkpoints or exports whose training questions are left out as well, so that
             their results pair with this model's.
         marking: squad is SQuAD's published rule. any_script also forgives other scripts'
             punctuation, and splits those with no spaces. None: squad for SQuAD's own questions.
         text: Your own text, which is read whole.
         lengths: Tokens of a joined text, a question and its answer. None: what the model can read.
-        documents: Joined texts of each length.
-        questions: Drawn for each joined text.
+        documents: How many joined texts to build for each length.
+        questions: How many questions to draw for each joined text.
         far: An answer is far if it lies more tokens than this before its question.
-        truncate: Read only the last so many tokens of the text.
-        retrieval: Read only BM25's best passages for each question, up to so many tokens.
-        passage_words: For retrieval: the most words in a passage.
-        reference: Read only so many tokens around the answer, as if one knew where it is.
+        truncate: Read only this many tokens from the end of the text.
+        retrieval: Read only BM25's best passages for each question, up to this many tokens.
+        passage_words: For retrieval: the maximum number of words in a passage.
+        reference: Read only this many tokens around the answer, as if one knew where it is.
         shots: Worked examples between the text and the question, from 0 to 3.
-        max_new_tokens: Most tokens of an answer. None: 16, or under any_script as many as the
+        max_new_tokens: The token limit for an answer. None: 16, or under any_script as many as the
             longest right answer needs.
         max_length: The longest input to allow. None: what the model can read.
-        limit: At most so many questions about each text.
+        limit: The maximum number of questions about each text.
     """
 
     data: LocalPath | None = None
