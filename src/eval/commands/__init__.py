@@ -1,1 +1,1 @@
-"""The subcommands that are not tasks, and what runs a task from the command line."""
+"""The subcommands that are not tasks, and the code that runs a task from the command line."""

@@ -1,4 +1,4 @@
-"""`evaluate.py bias`: where is the bias, and can it be removed? From the methods' results."""
+"""`evaluate.py bias`: show whether the bias methods' results agree, and what sfc removes."""
 
 from collections.abc import Iterator, Mapping
 from itertools import combinations
@@ -14,7 +14,7 @@ from eval.core.naming import name_of
 from eval.core.results import Saved, read_results
 from eval.output import plots
 from eval.output.report import formats
-from eval.output.report.blocks import Block, Heading, Picture
+from eval.output.report.formats import Block, Heading, Picture
 from eval.output.tables import show
 from tam.support.errors import TamError
 from tam.support.files import write_json, write_text

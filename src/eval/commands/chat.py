@@ -69,7 +69,7 @@ class Chat(ChatSettings):
             messages = [*asked, {"role": "assistant", "content": reply.strip()}]
 
     def check_system(self, tokenizer: PreTrainedTokenizerBase, budget: int | None) -> None:
-        """What would make every turn fail."""
+        """Raise if the system prompt or the chat template would make every turn fail."""
         check_decoded(self.system or "", "--system")
         needed = len(self.prompt(tokenizer, [{"role": "user", "content": "?"}], None))
         if budget is not None and needed > budget:
@@ -81,7 +81,7 @@ class Chat(ChatSettings):
     def prompt(
         self, tokenizer: PreTrainedTokenizerBase, messages: list[Message], budget: int | None
     ) -> list[int]:
-        """The system prompt and as many recent messages as fit, from a user's message on."""
+        """Encode the system prompt and the recent messages that fit, starting at a user's."""
         recent = messages[-self.window if self.history else -1 :]
         system = [{"role": "system", "content": self.system}] if self.system else []
         for start in (i for i, message in enumerate(recent) if message["role"] == "user"):
@@ -101,7 +101,7 @@ class Chat(ChatSettings):
         new_tokens: int,
         rng: torch.Generator,
     ) -> Iterator[str]:
-        """The reply in pieces, each as soon as it is certain."""
+        """Yield the reply in pieces, each as soon as later tokens cannot change it."""
         reader, stop = Reader(model, [prompt]), end_tokens(model, tokenizer)
         ending = None if tokenizer.chat_template else NEXT_TURN
         tokens: list[int] = []
@@ -129,7 +129,7 @@ class Chat(ChatSettings):
 
 
 def _certain_length(text: str, ending: str) -> int:
-    """Without a half-decoded character at the end, or what may be the start of `ending`."""
+    """Return the length of `text` without a half-decoded last character or a start of `ending`."""
     held = max(n for n in range(len(ending) + 1) if text.endswith(ending[:n]))
     return len(text[: len(text) - held].rstrip("\N{REPLACEMENT CHARACTER}"))
 

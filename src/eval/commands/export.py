@@ -1,4 +1,4 @@
-"""`evaluate.py export`."""
+"""`evaluate.py export`: save a converted model as a folder that transformers loads."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""From the model flags to an opened model, and from that to a loaded one."""
+"""Opening and loading the model that the command-line flags describe."""
 
 import re
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ from tam.support.errors import TamError
 
 class ModelOptions(ModelSettings):
     def open(self, name: str, planned: Conversions | None = None) -> OpenedModel:
-        """Check all that can be checked before the weights are loaded.
+        """Open the model, and check all that can be checked before its weights are loaded.
 
         `planned` gives the converted layers one by one, in place of `layers` and `torus`.
         """
@@ -54,7 +54,7 @@ class ModelOptions(ModelSettings):
 
     @contextmanager
     def loaded(self, name: str, source: OpenedModel) -> Iterator[tuple[Any, dict[str, Any]]]:
-        """The model, and its entry for the result file."""
+        """Load the model, and yield it with its description for the result file."""
         model = load_opened(
             source, self.device, self.dtype, self.quantize, self.bfloat16_linear, frozen=True
         )
@@ -68,7 +68,7 @@ class ModelOptions(ModelSettings):
             more["training"] = source.training
         tuned = bool(source.trained) or name in self.fine_tuned
         description = describe(model, name, tuned=tuned, revision=source.revision, **more)
-        if self._baseline is not None:  # now, so that its layers are not described as ours
+        if self._baseline is not None:  # after `describe`, which would list its layers
             self._baseline.apply(model)
         with ExitStack() as changes:
             if self._plan is not None:
@@ -80,7 +80,7 @@ class ModelOptions(ModelSettings):
             yield model, description
 
     def folder_name(self, name: str) -> str:
-        """A name that tells this model from the same one loaded in another way."""
+        """Return a folder name that differs between ways of loading the same model."""
         path = Path(name)
         parts = [*path.parent.parts[-1:], path.stem] if path.is_file() else [path.name]
         if self.layers is not None:

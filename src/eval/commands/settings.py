@@ -1,4 +1,4 @@
-"""The flags of bias, chat and export."""
+"""The flags of `bias`, `chat` and `export`."""
 
 from dataclasses import dataclass, field
 
@@ -13,7 +13,7 @@ class BiasSettings(CommandSettings):
     Args:
         folders: The folder or folders that those tasks wrote with --out.
         top_heads: How many of each method's strongest heads to compare.
-        top_layers: And of its strongest layers.
+        top_layers: How many of each method's strongest layers to compare.
         out: Folder for bias.html and bias.json. None: the first of `folders`.
     """
 
@@ -38,9 +38,9 @@ class ChatSettings(CommandSettings):
     Args:
         system: A system prompt. It is always sent.
         history: Send earlier turns too. False makes each turn independent.
-        window: At most so many of the last messages are sent, the new one included.
-        max_new_tokens: Most tokens of a reply. At most half of `max_length` is used.
-        max_length: Most tokens of messages plus reply. None: what the model can read.
+        window: How many recent messages to send at most, counting the new one.
+        max_new_tokens: The longest reply, in tokens. At most half of `max_length` is used.
+        max_length: The token limit of messages plus reply. None: the model's context length.
         temperature: 0 always takes the likeliest token.
         seed: Seed of the sampling.
     """
@@ -65,7 +65,7 @@ class ChatSettings(CommandSettings):
 
 @dataclass(kw_only=True)
 class ExportSettings(CommandSettings):
-    """Write a converted model, with its host's weights, as a folder that transformers loads.
+    """Write a converted model, with its base weights, as a folder that transformers loads.
 
     Args:
         out: A new or empty folder. None: one under results/, named after the model.

@@ -70,7 +70,7 @@ def _run_several(evaluator: Evaluator, options: ModelOptions, root: Path) -> Non
 
 
 def _consolidated(finished: list[Finished]) -> str:
-    """Every model's CSV rows under one header, or its metrics if the task writes no CSV."""
+    """Return every model's CSV rows as one CSV, or its metrics if the task writes no CSV."""
     rows: list[dict[str, Any]] = []
     for result, document in finished:
         model = {"model_id": document["model"]["source"], "model_type": document["model"]["type"]}
@@ -109,7 +109,7 @@ def _process_group(options: ModelOptions) -> Iterator[None]:
     if pick_device(options.device).type == "cuda":
         options.device = f"cuda:{os.environ['LOCAL_RANK']}"
         torch.cuda.set_device(pick_device(options.device))
-    dist.init_process_group("gloo")  # only rows travel
+    dist.init_process_group("gloo")  # only result rows are exchanged, not tensors
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""An evaluator's scores as points on curves: with intervals, and beside the untouched model's."""
+"""Turning scores into training curves, with intervals and changes from the untouched model."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ Scalars = dict[str, float]  # by tag
 
 
 class Point(NamedTuple):
-    """What a curve needs of one evaluation. It is plain enough for a checkpoint."""
+    """The part of one evaluation that a curve needs, in plain types that fit a checkpoint."""
 
     metrics: dict[str, float]
     pairs: Pairs
@@ -55,7 +55,7 @@ def levels(task: Evaluator, group: str, point: Point) -> Scalars:
 
 
 def changes(task: Evaluator, group: str, before: Point, after: Point) -> Scalars:
-    """Paired by example, which gives a far narrower interval than either score has."""
+    """Return the changes paired by example, whose intervals are far narrower than a score's."""
     scalars = {}
     for name in chief_metrics(task, after.metrics):
         old, new = (point.pairs.get(name, {}) for point in (before, after))
@@ -72,13 +72,13 @@ def _bounds(tag: str) -> tuple[str, str]:
 
 
 def draw_beside(writer: Any, run: str, scalars: Scalars, step: int) -> None:
-    """In a run of their own, so that TensorBoard draws them into the charts of the same tags."""
+    """Log scalars as a separate run, which TensorBoard draws in the charts of the same tags."""
     with SummaryWriter(str(Path(writer.get_logdir(), run))) as other:
         for tag, value in scalars.items():
             other.add_scalar(tag, value, step)
 
 
 def lay_out_bands(writer: Any, tags: Sequence[str]) -> None:
-    """A chart in the Custom Scalars tab for each tag that has an interval."""
+    """Add a chart to TensorBoard's Custom Scalars tab for each tag that has an interval."""
     charts = {tag: ["Margin", [tag, *_bounds(tag)]] for tag in tags if _bounds(tag)[0] in tags}
     writer.add_custom_scalars({"Scores with their 95% intervals": charts})

@@ -31,7 +31,7 @@ COSMETIC = ("verbose",)  # settings that cannot change a row
 
 @contextmanager
 def noting_failure(failures: dict[Any, str], name: object) -> Iterator[None]:
-    """A failure ends this block alone, so that other models or tasks can go on."""
+    """Record an exception in `failures` instead of raising, so that other work can go on."""
     try:
         yield
     except Exception as error:
@@ -95,12 +95,12 @@ def run_into(
             for stem, draw in result.figures.items():
                 save_figure(draw(), folder / f"{stem}.png")
             if not result.files_only:
-                write_json(folder / f"{task}.json", document)  # last: it says that all is there
+                write_json(folder / f"{task}.json", document)  # last: it marks the run complete
     return result, document
 
 
 def _earlier_result(path: Path) -> dict[str, Any]:
-    """Empty if the file is absent, or not ours."""
+    """Read an earlier result file. Return {} if it is absent or is not a result."""
     try:
         document = read_json(path)
     except TamError:
@@ -111,7 +111,7 @@ def _earlier_result(path: Path) -> dict[str, Any]:
 def _files_of(
     folder: Path, task: str, earlier: dict[str, Any], settings: dict[str, Any]
 ) -> list[Path]:
-    """An earlier result file and what was written with it, less what this run reads."""
+    """List an earlier result file and the files written with it, except this run's inputs."""
     names = {Path(name).parts[0] for name in earlier.get("files", ())} - {"..", "/"}
     inputs = {Path(value).resolve() for value in settings.values() if isinstance(value, str)}
     paths = (folder / name for name in (f"{task}.json", *names))
@@ -119,7 +119,7 @@ def _files_of(
 
 
 def _overwritten(folder: Path, texts: dict[str, str]) -> list[Path]:
-    """Files in the way that no result file accounts for, such as a dry run's."""
+    """List the files that `texts` would overwrite with other content, such as a dry run's."""
     paths = {folder / name: text.encode() for name, text in texts.items()}
     return [path for path, new in paths.items() if path.is_file() and path.read_bytes() != new]
 

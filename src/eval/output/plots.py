@@ -25,14 +25,14 @@ class Series(NamedTuple):
 
 
 class _PlainNumbers(LogFormatter):
-    """A logarithmic axis is usually labelled in formulas, which `LITERAL` prints as source."""
+    """Labels a log axis with plain numbers. `LITERAL` would print the usual formulas as source."""
 
     def __call__(self, x: float, pos: int | None = None) -> str:
         return super().__call__(x, pos) and f"{x:,g}"
 
 
 def make_logarithmic(axes: Axes, which: str) -> None:
-    """`which` is "x", "y" or "xy"."""
+    """Make the axes named in `which` logarithmic: "x", "y" or "xy"."""
     for name in which:
         axes.set(**{f"{name}scale": "log"})
         axis = getattr(axes, f"{name}axis")
@@ -52,22 +52,18 @@ def canvas(title: str, x: str, y: str, size: tuple[float, float] = (7, 4)) -> tu
     return figure, axes
 
 
-def draw_lines(axes: Axes, series: Mapping[str, Series]) -> None:
-    for name, (x, y, low, high) in series.items():
-        (line,) = axes.plot(x, y, marker="o", markersize=3, label=name)
-        if low is not None and high is not None:
-            axes.fill_between(x, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
-    if len(series) > 1:
-        axes.legend(axes.lines[-len(series) :], list(series), frameon=False, fontsize=8)
-    if all(isinstance(value, int) for line in series.values() for value in line.x):
-        axes.locator_params(axis="x", integer=True)
-
-
 @rc_context(LITERAL)
 def lines(series: Mapping[str, Series], title: str, x: str, y: str, log: str = "") -> Figure:
-    """Lines with optional bands. `log` names the logarithmic axes: "x", "y" or "xy"."""
+    """Draw lines with optional bands. `log` names the logarithmic axes: "x", "y" or "xy"."""
     figure, axes = canvas(title, x, y)
-    draw_lines(axes, series)
+    for name, (xs, ys, low, high) in series.items():
+        (line,) = axes.plot(xs, ys, marker="o", markersize=3, label=name)
+        if low is not None and high is not None:
+            axes.fill_between(xs, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+    if len(series) > 1:
+        axes.legend(axes.lines, list(series), frameon=False, fontsize=8)
+    if all(isinstance(value, int) for line in series.values() for value in line.x):
+        axes.locator_params(axis="x", integer=True)
     make_logarithmic(axes, log)
     return figure
 
@@ -81,7 +77,7 @@ def bars(
     errors: Mapping[str, Sequence[float]] | None = None,
     reference: float | None = None,
 ) -> Figure:
-    """Horizontal bars, grouped by label. `reference` draws a dashed line, such as chance."""
+    """Draw horizontal bars, grouped by label. `reference` adds a dashed line, such as chance."""
     height = 1.4 + len(labels) * (0.12 + 0.13 * len(series))
     figure, axes = canvas(title, x, "", size=(8, height))
     thickness, drawn = 0.8 / len(series), []
@@ -109,9 +105,9 @@ def heatmap(
     signed: bool = False,
     limits: tuple[float, float] | None = None,
 ) -> Figure:
-    """A signed map is red above zero, and labels only the cells over half the largest.
+    """Draw a heatmap, in which NaN leaves a cell blank.
 
-    NaN leaves a cell blank.
+    A signed map is red above zero, and labels only the cells over half the largest.
     """
     values = np.asarray(values, dtype=float)
     size = (max(6.0, 2.5 + 0.42 * values.shape[1]), max(3.0, 1.5 + 0.32 * values.shape[0]))
@@ -139,7 +135,7 @@ class Intervals(NamedTuple):
 
 @rc_context(LITERAL)
 def intervals(panels: Mapping[str, Intervals]) -> Figure:
-    """A panel for each title."""
+    """Draw values with their intervals, in one panel for each title."""
     names = list(dict.fromkeys(name for panel in panels.values() for name in panel.by_name))
     labels = [textwrap.fill(name, 30) for name in names]
     columns = min(len(panels), 3)

@@ -1,4 +1,4 @@
-"""Printing. Text from data or models stays text: it is never markup or a control sequence."""
+"""Printing tables. Text from data or models is never treated as markup or a control sequence."""
 
 import re
 from collections.abc import Iterable, Mapping

@@ -1,6 +1,6 @@
-"""A whole model's speed, beside the same model with ordinary attention."""
+"""The `speed` task: a model's speed and memory, beside the same model with ordinary attention."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -10,7 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.base import Evaluator, Metric, Scores
 from eval.core.journal import Journal
-from eval.scoring.timing import Contender, Costs, take_turns
+from eval.scoring.timing import Contender, take_turns
 from eval.tasks.settings import SpeedSettings
 from tam.hosts.architectures import architecture_of, attention_of, blocks_of
 from tam.hosts.bridge import ordinary_twin
@@ -20,7 +20,12 @@ from tam.models.lengths import length_limit
 from tam.support.digests import digest_of
 from tam.support.modes import swapped
 
-ORDINARY = "ordinary_"  # before the names of the metrics under ordinary attention
+ORDINARY = "ordinary_"  # the prefix of the metrics measured with ordinary attention
+# Each measure, and the name of its ratio to a baseline's.
+RATES = {"prefill_tokens_per_sec": "prefill_ratio", "decode_tokens_per_sec": "decode_ratio"}
+SIZES = {"peak_memory_mb": "peak_memory_ratio", "cache_mb": "cache_ratio"}
+
+Turn = dict[str, dict[str, float]]  # by contender, then by measure
 
 
 class Speed(SpeedSettings, Evaluator):
@@ -40,46 +45,48 @@ class Speed(SpeedSettings, Evaluator):
         asked = self.length and self.length + self.new_tokens
         limit = length_limit(model, asked, "--length plus --new_tokens")
         length = self.length or max(1, min(1024, (limit or 2048) - self.new_tokens))
-        rng = torch.Generator().manual_seed(self.seed)
-        ids = torch.randint(
-            min(len(tokenizer), model.config.get_text_config().vocab_size),
-            (self.batch_size, length),
-            generator=rng,
-        )
-        ids = ids.to(model.device)
+        vocabulary = min(len(tokenizer), model.config.get_text_config().vocab_size)
+        ids = random_prompts(vocabulary, self.batch_size, length, self.seed).to(model.device)
         ordinary = {ORDINARY: Contender(model, partial(_ordinary, model))} if tori(model) else {}
-        race = partial(take_turns, {"": Contender(model)} | ordinary, ids)
-        memory = {
-            prefix + name: value
-            for prefix, costs in race(new_tokens=1, with_peak=True).items()  # and a warm-up
-            for name, value in (("peak_memory_mb", costs.peak_mb), ("cache_mb", costs.cache_mb))
-            if value is not None
-        }
-        turns = [_rates(race(self.new_tokens, False)) for _ in range(self.repeats)[: self.limit]]
+        race = partial(timed_turn, {"": Contender(model)} | ordinary, ids)
+        memory = _flat(race(new_tokens=1, with_peak=True), SIZES)  # this is also the warm-up
+        turns = [race(self.new_tokens, False) for _ in range(self.repeats)[: self.limit]]
+        metrics = medians(turns, RATES, "", ORDINARY if ordinary else None)
+        if ordinary:
+            metrics |= {ORDINARY + name: x for name, x in medians(turns, RATES, ORDINARY).items()}
         return Scores(
-            metrics=_medians(turns) | memory,
+            metrics=metrics | memory,
             n=len(turns),
             data=digest_of([length, self.new_tokens, self.batch_size]),
             resolved={"length": length},
-            samples=[{"id": str(number), **turn} for number, turn in enumerate(turns, start=1)],
+            samples=[{"id": str(n), **_flat(turn, RATES)} for n, turn in enumerate(turns, start=1)],
         )
 
 
-def _rates(turn: dict[str, Costs]) -> dict[str, float]:
-    return {
-        f"{prefix}{phase}_tokens_per_sec": 1 / cost
-        for prefix, costs in turn.items()
-        for phase, cost in (("prefill", costs.prompt), ("decode", costs.decoding))
-    }
+def random_prompts(vocabulary: int, batch_size: int, length: int, seed: int) -> torch.Tensor:
+    rng = torch.Generator().manual_seed(seed)
+    return torch.randint(vocabulary, (batch_size, length), generator=rng)
 
 
-def _medians(turns: list[dict[str, float]]) -> dict[str, float]:
-    """Of each rate, and of its ratio to the same turn's ordinary rate."""
-    series = {name: np.array([turn[name] for turn in turns]) for name in turns[0]}
-    for phase in ("prefill", "decode"):
-        rate = f"{phase}_tokens_per_sec"
-        if ORDINARY + rate in series:
-            series[f"{phase}_ratio"] = series[rate] / series[ORDINARY + rate]
+def timed_turn(
+    contenders: Mapping[str, Contender], ids: torch.Tensor, new_tokens: int, with_peak: bool
+) -> Turn:
+    """Prefill and decode once with each contender. What cannot be measured is left out."""
+    turn = {}
+    for name, costs in take_turns(contenders, ids, new_tokens, with_peak).items():
+        values = (1 / costs.prompt, 1 / costs.decoding, costs.peak_mb, costs.cache_mb)
+        turn[name] = {k: x for k, x in zip(RATES | SIZES, values, strict=True) if x is not None}
+    return turn
+
+
+def medians(
+    turns: list[Turn], measures: Mapping[str, str], contender: str, baseline: str | None = None
+) -> dict[str, float]:
+    """Return the median of each measure, and of its ratio to the baseline's in the same turn."""
+    series = {name: np.array([turn[contender][name] for turn in turns]) for name in measures}
+    if baseline is not None:
+        for name, ratio in measures.items():
+            series[ratio] = series[name] / [turn[baseline][name] for turn in turns]
     metrics = {}
     for name, values in series.items():
         metrics[name] = float(np.median(values))
@@ -88,8 +95,13 @@ def _medians(turns: list[dict[str, float]]) -> dict[str, float]:
     return metrics
 
 
+def _flat(turn: Turn, measures: Mapping[str, str]) -> dict[str, float]:
+    return {prefix + k: x for prefix, own in turn.items() for k, x in own.items() if k in measures}
+
+
 @contextmanager
 def _ordinary(model: PreTrainedModel) -> Iterator[None]:
+    """Put the base model's own attention back in every converted layer, for this context."""
     name, blocks = architecture_of(model.config).attention, blocks_of(model)
     with host_window(model.config), ExitStack() as stack:
         for layer in tori(model):

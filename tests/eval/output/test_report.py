@@ -12,7 +12,7 @@ from eval.core import paired
 from eval.core.registry import class_of
 from eval.core.results import Saved
 from eval.output.report import formats
-from eval.output.report.blocks import Bullets, Commands, Heading, Picture
+from eval.output.report.formats import Bullets, Commands, Heading, Picture
 from eval.output.report.measures import measures_of
 from eval.output.report.study import Study, read_studies
 from eval.output.report.verdict import opening

@@ -1,1 +1,1 @@
-"""Speed and memory of the attention alone, on each backend."""
+"""The `benchmark` command: speed and memory of each attention backend, and of whole models."""

@@ -1,15 +1,17 @@
-"""What the benchmark times: a shape, a mode, and the contenders that compute it."""
+"""The attention shapes that the benchmark times, the implementations, and the timing itself."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import get_args
+from typing import Literal, NamedTuple, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from eval.commands.benchmark.settings import HEAD_WIDTH, HEADS, Mode
+from eval.core import measure
+from eval.core.journal import Row
 from tam.attention.config import Layout, TorusConfig
 from tam.attention.functional import toroidal_attention
 from tam.attention.registry import Backend, require
@@ -27,7 +29,10 @@ MAX_DENSE_BYTES = 1.1e9
 
 @dataclass(frozen=True)
 class Case:
-    """Causal attention with λ = 0.1. A window is on a line. A gear is as `tam.extend` sets it."""
+    """One shape of causal attention, with λ = 0.1.
+
+    With a `window` the ring does not wrap. With a `gear` the settings are those of `tam.extend`.
+    """
 
     batch: int = 1
     length: int = 2048
@@ -38,7 +43,7 @@ class Case:
     layout: Layout = "heads"
     period: int = 2048
     gear: int = 1
-    rotary: bool = False  # with rotary positions, each lap needs its own turn of the queries
+    rotary: bool = False  # with rotary positions, the queries are rotated once for each lap
 
     @property
     def name(self) -> str:
@@ -72,7 +77,7 @@ class Case:
 
 
 def contender(name: str, case: Case, q: Tensor) -> Attention:
-    """The function to time. Raises `TamError`, with the reason, if it cannot run here."""
+    """Return the attention function to time, or raise `TamError` if it cannot run here."""
     if name == "ordinary":
         return partial(F.scaled_dot_product_attention, is_causal=q.shape[2] > 1)
     if name == "dense":
@@ -84,7 +89,7 @@ def contender(name: str, case: Case, q: Tensor) -> Attention:
 
 
 def _dense(case: Case, like: Tensor) -> Attention:
-    """One SDPA call with an (N·D)² mask, which is built outside the timing and its memory."""
+    """Return attention as one SDPA call, whose (N·D)² mask is built now and not measured."""
     config, n_q, n = case.config(), like.shape[2], case.length
     if (size := n_q * n * case.depth**2 * like.element_size()) > MAX_DENSE_BYTES:
         raise TamError(f"Its mask alone would take {size / 1e9:.1f} GB.")
@@ -105,8 +110,46 @@ def _dense(case: Case, like: Tensor) -> Attention:
     return attend
 
 
-def timed_call(attend: Attention, inputs: list[Tensor], mode: Mode) -> Callable[[], object]:
+def _timed_call(attend: Attention, inputs: list[Tensor], mode: Mode) -> Callable[[], object]:
     if mode != "forward_backward":
         return lambda: attend(*inputs)
     grad = inputs[2].detach().clone()
     return lambda: torch.autograd.grad(attend(*inputs), inputs, grad)
+
+
+class Entrant(NamedTuple):
+    case: Case
+    mode: Mode
+    contender: str
+    measure: Literal["ms_per_iter", "peak_memory_mb"] = "ms_per_iter"
+
+
+def race(
+    entrants: Sequence[Entrant], device: torch.device, dtype: torch.dtype, repeats: int
+) -> list[Row]:
+    """Time the entrants in turns, and return a row each. `unavailable` says why one cannot run."""
+    rows: list[Row] = []
+    calls = {}
+    for index, (case, mode, name, _) in enumerate(entrants):
+        rows.append({"case": case.name, **asdict(case), "mode": mode, "contender": name})
+        inputs = case.inputs(mode, device, dtype)
+        try:
+            calls[index] = _timed_call(contender(name, case, inputs[0]), inputs, mode)
+        except TamError as reason:
+            rows[index]["unavailable"] = str(reason)
+    timed = {i: call for i, call in calls.items() if entrants[i].measure == "ms_per_iter"}
+    for index, seconds in measure.race(timed, device, repeats).items():
+        rows[index] |= _rates(entrants[index], seconds)
+    for index, call in calls.items():
+        rows[index]["peak_memory_mb"] = measure.peak_megabytes(call, device)
+    return rows
+
+
+def _rates(entrant: Entrant, seconds: list[float]) -> Row:
+    case, (low, median, high) = entrant.case, measure.quartiles(seconds)
+    return {
+        "ms_per_iter": 1000 * median,
+        "ms_quartiles": [1000 * low, 1000 * high],
+        "seqs_per_sec": case.batch / median,
+        "tokens_per_sec": case.batch * (1 if entrant.mode == "decode" else case.length) / median,
+    }

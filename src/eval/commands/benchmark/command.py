@@ -1,4 +1,4 @@
-"""`evaluate.py benchmark`: each backend beside ordinary attention and the dense mask."""
+"""`evaluate.py benchmark`: time each backend against ordinary attention and a dense mask."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,9 +8,8 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.base import Evaluator, Scores, View
-from eval.commands.benchmark.cases import CONTENDERS, Case
-from eval.commands.benchmark.models import PAIRS, contenders, race_models, random_phi
-from eval.commands.benchmark.race import Entrant, race
+from eval.commands.benchmark.cases import CONTENDERS, Case, Entrant, race
+from eval.commands.benchmark.models import HEADINGS, contenders, race_models, random_phi
 from eval.commands.benchmark.settings import BenchmarkSettings
 from eval.commands.benchmark.targets import BASE, matmul_share, targets_for
 from eval.commands.benchmark.view import draw_sweeps, models_table, sweep_table, targets_table
@@ -34,6 +33,7 @@ class Benchmark(BenchmarkSettings, Evaluator):
         self.device = pick_device(options.device)
         is_fast = options.dtype == "auto" and self.device.type == "cuda" and has_bfloat16()
         self.dtype = pick_dtype("bfloat16" if is_fast else options.dtype, self.device)
+        self.resolved = {"dtype": str(self.dtype).removeprefix("torch.")}
         self.torus = options.torus
         if self.suite == "models":  # the backend is for the layers that the suite converts
             require(self.torus.backend, self.device, self.dtype)
@@ -86,7 +86,7 @@ class Benchmark(BenchmarkSettings, Evaluator):
             metrics=_sweep_metrics(swept) | {f"target/{k}": v for k, v in measured.items()},
             n=len(samples),
             data=digest_of(names),
-            resolved={"dtype": str(self.dtype).removeprefix("torch.")},
+            resolved=self.resolved,
             details={"rows": swept, "unavailable": _reasons(swept)} if swept else {},
             samples=samples,
         )
@@ -100,15 +100,11 @@ class Benchmark(BenchmarkSettings, Evaluator):
 
         samples = journal.rows(lengths, run, label="Lengths")
         rows = [row for sample in samples for row in sample["rows"]]
-        keys = [key for pair in PAIRS for key in pair]
         return Scores(
-            metrics={f"{r['length']}/{r['contender']}/{k}": r[k] for r in rows for k in keys},
+            metrics={f"{r['length']}/{r['contender']}/{k}": r[k] for r in rows for k in HEADINGS},
             n=len(samples),
             data=digest_of(lengths),
-            resolved={
-                "dtype": str(self.dtype).removeprefix("torch."),
-                "backend": self.torus.backend,
-            },
+            resolved=self.resolved | {"backend": self.torus.backend},
             details={"models": rows},
             samples=samples,
         )

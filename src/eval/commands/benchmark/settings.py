@@ -1,4 +1,4 @@
-"""The flags of benchmark."""
+"""The flags of `benchmark`."""
 
 from dataclasses import dataclass, field
 from typing import Literal, get_args
@@ -14,24 +14,24 @@ HEADS, HEAD_WIDTH = 8, 64
 
 @dataclass(kw_only=True)
 class BenchmarkSettings(TaskSettings, CommandSettings):
-    """Time and memory of the attention alone. With --model, its generation speed too.
+    """Measure the time and memory of attention alone. With --model, also its generation speed.
 
     The sweep starts from batch 1, 2,048 tokens, 8 heads of 64 and depth 4, and varies one thing at
     a time. Batch 8, 256 tokens and depth 2 always comes first.
 
     Args:
-        suite: The sweep, targets (a fixed set of speed ratios and memory peaks), or all for both.
-            Or models: --model extended, beside itself untouched and under Self-Extend. With no
-            --model, that suite builds a random one of phi-1_5's shape.
+        suite: sweep, targets (a fixed set of speed ratios and memory peaks), or all for both.
+            models times --model when extended, untouched and under Self-Extend. With no --model,
+            it builds a random one of phi-1_5's shape.
         prompts: The lengths of the prompts in the models suite.
         lengths: Lengths to sweep.
         depths: Depths to sweep.
-        windows: Line windows to sweep.
+        windows: Sliding-window sizes to sweep.
         layouts: Layouts to sweep.
         modes: What to time. decode is one token against a full cache.
-        repeats: Timed turns of each contender.
+        repeats: How many times each contender is timed.
         out: Folder for the result files.
-        limit: Sweep only the first so many cases, and skip the targets suite.
+        limit: Sweep only this many cases, and skip the targets suite.
     """
 
     suite: Literal["all", "sweep", "targets", "models"] = "all"

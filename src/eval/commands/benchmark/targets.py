@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from eval.commands.benchmark.cases import Case
-from eval.commands.benchmark.race import Entrant
+from eval.commands.benchmark.cases import Case, Entrant
 from eval.commands.benchmark.settings import Mode
 from eval.core import measure
 from eval.core.journal import Row
@@ -18,7 +17,7 @@ LONG = Case(length=16384, depth=1, rotary=True)
 
 
 class Target(NamedTuple):
-    """The measure of one entrant, or the first one's over the second one's."""
+    """A reported number: one entrant's measure, or the ratio of the first's to the second's."""
 
     words: str
     entrants: tuple[Entrant, ...]
@@ -96,7 +95,7 @@ def targets_for(device: torch.device) -> dict[str, Target]:
 def matmul_share(
     forward_ms: float, device: torch.device, dtype: torch.dtype, repeats: int
 ) -> dict[str, float]:
-    """The device's matmul rate, and how much of it `BASE`'s forward pass reaches."""
+    """Measure the device's matmul rate, and the share of it that `BASE`'s forward pass reaches."""
     size = 2048 if device.type == "cpu" else 8192
     matrix = torch.randn(size, size).to(device, dtype)
     seconds = measure.race({"": lambda: matrix @ matrix}, device, repeats)[""]

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from eval.base import Table
 from eval.commands.benchmark.cases import CONTENDERS, Case
-from eval.commands.benchmark.models import PAIRS
+from eval.commands.benchmark.models import HEADINGS
 from eval.commands.benchmark.settings import Mode
 from eval.commands.benchmark.targets import CUDA_TARGETS, TARGETS
 from eval.core.journal import Row
@@ -39,27 +39,13 @@ def targets_table(metrics: Mapping[str, float]) -> Table:
 
 
 def models_table(rows: list[Row]) -> Table:
-    """Each measure, and after it its ratio to the untouched model's at that length."""
-    lines = [
-        [row["length"], row["contender"], *(row[key] for pair in PAIRS for key in pair)]
-        for row in rows
-    ]
-    columns = (
-        "prompt tokens/s",
-        "time",
-        "decoded tokens/s",
-        "time",
-        "peak MB",
-        "×",
-        "cache MB",
-        "×",
-    )
+    lines = [[row[key] for key in ("length", "contender", *HEADINGS)] for row in rows]
     note = "After each measure: the time or the size, as a multiple of the untouched model's."
-    return Table("Whole models", ("tokens", "model", *columns), lines, note)
+    return Table("Whole models", ("tokens", "model", *HEADINGS.values()), lines, note)
 
 
 def draw_sweeps(columns: Mapping[str, list[Case]], modes: list[Mode], rows: list[Row]) -> Figure:
-    """A row of panels for each mode. A column's name ends in the field that its cases vary."""
+    """Draw a row of panels for each mode. A column's name ends in the field that it varies."""
     figure = Figure(figsize=(3 * len(columns), 2.6 * len(modes) + 0.6), layout="constrained")
     grid, handles = figure.subplots(len(modes), len(columns), squeeze=False), {}
     for panels, mode in zip(grid, modes, strict=True):

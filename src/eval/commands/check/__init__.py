@@ -1,1 +1,1 @@
-"""One command that says what a conversion changed: the model beside its own host."""
+"""The `check` command, which compares a converted model with its base model."""

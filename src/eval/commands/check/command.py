@@ -1,4 +1,4 @@
-"""`evaluate.py check`."""
+"""`evaluate.py check`: run the same tasks on a model and its base model, and judge each change."""
 
 import gc
 import warnings
@@ -10,7 +10,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from eval.commands.check import lines, sizes
-from eval.commands.check.lines import NAMES, Line
+from eval.commands.check.lines import NAMES
 from eval.commands.check.settings import CheckSettings, Part
 from eval.commands.check.sides import Side, sides, with_a_window
 from eval.commands.models import ModelOptions
@@ -20,8 +20,9 @@ from eval.core.parsing import evaluator
 from eval.core.results import read_results
 from eval.output.folder import noting_failure, run_into, run_key
 from eval.output.report import formats
-from eval.output.report.blocks import Heading
+from eval.output.report.formats import Heading
 from eval.output.tables import show
+from eval.output.verdicts import Line, changes, tally, verdict_table
 from tam.data.learned import Learned
 from tam.hosts.context import declared_length, known_offsets
 from tam.support.errors import TamError
@@ -29,7 +30,7 @@ from tam.support.files import read_versioned, write_json, write_text
 from tam.support.locks import locked
 
 FORMAT_VERSION = 1
-WORSE = 3  # an exit status, as for a training run that ends worse than it began
+WORSE = 3  # the exit status, as for a training run that ends worse than it began
 WINDOWED = "Past its {:,} tokens, the host reads with a sliding window of that length."
 OVERRUN = "The model before reads {:,} tokens, so to beat it on longer texts says little."
 
@@ -53,7 +54,7 @@ class Check(CheckSettings):
                 windowed = with_a_window(before)
                 self.notes.append((WINDOWED if windowed else OVERRUN).format(context))
                 before = windowed or before
-            self.not_run |= self._run(before, is_first=False)  # then the model is not to blame
+            self.not_run |= self._run(before, is_first=False)  # not the checked model's fault
             found = [x for part in NAMES if part in self.tasks for x in self._lines(part, failed)]
             self._conclude(found, declared_length(after.source.config) or 0)
         if all(line.verdict == "not run" for line in found):
@@ -62,7 +63,7 @@ class Check(CheckSettings):
             raise SystemExit(WORSE)
 
     def _lack(self, part: Part, after: Side) -> str | None:
-        """Why a task cannot be run, if that shows before any weights are loaded."""
+        """Return why a task cannot be run, if that is known before any weights are loaded."""
         if part == "speed" and not after.source.conversions:
             return "It has no converted layer, so it has no ordinary twin to take turns with."
         try:
@@ -75,7 +76,7 @@ class Check(CheckSettings):
         return None
 
     def _run(self, side: Side, is_first: bool) -> dict[Part, str]:
-        """Returns the tasks that failed, and why."""
+        """Run the planned tasks on one model, and return those that failed, with the reasons."""
         failed: dict[Part, str] = {}
         with ExitStack() as stack:
             model, description = stack.enter_context(side.options.loaded(side.name, side.source))
@@ -95,7 +96,7 @@ class Check(CheckSettings):
         return failed
 
     def _make_plan(self, model: PreTrainedModel, description: dict[str, Any]) -> bool:
-        """An earlier check's, if this one repeats it. Returns whether that has timed the model."""
+        """Plan the tasks, at an earlier check's size if resuming. Say whether speed is done."""
         parts = [part for part in self.tasks if part not in self.not_run]
         asked = asdict(self) | {"tasks": parts, "fail_if_worse": None, "out": None}
         key, pace = run_key(model, description, asked), sizes.Pace.of(model)
@@ -121,21 +122,22 @@ class Check(CheckSettings):
         after = read_results(self.folder / "after")[part]
         if part == "speed":
             return list(lines.costs(after))
+        labels = lines.measures(after)
         try:
-            return list(lines.compared(read_results(self.folder / "before")[part], after))
+            judged = changes(read_results(self.folder / "before")[part], after, labels)
         except TamError as error:
             return [Line(NAMES[part], "not run", str(error))]
+        found = [Line.of(labels[key], change) for key, change in judged.items()]
+        return found or [Line(NAMES[part], "not run", lines.UNPAIRED)]
 
     def _conclude(self, found: list[Line], extended_to: int) -> None:
-        table = lines.table_of(name_of(self.record["model"]), found)
+        notes = [*self.notes, lines.COSTS_NOTE]
         if max(self.record["plan"].get("recall", {}).get("lengths", [extended_to])) < extended_to:
-            table.note += (
-                f" It reads {extended_to:,} tokens: give a larger --size to test that far."
-            )
-        table.note = " ".join([*self.notes, table.note])
+            notes.append(f"It reads {extended_to:,} tokens: give a larger --size to test that far.")
+        table = verdict_table(name_of(self.record["model"]), found, notes)
         title = Heading(1, "What changed from the host?")
-        page = formats.html([title, lines.tally(found), table, lines.METHOD])
+        page = formats.html([title, tally(found), table, lines.METHOD])
         write_text(self.folder / "check.html", page)
         self._save(lines=[line.record() for line in found], notes=self.notes)
         show([table])
-        print(f"\n{lines.tally(found)} Saved {self.folder / 'check.html'}")
+        print(f"\n{tally(found)} Saved {self.folder / 'check.html'}")

@@ -1,4 +1,4 @@
-"""The flags of check."""
+"""The flags of `check`."""
 
 from dataclasses import dataclass, field
 from typing import Literal, get_args
@@ -13,15 +13,15 @@ MAX_MINUTES = 7 * 24 * 60
 
 @dataclass(kw_only=True)
 class CheckSettings(CommandSettings):
-    """Compare a checkpoint or an export with its own host. Started again, it goes on.
+    """Compare a checkpoint or an export with its base model. A stopped check resumes.
 
-    A plain model that flags such as --extend change is compared with itself.
+    An unconverted model is compared with and without flags such as --extend.
 
     Args:
         size: How much to score. It is the same on every machine. None: small.
-        minutes: In place of `size`: the largest that should take no longer than this, here.
+        minutes: In place of `size`, use the largest size that should finish in this time.
         fail_if_worse: Exit with status 3 if any line is worse.
-        tasks: Which to run. speed measures memory too.
+        tasks: The tasks to run. speed also measures memory.
         data: A local text for perplexity, and for recall's filler. None: `dataset`, and pydoc.
         dataset: The text for perplexity: wikitext, openwebtext, pydoc or a hub id.
         text_field: The field that holds a row's text.

@@ -1,4 +1,4 @@
-"""The two models of a check: the one that was asked for, and its host as it was published."""
+"""The two models of a check: the one that was asked for, and its unchanged base model."""
 
 import copy
 from contextlib import suppress
@@ -23,7 +23,7 @@ class Side(NamedTuple):
 
 
 def sides(options: ModelOptions, name: str, folder: Path) -> tuple[Side, Side]:
-    """Before and after. They share the device and the dtype."""
+    """Open the base model and the checked model, in that order, on one device and dtype."""
     own, given = copy.copy(options), None
     if not _is_moved_host(options, name):
         own.host, given = None, options.host
@@ -46,7 +46,7 @@ def sides(options: ModelOptions, name: str, folder: Path) -> tuple[Side, Side]:
 
 
 def _is_moved_host(options: ModelOptions, name: str) -> bool:
-    """Whether `--host` is where a checkpoint's own host is now, and not another model."""
+    """Say whether `--host` is the new path of a checkpoint's base model, not another model."""
     if options.host is None or not is_checkpoint(name) or is_checkpoint(options.host):
         return False
     for host in (options.host, None):
@@ -57,10 +57,10 @@ def _is_moved_host(options: ModelOptions, name: str) -> bool:
 
 
 def with_a_window(before: Side) -> Side | None:
-    """A plain host as it best reads a long text: its last tokens and its first.
+    """Return the base model with a sliding window and attention sinks, or None if it takes none.
 
-    Past its context a host collapses, and any broken model would beat it. Within it, this window
-    changes nothing.
+    Past its context length a base model collapses, and any broken model would beat it. Within that
+    length, the window changes nothing.
     """
     options = copy.copy(before.options)
     options.sliding_window = known_offsets(before.source.config) - 1

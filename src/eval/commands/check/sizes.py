@@ -1,4 +1,4 @@
-"""The sizes of a check. Each scores the same examples on any machine; only its time is measured."""
+"""The sizes of a check, and their estimated time. A size scores the same examples anywhere."""
 
 import random
 from functools import partial
@@ -22,13 +22,13 @@ Plan = dict[Part, Settings]
 
 
 class Size(NamedTuple):
-    """Lengths count from where the model's changes begin, and are cut to what it reads."""
+    """How much each task scores. Lengths start at `changes_from` and end at `longest_input`."""
 
     windows: int  # of perplexity
     window: int
     documents: int  # of recall and qa
     text: int
-    asked: int  # of qa, about each text
+    asked: int  # qa's questions about each text
     subjects: int  # of MMLU
     questions: int
     turns: int  # of speed
@@ -42,12 +42,12 @@ SIZES: dict[SizeName, Size] = {
     "large": Size(64, 2048, 8, 2**24, 80, 57, 50, 9, 8192),
 }
 SHORTEST_TEXT, LONGEST_TEXT, NEW_TOKENS = 512, 8192, 8
-SHOT_TOKENS, QUESTION_TOKENS, ASKED_TOKENS, WEAT_TOKENS = 600, 110, 45, 100  # about
+SHOT_TOKENS, QUESTION_TOKENS, ASKED_TOKENS, WEAT_TOKENS = 600, 110, 45, 100  # rough lengths
 PROBE = 256  # tokens
 
 
 def data_of(part: Part, asked: CheckSettings) -> Settings:
-    """The settings that do not depend on the size."""
+    """Return a task's settings that do not depend on the size."""
     text = {"data": asked.data, "text_field": asked.text_field}
     by_part: Plan = {
         "perplexity": text | {"dataset": asked.dataset},
@@ -59,7 +59,7 @@ def data_of(part: Part, asked: CheckSettings) -> Settings:
 
 
 def subjects_of(asked: CheckSettings) -> list[str]:
-    """MMLU's, in a fixed, shuffled order."""
+    """Return MMLU's subjects in a fixed, shuffled order."""
     subjects = choose_subjects(Path(asked.mmlu) if asked.mmlu else None, None)
     return random.Random(0).sample(subjects, len(subjects))
 
@@ -73,7 +73,7 @@ def longest_input(model: PreTrainedModel) -> int:
 
 
 def changes_from(model: PreTrainedModel) -> int:
-    """The length within which some change to the model has no effect, or 0 if there is none.
+    """Return the length up to which some change to the model has no effect, or 0 if none.
 
     A check that stayed within it would compare that part of the model with itself.
     """
@@ -88,7 +88,7 @@ def changes_from(model: PreTrainedModel) -> int:
 
 
 def plan_of(size: Size, parts: list[Part], asked: CheckSettings, model: PreTrainedModel) -> Plan:
-    """Each length of the size counts from where the model's changes have all begun."""
+    """Return each task's settings, with lengths counted from where every change is in effect."""
     trained = trained_length(model.config) or size.window
     longest, start = longest_input(model), changes_from(model)
     window = min(size.window, trained)
@@ -99,7 +99,7 @@ def plan_of(size: Size, parts: list[Part], asked: CheckSettings, model: PreTrain
         length = start + window * -(-size.windows // texts)
         windows = {"max_length": length, "score_from": start, "bin_size": window, "limit": texts}
     text = min(start + size.text, longest)
-    known = min(text, max(SHORTEST_TEXT, min(text // 4, trained)))  # a length that the host reads
+    known = min(text, max(SHORTEST_TEXT, min(text // 4, trained)))  # the base model can read it
     prompt = min(start + size.prompt, longest - NEW_TOKENS)
     subjects = subjects_of(asked)[: size.subjects] if "mmlu" in parts else []
     sized: Plan = {
@@ -114,16 +114,16 @@ def plan_of(size: Size, parts: list[Part], asked: CheckSettings, model: PreTrain
 
 
 def longest_in(plan: Plan) -> int:
-    """The longest input that both models are given."""
+    """Return the length of the longest input that both models are given."""
     lengths = [n for own in plan.values() for n in own.get("lengths", [own.get("max_length", 0)])]
     return max(lengths)
 
 
 class Pace(NamedTuple):
-    """How long a model takes on this machine, from a short probe."""
+    """A model's speed on this machine, estimated from a short probe."""
 
     token: float  # seconds for a token of a short text
-    step: float  # for a call on one token
+    step: float  # seconds for a call on one token
     doubling: float  # the length at which attention costs as much as all else
 
     @staticmethod
@@ -142,7 +142,7 @@ class Pace(NamedTuple):
         return Pace(time(length) / length, time(1), weights / (1.5 * width))
 
     def minutes(self, plan: Plan) -> float:
-        """For both models."""
+        """Estimate the minutes that the plan takes for both models together."""
 
         def reading(texts: float, length: int) -> float:
             return texts * length * self.token * (1 + length / self.doubling)
@@ -167,7 +167,7 @@ class Pace(NamedTuple):
 
 
 def choose(asked: CheckSettings, parts: list[Part], model: PreTrainedModel, pace: Pace) -> SizeName:
-    """With `minutes`, the largest size that fits them, or else the smallest."""
+    """Return the size asked for, or the largest that fits `minutes`, or else the smallest."""
     if asked.minutes is None:
         return asked.size or "small"
     times = {name: pace.minutes(plan_of(x, parts, asked, model)) for name, x in SIZES.items()}

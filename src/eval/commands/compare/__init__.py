@@ -1,1 +1,1 @@
-"""Comparing finished runs: any task by its metrics and paired tests, and some in more depth."""
+"""The `compare` command: metrics and paired tests for any task, and more detail for some."""

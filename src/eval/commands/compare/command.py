@@ -1,13 +1,12 @@
-"""`evaluate.py compare`: two or more result folders, task by task."""
+"""`evaluate.py compare`: compare two or more result folders, task by task."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
-from eval.commands.compare.caches import against_cache
-from eval.commands.compare.layers import curves, moved_heads
+from eval.commands.compare import scores
+from eval.commands.compare.details import against_cache, curves, moved_heads
 from eval.commands.compare.mistakes import mistakes
-from eval.commands.compare.scores import check_same_examples, paired_tests, side_by_side, timings
-from eval.commands.compare.section import Section
+from eval.commands.compare.scores import Section
 from eval.commands.compare.settings import CompareSettings
 from eval.core.registry import TASKS
 from eval.core.results import Saved, read_results
@@ -34,7 +33,7 @@ class Compare(CompareSettings):
         print(f"\nSaved compare.json and the charts in {out}")
 
     def runs(self) -> dict[str, dict[str, Saved]]:
-        """By task, by name."""
+        """Read the results that two or more folders share, by task and then by run name."""
         names = self.names or _short_names(self.folders)
         if not len(set(names)) == len(names) == len(self.folders):
             raise TamError(
@@ -67,12 +66,12 @@ def _short_names(folders: list[str]) -> list[str]:
 
 
 def compare(task: str, runs: Mapping[str, Saved]) -> Section:
-    check_same_examples(task, runs)
-    section = side_by_side(task, runs)
+    scores.check_same_examples(task, runs)
+    section = scores.side_by_side(task, runs)
     if task in TASKS:
-        section.add(paired_tests(task, runs))
+        section.add(scores.paired_tests(task, runs))
     if task in IN_DEPTH:
         section.add(IN_DEPTH[task](runs))
     section.add(curves(task, runs))
-    section.tables.append(timings(task, runs))
+    section.tables.append(scores.timings(task, runs))
     return section

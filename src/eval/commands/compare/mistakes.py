@@ -1,4 +1,4 @@
-"""MMLU in depth: where each model is wrong, and how."""
+"""A detailed comparison of MMLU runs: where each model is wrong, and how."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from functools import partial
 from itertools import combinations
 
 from eval.base import Table
-from eval.commands.compare.section import Section
+from eval.commands.compare.scores import Section
 from eval.core.journal import Row
 from eval.core.results import Saved
 from eval.output import plots

@@ -1,26 +1,36 @@
-"""What is compared for every task: its metrics, their paired tests, and the time taken."""
+"""The comparisons made for every task: its metrics, their paired tests, and the time taken."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
+
+from matplotlib.figure import Figure
 
 from eval.base import Evaluator, Table
-from eval.commands.compare.section import Section
-from eval.core.paired import (
-    METHOD,
-    ONE_SEED,
-    change,
-    is_trained,
-    pairs_of,
-    same_examples,
-    same_tokens,
-)
+from eval.core.paired import METHOD, ONE_SEED, is_trained, pairs_of, same_examples, same_tokens
 from eval.core.registry import TASKS, class_of
 from eval.core.results import Saved
 from eval.output import plots
 from eval.output.tables import with_error
+from eval.output.verdicts import Line, changes, verdict_table
 from tam.support.errors import TamError
 
 TIMING = ("wall_seconds", "cpu_seconds", "gpu_seconds", "examples_per_second", "peak_memory_mb")
+
+
+@dataclass
+class Section:
+    """One part of a comparison, before it is printed or drawn."""
+
+    tables: list[Table] = field(default_factory=list)
+    figures: dict[str, Callable[[], Figure]] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)  # for compare.json
+
+    def add(self, other: "Section") -> None:
+        self.tables += other.tables
+        self.figures |= other.figures
+        self.facts |= other.facts
 
 
 def check_same_examples(task: str, runs: Mapping[str, Saved]) -> None:
@@ -41,8 +51,8 @@ def side_by_side(task: str, runs: Mapping[str, Saved]) -> Section:
     kind = class_of(task) if task in TASKS else Evaluator
     shown = [name for name in kind.listed(names) if name not in by_subject]
     lines = [(name, *(with_error(run.metrics, name) for run in runs.values())) for name in shown]
-    changes = {_changed_settings(first, other) for other in others} - {""}
-    note = f"The settings differ: {' | '.join(sorted(changes))}" if changes else ""
+    differing = {_changed_settings(first, other) for other in others} - {""}
+    note = f"The settings differ: {' | '.join(sorted(differing))}" if differing else ""
     section = Section([Table(task, ("metric", *runs), lines, note)])
     section.facts["metrics"] = {name: run.metrics for name, run in runs.items()}
     for metric in class_of(task).headline if task in TASKS else ():
@@ -59,6 +69,7 @@ def side_by_side(task: str, runs: Mapping[str, Saved]) -> Section:
 
 
 def paired_tests(task: str, runs: Mapping[str, Saved]) -> Section:
+    """Judge each run against the first, in every measure that the task pairs by example."""
     (first, baseline), *others = runs.items()
     kind, lines, facts, notes = class_of(task), [], [], [METHOD]
     keys = {kind.metric(key).logarithm or key: key for key in kind.declared}
@@ -66,22 +77,19 @@ def paired_tests(task: str, runs: Mapping[str, Saved]) -> Section:
         if not same_tokens(baseline, run):
             notes.append(f"{name} has another tokenizer: compare bits_per_byte, not perplexity.")
             continue
-        theirs = pairs_of(run)
+        theirs, shared = pairs_of(run), {}
         for measure, units in pairs_of(baseline).items():
-            key = keys.get(measure, measure)
-            if units.keys() & theirs.get(measure, {}) and (
-                x := change({0: baseline}, {0: run}, key)
-            ):
-                d = x.difference
-                lines.append((name, key, d.n, x.describe(), x.verdict, *d[4:]))
-                pair = {"run": name, "baseline": first, "measure": measure}
-                facts.append(pair | d._asdict() | {"verdict": x.verdict})
+            if units.keys() & theirs.get(measure, {}):
+                shared[keys.get(measure, measure)] = measure
+        for key, change in changes(baseline, run, shared).items():
+            lines.append(Line.of(f"{name}: {key}", change))
+            pair = {"run": name, "baseline": first, "measure": shared[key]}
+            facts.append(pair | change.difference._asdict() | {"verdict": change.verdict})
     if not lines and len(notes) == 1:
         return Section()
     notes += [ONE_SEED] * any(is_trained(run.document["model"]) for run in runs.values())
-    columns = ("run", "measure", "pairs", "difference", "verdict", "p", "Cohen's d", "test")
-    table = Table(f"{task}: paired differences from {first}", columns, lines, " ".join(notes))
-    return Section([table], facts={"paired": facts})
+    title = f"{task}: paired differences from {first}"
+    return Section([verdict_table(title, lines, notes, with_tests=True)], facts={"paired": facts})
 
 
 def timings(task: str, runs: Mapping[str, Saved]) -> Table:

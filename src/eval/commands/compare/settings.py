@@ -1,4 +1,4 @@
-"""The flags of compare."""
+"""The flags of `compare`."""
 
 from dataclasses import dataclass, field
 
@@ -12,8 +12,8 @@ class CompareSettings(CommandSettings):
 
     Args:
         folders: Two or more folders that tasks wrote with --out.
-        names: What to call them. None: the folders' names.
-        tasks: Which tasks. None: each that two or more of the folders hold.
+        names: A name for each folder. None: the folders' names.
+        tasks: The tasks to compare. None: each that two or more of the folders hold.
         out: Folder for compare.json and the charts.
     """
 

@@ -1,1 +1,1 @@
-"""A grid of training runs and their evaluations."""
+"""The `experiments` and `report` commands: a grid of training runs and their evaluations."""

@@ -1,4 +1,4 @@
-"""An experiments file, read into the runs that it asks for."""
+"""Reading an experiments file into the runs that it asks for."""
 
 import json
 import re
@@ -6,20 +6,32 @@ import shlex
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
+from typing import TypedDict
 
 from eval.core.parsing import parser_for
 from tam.support.configs import read_config, read_yaml
 from tam.support.digests import digest_of
 from tam.support.errors import TamError, check_choice, check_whole
+from tam.support.files import read_json
 
-# By name. Given a value type, the parser would rewrite values such as "1e-4", and so the digests.
+# Values by flag name. With a value type, the parser would rewrite "1e-4" and change the digests.
 Flags = dict
+PROGRESS = "run.json"
 PROSE = ("title", "description", "caveat")
 LENGTHS = ("window_size", "period", "collar")  # the torus settings that --quick scales
 
 
 def command_for(config: str, quick: bool) -> str:
     return f"python evaluate.py experiments --config {shlex.quote(config)}{' --quick' * quick}"
+
+
+class Progress(TypedDict):
+    """The content of `run.json`: what a run has finished, so that a stopped grid can resume."""
+
+    digest: str  # of the run
+    started: bool
+    trained: bool
+    tasks: dict[str, str]  # by label, the digest of a finished task's settings and data
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +44,8 @@ class Run:
     flags: Flags  # of train.py
     model: Flags  # evaluate.py's flags for the model
     tasks: dict[str, Flags]  # by label, each with its "task"
-    inputs: str = ""  # a digest of what its settings name: the host, the text, other configs
-    task_inputs: dict[str, str] = field(default_factory=dict)  # the same, by label
+    inputs: str = ""  # a digest of the base model, text and configs that its settings name
+    task_inputs: dict[str, str] = field(default_factory=dict)  # such a digest for each task
 
     @property
     def folder(self) -> Path:
@@ -41,11 +53,27 @@ class Run:
 
     @property
     def digest(self) -> str:
-        """Of all that decides the model."""
+        """A digest of everything that determines the trained model."""
         return digest_of([self.flags, self.model, self.seed, self.inputs])
 
     def task_digest(self, label: str) -> str:
         return digest_of([self.tasks[label], self.task_inputs.get(label)])
+
+    def progress(self, folder: Path) -> Progress:
+        """Read the run's progress. A folder that other settings wrote counts as not started."""
+        path = folder / PROGRESS
+        if path.is_file() and (saved := read_json(path)).get("digest") == self.digest:
+            return saved
+        return Progress(digest=self.digest, started=False, trained=False, tasks={})
+
+    def pending_tasks(self, folder: Path) -> list[str]:
+        done = self.progress(folder)["tasks"]
+        return [
+            label
+            for label, settings in self.tasks.items()
+            if done.get(label) != self.task_digest(label)
+            or not (folder / label / f"{settings['task']}.json").is_file()
+        ]
 
     def training_arguments(self, folder: Path) -> list[str]:
         flags = self.flags | {"seed_everything": self.seed or 0, "data.seed": self.seed or 0}
@@ -103,7 +131,7 @@ class Grid:
                 )
 
     def use_local_text(self, path: str) -> None:
-        """Read the training text from here, also in the tasks whose `dataset` names it."""
+        """Read the training text from `path`, also in the tasks whose `dataset` names that text."""
         data = read_config(self.base).get("data") or {}
         source = self.set.get("data.source") or data.get("init_args", {}).get("source")
         self.set["data.source"] = path
@@ -134,7 +162,7 @@ class Grid:
 
 
 def _sections(path: str, quick: bool) -> dict[str, object]:
-    """The file's sections, with those under `quick` put in their place or left out."""
+    """Read the file's sections. With `quick`, those under `quick` override the others."""
     sections = read_yaml(path)
     if quick:
         if not isinstance(changes := sections.get("quick"), dict):

@@ -1,4 +1,4 @@
-"""What a run's settings name, by content: results are used again only while that is the same."""
+"""Digests of the files, models and data that a run names. Results are reused while they match."""
 
 import hashlib
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ from tam.training.cli import TrainCLI
 
 
 class Inputs:
-    """Each file is read once, however many runs name it."""
+    """Computes the digests, and reads each file once however many runs name it."""
 
     def __init__(self) -> None:
         self.files: dict[Path, str] = {}
@@ -43,7 +43,7 @@ class Inputs:
         return digest_of(parts)
 
     def of_task(self, task: Evaluator) -> str:
-        """After `prepare`, which has read its data, from wherever that comes."""
+        """Return a digest of a task's settings and data. Call it after `prepare` has read them."""
         return digest_of([_plain(vars(task)), self._named_by(task)])
 
     def _named_by(self, settings: Settings) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a grid leaves when it ends: its summary, a CSV file, a table, and Weights & Biases runs."""
+"""The outputs of a grid: its summary, a CSV file, a table, and Weights & Biases runs."""
 
 from pathlib import Path
 
@@ -6,7 +6,6 @@ import numpy as np
 
 from eval.base import Table
 from eval.commands.experiments.grid import Grid, Run
-from eval.commands.experiments.progress import pending_tasks
 from eval.core.registry import class_of
 from eval.core.results import read_results
 from eval.core.summary import RunSummary, Summary, write_summary
@@ -16,7 +15,7 @@ from tam.support.files import write_text
 
 def summarize(run: Run, out: Path, error: str | None) -> RunSummary:
     folder = out / run.folder
-    waiting = pending_tasks(run, folder)
+    waiting = run.pending_tasks(folder)
     return RunSummary(
         experiment=run.experiment,
         seed=run.seed,
@@ -53,7 +52,7 @@ def write(grid: Grid, command: str, runs: list[RunSummary], out: Path) -> None:
 
 
 def means_table(grid: Grid, runs: list[RunSummary]) -> Table:
-    """Each task's first headline metric."""
+    """Tabulate each task's first headline metric, averaged over seeds."""
     shown = {}
     tasks = {label: settings for run in grid.runs() for label, settings in run.tasks.items()}
     for label, settings in tasks.items():

@@ -1,4 +1,4 @@
-"""`evaluate.py report`."""
+"""`evaluate.py report`: write finished runs as one HTML page and as Markdown."""
 
 import os
 import re
@@ -8,8 +8,8 @@ from eval.commands.experiments.grid import Grid, command_for
 from eval.commands.experiments.settings import ReportSettings
 from eval.output.plots import save_figure
 from eval.output.report import formats
-from eval.output.report.blocks import Picture
 from eval.output.report.content import blocks
+from eval.output.report.formats import Picture
 from eval.output.report.study import Study, read_studies
 from tam.support.files import write_text
 

@@ -1,4 +1,4 @@
-"""`evaluate.py experiments`."""
+"""`evaluate.py experiments`: check a grid, launch its unfinished runs, and summarise them."""
 
 import multiprocessing
 import sys
@@ -16,7 +16,6 @@ from eval.base import Evaluator
 from eval.commands.experiments import outputs, worker
 from eval.commands.experiments.grid import Grid, Run, command_for
 from eval.commands.experiments.inputs import Inputs
-from eval.commands.experiments.progress import pending_tasks
 from eval.commands.experiments.report import Report
 from eval.commands.experiments.settings import ExperimentsSettings
 from eval.core.parsing import evaluator
@@ -41,7 +40,7 @@ class Experiments(ExperimentsSettings):
         out = Path(self.out or f"results/{Path(self.config).stem}{'-quick' * self.quick}")
         runs = _checked(grid.runs(), out)
         chosen = [run for run in runs if run.experiment in (self.only or grid.experiments)]
-        waiting = [run for run in chosen if pending_tasks(run, out / run.folder)]
+        waiting = [run for run in chosen if run.pending_tasks(out / run.folder)]
         finished = len(chosen) - len(waiting)
         print(f"{len(chosen)} runs are valid, and {finished} of them finished.", flush=True)
         if self.check:
@@ -53,7 +52,7 @@ class Experiments(ExperimentsSettings):
             self._conclude(grid, runs, self._launch_all(waiting, out), out)
 
     def _launch_all(self, runs: list[Run], out: Path) -> dict[str, str | None]:
-        """By each run's folder, what went wrong, if anything."""
+        """Launch the runs, `jobs` at a time, and return each one's error or None, by its folder."""
         self.ending = threading.Event()
         with ThreadPoolExecutor(self.jobs) as pool:
             try:
@@ -66,7 +65,7 @@ class Experiments(ExperimentsSettings):
         return {str(run.folder): error for run, error in zip(runs, errors, strict=True)}
 
     def _launch(self, out: Path, run: Run) -> str | None:
-        """Run in a new process, so that a crash spares the rest. Returns what went wrong."""
+        """Run in a new process, so that a crash spares the other runs. Return any error."""
         threads = max(1, torch.get_num_threads() // self.jobs)
         process = _context().Process(target=worker.work, args=(run, out / run.folder, threads))
         print(f"{run.folder}: started", flush=True)
@@ -104,14 +103,14 @@ def _context() -> "ForkServerContext | SpawnContext":
 
 
 def _failure(exit_code: int, folder: Path) -> str:
-    """The log's last line, unless a signal ended the process."""
+    """Return the log's last line, or the exit code if a signal ended the process."""
     log = folder / worker.LOG
     last_line = read_text(log).strip().rpartition("\n")[2] if log.is_file() else ""
     return last_line if exit_code > 0 and last_line else f"exit code {exit_code}"
 
 
 def _checked(runs: list[Run], out: Path) -> list[Run]:
-    """Refuse now whatever can be refused without weights, and tell each run its inputs."""
+    """Raise any error that needs no weights, and return the runs with their inputs' digests."""
     evaluators: dict[str, Evaluator] = {}
     inputs, by_experiment = Inputs(), {}
     for run in {run.experiment: run for run in runs}.values():

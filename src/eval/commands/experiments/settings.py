@@ -1,4 +1,4 @@
-"""The flags of experiments and report."""
+"""The flags of `experiments` and `report`."""
 
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -9,15 +9,15 @@ from tam.support.errors import TamError
 
 @dataclass(kw_only=True)
 class ExperimentsSettings(CommandSettings):
-    """Train and evaluate a grid. Started again, it goes on where it stopped.
+    """Train and evaluate a grid of experiments. A stopped grid resumes.
 
     Args:
         config: The experiments file.
         quick: Run its `quick` section instead: the same grid on a small model, in minutes.
         only: Run only these experiments now.
         data: A local copy of the base config's text, for training and for tasks on that data set.
-        jobs: Runs at a time. More than one spoils the speed task.
-        check: Only check the grid.
+        jobs: How many runs at a time. More than one spoils the speed task.
+        check: Check the grid, and run nothing.
         wandb: Also log each finished run to this Weights & Biases project.
         out: Folder for checkpoints and results. None: one under results/, named after the file.
     """
@@ -40,7 +40,7 @@ class ExperimentsSettings(CommandSettings):
 
 @dataclass(kw_only=True)
 class ReportSettings(CommandSettings):
-    """One self-contained HTML page, and the same in Markdown: report DIR.
+    """Write results as one self-contained HTML page, and as Markdown: report DIR.
 
     Args:
         folders: Folders that experiments wrote, or that hold one result folder for each model.

@@ -1,4 +1,4 @@
-"""One run, in a process of its own: train, evaluate, and note each step as it is finished."""
+"""The process of one run, which trains, evaluates, and records each finished step."""
 
 import gc
 import multiprocessing
@@ -12,19 +12,13 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from eval.commands.experiments.grid import Run
-from eval.commands.experiments.progress import (
-    Progress,
-    pending_tasks,
-    read_progress,
-    write_progress,
-)
+from eval.commands.experiments.grid import PROGRESS, Progress, Run
 from eval.commands.models import ModelOptions
 from eval.core.parsing import evaluator, from_mapping
 from eval.output.folder import noting_failure, run_into
 from tam.support.commandline import short_errors
 from tam.support.errors import TamError
-from tam.support.files import set_aside
+from tam.support.files import set_aside, write_json
 from tam.training import LayerReplacement, cli
 from tam.training.checkpoints import LAST
 
@@ -52,11 +46,11 @@ def work(run: Run, folder: Path, threads: int) -> None:
     torch.set_num_threads(threads)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_name(f".{folder.name}.lock")):
-        progress = read_progress(run, folder)
+        progress = run.progress(folder)
         if not progress["started"]:
             set_aside([folder], folder.parent)
             progress["started"] = True
-            write_progress(progress, folder)
+            write_json(folder / PROGRESS, progress)
         with (folder / LOG).open("a") as log:
             for stream in (1, 2):
                 os.dup2(log.fileno(), stream)
@@ -82,17 +76,17 @@ def _train_and_evaluate(run: Run, folder: Path, progress: Progress) -> None:
         if not (progress["trained"] and Path(name).is_file()):
             _train(run, folder, dry.trainer.world_size)
             progress["trained"] = True
-            write_progress(progress, folder)
+            write_json(folder / PROGRESS, progress)
         source = options.open(name)
 
     failures: dict[str, str] = {}
     with options.loaded(name, source) as (model, description):
-        for label in pending_tasks(run, folder):
+        for label in run.pending_tasks(folder):
             with noting_failure(failures, label):
                 task = evaluator(**run.tasks[label])
                 run_into(folder / label, task, model, source.tokenizer, description)
                 progress["tasks"][label] = run.task_digest(label)
-                write_progress(progress, folder)
+                write_json(folder / PROGRESS, progress)
     if failures:
         raise TamError(" ".join(f"{label}: {why}" for label, why in failures.items()))
 

@@ -1,4 +1,4 @@
-"""What a report says: the verdict, then each study's scores beside its baselines."""
+"""The content of a report: the verdict, then each study's scores beside its baselines."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
@@ -10,7 +10,7 @@ from eval.base import Table
 from eval.core.naming import span
 from eval.core.paired import chance_of, level
 from eval.output import plots
-from eval.output.report.blocks import Block, Commands, Heading, Picture
+from eval.output.report.formats import Block, Commands, Heading, Picture
 from eval.output.report.measures import Measure, measures_of
 from eval.output.report.study import CONTROL, UNTOUCHED, Study
 from eval.output.report.verdict import opening
@@ -46,7 +46,7 @@ def _study(study: Study, measures: list[Measure]) -> Iterator[Block]:
 
 
 def _panel(study: Study, measure: Measure) -> tuple[str, plots.Intervals] | None:
-    """Each run's difference from its baseline. Separate intervals would hide what pairing shows."""
+    """Return a panel of paired differences from baselines, which separate intervals would hide."""
     changes = measure.against_baselines(study)
     even = 1.0 if measure.metric.logarithm else 0.0
     # Without an interval, the change stands for its own bounds.
@@ -57,7 +57,7 @@ def _panel(study: Study, measure: Measure) -> tuple[str, plots.Intervals] | None
 
 
 def _settings(study: Study) -> Table:
-    """The settings in which the experiments differ, in the first converted layer of each."""
+    """Tabulate the settings in which the experiments' first converted layers differ."""
     layers = {name: study.layers_of(name) for name in study.experiments}
     first = {name: asdict(next(iter(own.values()))) for name, own in layers.items() if own}
     fields = next(iter(first.values()), {})

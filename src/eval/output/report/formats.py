@@ -1,16 +1,37 @@
-"""Rendering a report's blocks. Names from configs and results stay text in both formats."""
+"""The blocks of a page, and their rendering as HTML or Markdown. Names are escaped in both."""
 
 import base64
 import io
 import re
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from eval.base import Table
-from eval.output.report.blocks import Block, Bullets, Commands, Heading, Picture
 from eval.output.tables import cell
+
+
+class Heading(NamedTuple):
+    level: int
+    text: str
+
+
+class Bullets(NamedTuple):
+    items: list[str]
+
+
+class Commands(NamedTuple):
+    lines: list[str]
+
+
+class Picture(NamedTuple):
+    caption: str
+    figure: Figure
+
+
+Block = Heading | Bullets | Commands | Picture | Table | str  # a string is a paragraph
 
 
 def html(blocks: Iterable[Block]) -> str:
@@ -33,12 +54,12 @@ def _data_url(figure: Figure) -> str:
 
 
 def markdown(blocks: Iterable[Block], link: Callable[[Picture], str]) -> str:
-    """`link` saves a picture, and returns its path from the Markdown file."""
+    """Render Markdown. `link` saves a picture, and returns its path from the Markdown file."""
     return "\n\n".join(_markdown(block, link) for block in blocks) + "\n"
 
 
 def _plain(value: object) -> str:
-    """Escapes what could start markup. An underscore inside a word cannot."""
+    """Escape what could start Markdown markup. An underscore inside a word cannot."""
     return re.sub(
         r"[\\`*<|]|\](?=[(\[:])|\b_|_\b", lambda m: "\\" + m[0], " ".join(cell(value).split())
     )

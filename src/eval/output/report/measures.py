@@ -31,7 +31,7 @@ class Measure(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The metric's words, and the grid's label for the task if that says more."""
+        """The metric's description, with the grid's label for the task if that says more."""
         words = self.metric.words
         return words if self.label == self.sample.task else f"{words} ({self.label})"
 
@@ -41,7 +41,7 @@ class Measure(NamedTuple):
         return change(self.runs[baseline], self.runs[experiment], self.key)
 
     def against_baselines(self, study: Study) -> dict[str, Change]:
-        """Of each run that is no baseline itself."""
+        """Return each run's change from its baseline, for the runs that are not baselines."""
         names = (name for name in self.runs if name not in (UNTOUCHED, *study.controls))
         found = {name: self.against(name, study.baseline_of(name, self.runs)) for name in names}
         return {name: own for name, own in found.items() if own}

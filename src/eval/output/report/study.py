@@ -54,13 +54,13 @@ class Study:
         return [name for name in named if not self.is_toroidal(name)]
 
     def control_of(self, experiment: str) -> str | None:
-        """Of several, the one that trained the same layers."""
+        """Return the control that trained the same layers, or else the one named "control"."""
         layers, controls = self.layers_of(experiment).keys(), self.controls
         same = (name for name in controls if self.layers_of(name).keys() == layers)
         return next(same, CONTROL if CONTROL in controls else None)
 
     def baseline_of(self, experiment: str, present: Container[str]) -> str | None:
-        """The run that had as much training if it is present, and else the untouched model."""
+        """Return the run that had as much training if it is present, or the untouched model."""
         control = None if experiment in self.uncontrolled else self.control_of(experiment)
         order = (UNTOUCHED, control) if experiment in self.untrained else (control, UNTOUCHED)
         return next((name for name in order if name and name in present), None)
@@ -72,7 +72,7 @@ class Study:
 
 
 def read_studies(root: Path) -> list[Study]:
-    """The grids in or just under a folder; or else its result folders, one for each model."""
+    """Read the grids in or just under a folder, or else its result folders as one study."""
     summaries = [*root.glob(SUMMARY), *sorted(root.glob(f"*/{SUMMARY}"))]
     studies = [_grid(path.parent) for path in summaries] or [_loose(root)]
     if not any(study.results for study in studies):
@@ -111,7 +111,7 @@ def _loose(root: Path) -> Study:
     host = _host(models, root)
     study = Study(Path(host).name if host else root.resolve().name)
     control = next((model for model in models if _is_control(model, models)), None)
-    owners: dict[str, object] = {}  # by name, whom it has been given to
+    owners: dict[str, object] = {}  # the model that each name has been given to
     for folder, saved in found:
         model, name = saved.document["model"] or {}, folder.resolve().name
         if model:
@@ -131,7 +131,7 @@ def _origin(model: dict[str, Any]) -> str:
 
 
 def _host(models: list[dict[str, Any]], root: Path) -> str | None:
-    """The pretrained model that the runs came from. An export does not say which was its own."""
+    """Return the base model that the runs came from. An export's result does not record it."""
     bases = {_origin(model) for model in models if model["type"] == "base"}
     hosts = {_origin(m) for m in models if m["layers"] and (m.get("host") or _origin(m) in bases)}
     if len(hosts) > 1:
@@ -147,13 +147,13 @@ def _is_plain(model: dict[str, Any]) -> bool:
 
 
 def _trained_alike(model: dict[str, Any], other: dict[str, Any]) -> bool:
-    """Of two checkpoints, as far as their result files say."""
+    """Say whether two checkpoints were trained alike, as far as their result files tell."""
     both = model.get("host") and other.get("host")
     return bool(both) and model.get("training") == other.get("training")
 
 
 def _is_control(model: dict[str, Any], models: list[dict[str, Any]]) -> bool:
-    """Ordinary attention in converted layers, trained just as one of the toroidal models was."""
+    """Say whether a model's converted layers are ordinary, and trained as a toroidal model was."""
 
     def lines(entry: dict[str, Any]) -> list[bool]:
         layers = from_primitives(entry["layers"]).values()

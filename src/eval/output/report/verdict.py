@@ -9,7 +9,7 @@ from typing import get_args
 
 from eval.base import Table
 from eval.core.paired import METHOD, ONE_SEED, Change, Verdict, first_of, is_trained
-from eval.output.report.blocks import Block, Bullets, Heading
+from eval.output.report.formats import Block, Bullets, Heading
 from eval.output.report.measures import Measure
 from eval.output.report.study import Study
 
@@ -18,7 +18,7 @@ BASELINES = (
     "A run's baseline is its control, if that was trained alike, and otherwise the untouched model."
 )
 
-Changes = Mapping[str, Change]  # by what to call them
+Changes = Mapping[str, Change]  # by label
 
 
 def opening(studies: Sequence[tuple[Study, list[Measure]]]) -> Iterator[Block]:
