@@ -72,7 +72,9 @@ def test_whole_models_are_set_beside_their_host(tmp_path, hosts, capsys):
     metrics = runs.evaluate("benchmark", tmp_path, *flags, "--torus.backend=sdpa")["metrics"]
     names = ("untouched", "Self-Extend", "extended", "extended, a quarter far")
     host, rival, whole, quarter = (metrics[f"1500/{name}/cache_mb"] for name in names)
-    assert host == (1500 + 16) * 2 * 2 * 32 * 4 / 1e6  # layers, keys and values, width, bytes
+    assert (
+        host == (1500 + 1500 // 32) * 2 * 2 * 32 * 4 / 1e6
+    )  # with spare room; layers, k and v, width, bytes
     assert host < rival <= whole < 1.15 * host
     assert metrics["1500/extended, a quarter far/cache_ratio"] == quarter / host < 1 / 3
     assert metrics["1500/12 sectors, half far/cache_mb"] < whole

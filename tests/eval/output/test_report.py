@@ -165,6 +165,7 @@ def test_check_compare_and_the_report_agree_about_two_files(tmp_path, checkpoint
         "tasks"
     ]
     (study,) = read_studies(tmp_path)
+    assert "sliding window" in study.caveat
     changes = [next(iter(m.against_baselines(study).values())) for m in measures_of(study)]
     for line, (test,), change in zip(
         lines, (tasks[task]["paired"] for task in ("perplexity", "weat")), changes, strict=True

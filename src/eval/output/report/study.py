@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from eval.core.naming import CHANGES, name_of
+from eval.core.paired import ONE_SEED
 from eval.core.results import Saved, read_results
 from eval.core.summary import SUMMARY, read_summary
 from tam.attention.config import TorusConfig
 from tam.hosts.conversions import from_primitives
 from tam.support.errors import TamError
+from tam.support.files import read_json
 
 UNTOUCHED, CONTROL = "untouched", "control"
 
@@ -110,12 +112,16 @@ def _loose(root: Path) -> Study:
     models = [model for _, saved in found if (model := saved.document["model"])]
     host = _host(models, root)
     study = Study(Path(host).name if host else root.resolve().name)
+    # Past the base model's context, `check` gives it a sliding window, and its notes say so.
+    check = read_json(root / "check.json") if (root / "check.json").is_file() else {}
+    study.caveat = " ".join(note for note in check.get("notes", ()) if note != ONE_SEED)
     control = next((model for model in models if _is_control(model, models)), None)
     owners: dict[str, object] = {}  # the model that each name has been given to
     for folder, saved in found:
         model, name = saved.document["model"] or {}, folder.resolve().name
         if model:
-            is_host = model["type"] == "base" and _origin(model) == host and _is_plain(model)
+            is_plain = _is_plain(model) or (bool(check) and folder.name == "before")
+            is_host = model["type"] == "base" and _origin(model) == host and is_plain
             own = UNTOUCHED if is_host else CONTROL if model == control else name_of(model)
             is_free = own not in study.results.get(saved.task, {})
             name = own if is_free and owners.setdefault(own, model) == model else f"{own} ({name})"

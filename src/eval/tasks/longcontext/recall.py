@@ -36,8 +36,9 @@ class Recall(RecallSettings, Evaluator):
         "passkey_accuracy": Metric("share of pass keys found", "higher", bounds=SHARE),
         "facts_exact": Metric("share of planted facts recalled", "higher", bounds=SHARE),
         "facts_loss": Metric("loss on planted facts", "lower", bounds=POSITIVE),
+        "filler_loss": Metric("loss on the text around the facts", "lower", bounds=POSITIVE),
     }
-    headline = tuple(declared)
+    headline = ("copy_loss", "passkey_accuracy", "facts_exact", "facts_loss")
 
     @cached_property
     def filler_rows(self) -> list[str]:
