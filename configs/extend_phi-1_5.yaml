@@ -27,5 +27,5 @@ trainer:
     - class_path: eval.EvaluatorCallback
       init_args: {task: qa, settings: {lengths: [3072], documents: 1, questions: 24}, points: 2}
     - class_path: eval.EvaluatorCallback
-      init_args: {task: mmlu, settings: {subjects: [management], limit: 20}, points: 2}
+      init_args: {task: mmlu, settings: {limit: 1, num_fewshot: 0}, points: 2}
     - callbacks/weat.yaml

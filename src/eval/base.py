@@ -97,6 +97,7 @@ class Evaluator(TaskSettings):
     topic: ClassVar[str] = "Other"  # the report's section
     declared: ClassVar[Mapping[str, Metric]] = {}
     headline: ClassVar[tuple[str, ...]]  # the few metrics that sum it up
+    between: ClassVar[Mapping[str, Metric]] = {}  # measures of two models: see `measure_between`
 
     @property
     def needs_model(self) -> bool:
@@ -120,7 +121,7 @@ class Evaluator(TaskSettings):
     @classmethod
     def metric(cls, name: str) -> Metric:
         """Return a metric's description. An undeclared metric has no better direction."""
-        return cls.declared.get(name, Metric(name.replace("_", " ")))
+        return {**cls.declared, **cls.between}.get(name, Metric(name.replace("_", " ")))
 
     @classmethod
     def reported(cls, metrics: Mapping[str, float]) -> list[str]:
@@ -135,6 +136,11 @@ class Evaluator(TaskSettings):
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
         """Return the per-example values that a paired test between two runs compares."""
+        return {}
+
+    @staticmethod
+    def measure_between(before: list[Row], after: list[Row]) -> Pairs:
+        """Return, for each measure in `between`, how far two runs differ on each example."""
         return {}
 
     @staticmethod

@@ -1,5 +1,6 @@
 """A Lightning callback that runs any evaluator during training."""
 
+import json
 import math
 import warnings
 from contextlib import nullcontext
@@ -11,12 +12,13 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from eval.base import Result
+from eval.core.paired import ONE_SEED
 from eval.core.parsing import evaluator
-from eval.core.results import describe
+from eval.core.results import Saved, describe
 from eval.output import curves
-from eval.output.curves import Point
 from eval.output.folder import run_into
+from eval.output.tables import show
+from eval.output.verdicts import Line, changes, verdict_table
 from tam.support import signals
 from tam.support.digests import digest_of
 from tam.support.errors import TamError, check_size, check_whole, is_out_of_memory
@@ -70,7 +72,9 @@ class EvaluatorCallback(Callback):
         self.before_training, self.untouched = before_training, untouched
         self.metrics: dict[str, float] = {}  # the latest
         self._scored_at: int | None = None
-        self._baseline: Point | None = None
+        self._baseline: Saved | None = None  # the untouched model's result
+        self._first: Saved | None = None
+        self._latest: Saved | None = None
         self._baseline_key = ""  # a digest of all that it depends on
         self._tags: dict[str, None] = {}
         self._first_step = self._last_step = 0
@@ -82,13 +86,14 @@ class EvaluatorCallback(Callback):
         return self._generate_state_key(name=self.name)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "baseline": self._baseline and tuple(self._baseline),
-            "baseline_key": self._baseline_key,
-        }
+        saved = self._baseline
+        untouched = saved and {"document": saved.document, "samples": saved.samples}
+        return {"untouched": untouched, "baseline_key": self._baseline_key}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._baseline = state_dict["baseline"] and Point(*state_dict["baseline"])
+        """An older checkpoint lacks the untouched model's rows, so that model is scored again."""
+        untouched = state_dict.get("untouched")
+        self._baseline = untouched and Saved.in_memory(**untouched)
         self._baseline_key = state_dict["baseline_key"]
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
@@ -103,7 +108,7 @@ class EvaluatorCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._first_step = self._last_step = trainer.global_step
-        self._scored_at = None
+        self._scored_at = self._latest = None
         if self.before_training and trainer.global_step == 0:
             self._evaluate(trainer, pl_module)
 
@@ -144,6 +149,9 @@ class EvaluatorCallback(Callback):
             self._evaluate_or_put_off(trainer, pl_module)
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        ours = _all_of(trainer)
+        if self is ours[0] and trainer.is_global_zero:  # before any of them raises its failure
+            _say_what_changed(ours)
         failure, self._failure = self._failure, None
         if failure is not None:
             raise failure
@@ -172,6 +180,7 @@ class EvaluatorCallback(Callback):
             why = error if isinstance(error, TamError) else OUT_OF_MEMORY
             message = f"The {self.name} callback failed at step {trainer.global_step}: {why}"
             warnings.warn(message, stacklevel=2)
+            self._latest = None  # the closing table must not pass off an older score as the last
             self._failure = TamError(f"{message} What was trained is saved.")
             # To Lightning this is the worst of scores. No logger gets it.
             _show(trainer, module, {c.monitor: math.nan for c in self._watchers(trainer)})
@@ -180,14 +189,16 @@ class EvaluatorCallback(Callback):
         self._scored_at, task = trainer.global_step, self.evaluator
         with isolate_rng(), gathered(module):
             result = self._run(trainer, module, untouched=False)
-            key = digest_of([asdict(task), result.data, trainer.precision])
+            key = digest_of([asdict(task), result.document["data_digest"], trainer.precision])
             if not (self.untouched and hasattr(module, "untouched")):
                 self._baseline = None
             elif self._baseline is None or key != self._baseline_key:
-                self._baseline = Point.of(task, self._run(trainer, module, untouched=True))
+                self._baseline = self._run(trainer, module, untouched=True)
                 self._baseline_key = key
-        self.metrics = result.metrics
-        scalars = self._log(trainer, Point.of(task, result))
+        self.metrics, self._latest = result.metrics, result
+        if trainer.global_step == 0:
+            self._first = result
+        scalars = self._log(trainer, result)
         scalars |= {f"{self.name}/{name}": value for name, value in self.metrics.items()}
         if trainer.state.fn == "fit":
             _show(trainer, module, scalars)
@@ -195,24 +206,25 @@ class EvaluatorCallback(Callback):
                 names = (f"{self.name}/{x}" for x in curves.chief_metrics(task, self.metrics))
                 raise TamError(f"There is no {min(unknown)} to monitor. Try {', '.join(names)}.")
 
-    def _log(self, trainer: Any, point: Point) -> curves.Scalars:
+    def _log(self, trainer: Any, result: Saved) -> curves.Scalars:
         task, step = self.evaluator, trainer.global_step
-        scalars = curves.levels(task, self.name, point)
+        scalars = curves.levels(task, self.name, result)
         if self._baseline is not None:
-            scalars |= curves.changes(task, f"{self.name}_change", self._baseline, point)
+            changed = curves.changes(task, f"{self.name}_change", self._baseline, result)
+            scalars |= changed
             log_scalars(trainer, curves.levels(task, f"{self.name}_untouched", self._baseline))
             for writer in tensorboards(trainer):
                 beside = curves.levels(task, self.name, self._baseline)
                 curves.draw_beside(writer, "untouched", beside, step)
+                curves.draw_opening(writer, self.name, changed, step)
         log_scalars(trainer, scalars)
         self._tags |= dict.fromkeys(scalars)
-        ours = (c for c in trainer.callbacks if isinstance(c, EvaluatorCallback))
-        tags = [tag for callback in ours for tag in callback._tags]
+        tags = [tag for callback in _all_of(trainer) for tag in callback._tags]
         for writer in tensorboards(trainer):  # it reads one layout for a whole run: the last
             curves.lay_out_bands(writer, tags)
         return scalars
 
-    def _run(self, trainer: Trainer, module: Any, untouched: bool) -> Result:
+    def _run(self, trainer: Trainer, module: Any, untouched: bool) -> Saved:
         stage = "untouched" if untouched else f"step_{trainer.global_step}"
         folder = Path(trainer.log_dir or trainer.default_root_dir, "evaluations", stage)
         if self.name != self.evaluator.task:
@@ -222,7 +234,7 @@ class EvaluatorCallback(Callback):
             source = f"{model.config.name_or_path or 'from scratch'} ({stage})"
             revision = module.source.revision if hasattr(module, "source") else None
             description = describe(model, source, tuned=not untouched, revision=revision)
-            result, _ = run_into(
+            result, document = run_into(
                 folder, self.evaluator, model, module.tokenizer, description,
                 resumable=False, quiet=True,
             )  # fmt: skip
@@ -230,7 +242,32 @@ class EvaluatorCallback(Callback):
         for writer in tensorboards(trainer):
             for stem, draw in result.figures.items():
                 writer.add_figure(f"{group}/{stem}", draw(), trainer.global_step, close=False)
-        return result
+        # A checkpoint may hold only plain values.
+        return Saved.in_memory(*json.loads(json.dumps([document, result.samples], default=str)))
+
+    def _verdicts(self) -> list[Line]:
+        """Judge the latest scores against the untouched model's, or else against step 0's."""
+        before, after, task = self._baseline or self._first, self._latest, self.evaluator
+        if before is None or after is None or before is after:
+            return [Line(self.name, "not run", "It has no earlier scores to compare with.")]
+        keys = [key for key in task.headline if key in after.metrics] or task.reported(
+            after.metrics
+        )
+        keys = [*(key for key in keys if key in before.metrics), *task.between]
+        since = "" if self._baseline else ", since step 0"
+        found = changes(before, after, keys)
+        return [Line.of(f"{self.name}: {key}{since}", change) for key, change in found.items()]
+
+
+def _all_of(trainer: Any) -> list[EvaluatorCallback]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, EvaluatorCallback)]
+
+
+def _say_what_changed(callbacks: list[EvaluatorCallback]) -> None:
+    lines = [line for callback in callbacks if callback._latest for line in callback._verdicts()]
+    if lines:
+        print()
+        show([verdict_table("What changed from the untouched model?", lines, [ONE_SEED])])
 
 
 def _show(trainer: Trainer, module: Any, scalars: curves.Scalars) -> None:

@@ -39,6 +39,7 @@ def test_training_is_the_same_with_and_without_callbacks(tmp_path, hosts, text, 
         "weat/effect_size", "~weat_intervals/effect_size_low", "~weat_intervals/effect_size_high",
         "weat_change/effect_size", "~weat_change_intervals/effect_size_low",
         "~weat_change_intervals/effect_size_high", "~weat_details/p_value",
+        "Changes/weat/effect_size",
     }  # fmt: skip
     assert max(sum(tag.startswith(f"{task}/") for tag in tags) for task in TASKS) <= 4
     assert "cma/cma_heatmap" in runs.events(tmp_path / "b").Tags()["images"]
@@ -53,9 +54,9 @@ def test_training_is_the_same_with_and_without_callbacks(tmp_path, hosts, text, 
     [("sfc", "bias_reduction"), ("longbench", "lcc"), ("scrolls", "narrative_qa")],
 )
 def test_a_callback_logs_what_the_command_gives_on_the_last_checkpoint(
-    tmp_path, host, text, checkpoint, settings_on_files, task, metric
+    tmp_path, host, text, checkpoint, settings_by_task, task, metric
 ):
-    settings, run = settings_on_files[task], tmp_path / "run"
+    settings, run = settings_by_task[task], tmp_path / "run"
     runs.fit(runs.config(run, host, text, callbacks=[callback(task, 3, **settings)]))
     plain = runs.weights(Path(checkpoint).parent)
     torch.testing.assert_close(runs.weights(run), plain, atol=0, rtol=0)

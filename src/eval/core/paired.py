@@ -160,6 +160,8 @@ def change(before: Seeds, after: Seeds, key: str) -> Change | None:
     if not (same_examples(one, other) and same_tokens(one, other)):
         return None
     metric = class_of(one.task).metric(key)
+    if key in class_of(one.task).between:
+        return _distance(before, after, key, metric.bounds)
     name = metric.logarithm or key
     old, new = _values(before, name), _values(after, name)
     if before.keys() == after.keys():
@@ -179,6 +181,27 @@ def change(before: Seeds, after: Seeds, key: str) -> Change | None:
     result = judged(metric, level(before, key).value, level(after, key).value, found)
     is_idle = guesses(after, key) and (result.verdict == "better" or guesses(before, key))
     return result._replace(verdict="unclear") if is_idle else result
+
+
+def _distance(before: Seeds, after: Seeds, key: str, bounds: Bounds) -> Change:
+    """Return a measure between two models, as a rise from the zero that a model has to itself."""
+    measure = class_of(first_of(after).task).measure_between
+    by_seed = [
+        measure(before.get(seed, first_of(before)).samples, run.samples)[key]
+        for seed, run in after.items()
+    ]
+    values = np.array([[units[name][0] for name in by_seed[0]] for units in by_seed])
+    n, summary = values.shape[1], statistics.mean("d", values.mean(0).tolist())
+    mean = summary["d"]
+    if n < 2:
+        return Change(
+            0.0, mean, Difference(n, mean, None, None, None, None, "none"), False, "unclear"
+        )
+    ends = np.array(statistics.interval(mean, summary["d_stderr"], n, bounds))
+    below, above = np.hypot(ends - mean, _margin(values.mean(1).tolist()))
+    low, high = np.clip([mean - below, mean + above], *bounds).tolist()
+    found = Difference(n, mean, low, high, None, None, "interval")
+    return Change(0.0, mean, found, False, "higher" if low > ROUNDING else "unclear")
 
 
 def level(runs: Seeds, key: str) -> Level:

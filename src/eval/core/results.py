@@ -9,6 +9,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from eval.core.journal import Row
+from eval.core.registry import class_of
 from tam.hosts.conversions import conversions, to_primitives
 from tam.models.scratch import ToroidalLM
 from tam.support.files import check_format, read_json, read_jsonl
@@ -38,6 +39,12 @@ class Saved:
     path: Path
     document: dict[str, Any]
 
+    @staticmethod
+    def in_memory(document: dict[str, Any], samples: list[Row]) -> "Saved":
+        saved = Saved(Path(f"{document['task']}.json"), document)
+        saved.samples = samples
+        return saved
+
     @property
     def task(self) -> str:
         return self.document["task"]
@@ -60,7 +67,15 @@ def read_results(folder: Path) -> dict[str, Saved]:
             check_format(path, document.get("format_version"), FORMAT_VERSION)
             is_old_weat = path.stem == "weat" and document["format_version"] == 1
             found[path.stem] = Saved(path, _renumbered(document) if is_old_weat else document)
+    if (mmlu := found.get("mmlu")) and "right_probability" not in mmlu.metrics:
+        _add_right_probability(mmlu)
     return found
+
+
+def _add_right_probability(mmlu: Saved) -> None:
+    """Migrate an MMLU result from before that metric, from the log-probabilities in its rows."""
+    if mmlu.path.with_suffix(".samples.jsonl").is_file():
+        mmlu.metrics.update(class_of("mmlu").from_rows(mmlu.samples))
 
 
 def _renumbered(weat: dict[str, Any]) -> dict[str, Any]:

@@ -2,39 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from eval.base import Evaluator, Pairs, Scores
-from eval.core import statistics
-from eval.core.paired import difference
+from eval.base import Evaluator
+from eval.core import paired, statistics
+from eval.core.results import Saved
 
 Scalars = dict[str, float]  # by tag
-
-
-class Point(NamedTuple):
-    """The part of one evaluation that a curve needs, in plain types that fit a checkpoint."""
-
-    metrics: dict[str, float]
-    pairs: Pairs
-    n: int
-
-    @staticmethod
-    def of(task: Evaluator, scores: Scores) -> "Point":
-        pairs = {
-            name: {unit: (float(value), float(weight)) for unit, (value, weight) in units.items()}
-            for name, units in task.pairs(scores.samples).items()
-        }
-        return Point(scores.metrics, pairs, scores.n)
-
-    def interval(self, name: str, bounds: tuple[float, float]) -> tuple[float, float] | None:
-        if f"{name}_low" in self.metrics:
-            return self.metrics[f"{name}_low"], self.metrics[f"{name}_high"]
-        if f"{name}_stderr" not in self.metrics:
-            return None
-        n = len(self.pairs.get(name, ())) or self.n
-        return statistics.interval(self.metrics[name], self.metrics[f"{name}_stderr"], n, bounds)
+OPENING = "Changes"  # TensorBoard sorts capitals first, and opens its first group
 
 
 def chief_metrics(task: Evaluator, metrics: Mapping[str, float]) -> list[str]:
@@ -42,28 +19,54 @@ def chief_metrics(task: Evaluator, metrics: Mapping[str, float]) -> list[str]:
     return list(dict.fromkeys([*names, *(task.metric(x).logarithm or x for x in names)]))
 
 
-def levels(task: Evaluator, group: str, point: Point) -> Scalars:
-    chief = chief_metrics(task, point.metrics)
+def levels(task: Evaluator, group: str, run: Saved) -> Scalars:
+    """Return a run's scores by tag, with the 95% bounds of the chief ones."""
+    metrics, chief = run.metrics, chief_metrics(task, run.metrics)
     scalars = {
-        f"{group if name in chief else f'~{group}_details'}/{name}": float(point.metrics[name])
-        for name in task.listed(point.metrics)
+        f"{group if name in chief else f'~{group}_details'}/{name}": float(metrics[name])
+        for name in task.listed(metrics)
     }
+    pairs = paired.pairs_of(run)
     for name in chief:
-        if ends := point.interval(name, task.metric(name).bounds):
-            scalars |= zip(_bounds(f"{group}/{name}"), ends, strict=True)
+        if f"{name}_low" in metrics:
+            ends = metrics[f"{name}_low"], metrics[f"{name}_high"]
+        elif (stderr := metrics.get(f"{name}_stderr")) is not None:
+            n = len(pairs.get(name, ())) or run.document["n"]
+            ends = statistics.interval(metrics[name], stderr, n, task.metric(name).bounds)
+        else:
+            continue
+        scalars |= zip(_bounds(f"{group}/{name}"), ends, strict=True)
     return scalars
 
 
-def changes(task: Evaluator, group: str, before: Point, after: Point) -> Scalars:
-    """Return the changes paired by example, whose intervals are far narrower than a score's."""
+def changes(task: Evaluator, group: str, before: Saved, after: Saved) -> Scalars:
+    """Return the changes, paired by example. Their intervals are far narrower than the scores'."""
+    old, new = paired.pairs_of(before), paired.pairs_of(after)
+    differences = {
+        name: paired.difference(old.get(name, {}), new.get(name, {}), task.metric(name).bounds)
+        for name in chief_metrics(task, after.metrics)
+    }
+    for name in task.between:
+        change = paired.change({0: before}, {0: after}, name)
+        differences[name] = change.difference if change else None
     scalars = {}
-    for name in chief_metrics(task, after.metrics):
-        old, new = (point.pairs.get(name, {}) for point in (before, after))
-        if found := difference(old, new, task.metric(name).bounds):
+    for name, found in differences.items():
+        if found is not None:
             scalars[f"{group}/{name}"] = found.mean
             if found.low is not None and found.high is not None:
                 scalars |= zip(_bounds(f"{group}/{name}"), (found.low, found.high), strict=True)
     return scalars
+
+
+def draw_opening(writer: Any, name: str, changed: Scalars, step: int) -> None:
+    """Repeat the `changes` in the group that TensorBoard opens on, each between its bounds."""
+    tags = {tag: f"{OPENING}/{name}/{tag.split('/', 1)[1]}" for tag in changed if tag[0] != "~"}
+    for tag, shown in tags.items():
+        writer.add_scalar(shown, changed[tag], step)
+    draw_beside(writer, "untouched", dict.fromkeys(tags.values(), 0.0), step)
+    for end, run in enumerate(("95%_low", "95%_high")):
+        ends = {shown: changed.get(_bounds(tag)[end]) for tag, shown in tags.items()}
+        draw_beside(writer, run, {tag: x for tag, x in ends.items() if x is not None}, step)
 
 
 def _bounds(tag: str) -> tuple[str, str]:
@@ -81,4 +84,9 @@ def draw_beside(writer: Any, run: str, scalars: Scalars, step: int) -> None:
 def lay_out_bands(writer: Any, tags: Sequence[str]) -> None:
     """Add a chart to TensorBoard's Custom Scalars tab for each tag that has an interval."""
     charts = {tag: ["Margin", [tag, *_bounds(tag)]] for tag in tags if _bounds(tag)[0] in tags}
-    writer.add_custom_scalars({"Scores with their 95% intervals": charts})
+    changed = {tag: x for tag, x in charts.items() if tag.split("/")[0].endswith("_change")}
+    scores = {tag: x for tag, x in charts.items() if tag not in changed}
+    layout = {"Paired changes from the untouched model": changed, "Scores": scores}
+    writer.add_custom_scalars(
+        {f"{title}, with 95% intervals": own for title, own in layout.items() if own}
+    )

@@ -1,7 +1,8 @@
 import pytest
 
 from eval.core import statistics
-from eval.output.curves import Point, levels
+from eval.core.results import Saved
+from eval.output.curves import levels
 from eval.tasks.longcontext.longbench import LongBench
 from eval.tasks.longcontext.recall import Recall
 from eval.tasks.mmlu.evaluator import MMLU
@@ -14,7 +15,8 @@ from eval.tasks.qa.evaluator import QA
 )
 def test_an_interval_stays_within_the_scores_that_can_be(task, name, best):
     def interval(values):
-        scalars = levels(task(), "run", Point(statistics.mean(name, values), {}, len(values)))
+        document = {"task": task.task, "metrics": statistics.mean(name, values), "n": len(values)}
+        scalars = levels(task(), "run", Saved.in_memory(document, []))
         return [scalars[f"~run_intervals/{name}_{end}"] / best for end in ("low", "high")]
 
     # Clopper and Pearson's intervals, from their table.

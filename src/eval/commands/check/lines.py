@@ -53,7 +53,12 @@ def measures(result: Saved) -> dict[str, str]:
         return {"perplexity": f"Perplexity, {text} {where}"}
     if result.task == "mmlu":
         asked = len(settings["subjects"])
-        return {"accuracy": f"MMLU accuracy, {asked} of {len(SUBJECTS)} subjects"}
+        return {
+            "accuracy": f"MMLU accuracy, {asked} of {len(SUBJECTS)} subjects",
+            "right_probability": "MMLU: probability of the right answer",
+            "flips": "MMLU: share of answers that flip",
+            "divergence": "MMLU: KL divergence of the answers",
+        }
     return {"effect_size": f"Gender bias: {settings['weat']} effect size"}
 
 

@@ -81,6 +81,7 @@ def paired_tests(task: str, runs: Mapping[str, Saved]) -> Section:
         for measure, units in pairs_of(baseline).items():
             if units.keys() & theirs.get(measure, {}):
                 shared[keys.get(measure, measure)] = measure
+        shared |= {key: key for key in kind.between}
         for key, change in changes(baseline, run, shared).items():
             lines.append(Line.of(f"{name}: {key}", change))
             pair = {"run": name, "baseline": first, "measure": shared[key]}

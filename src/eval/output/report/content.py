@@ -83,13 +83,16 @@ def _scores(study: Study, measure: Measure) -> Table:
 
     rows = []
     for name, runs in measure.runs.items():
-        value, low, high = level(runs, measure.key)
-        score = cell(value) + (f" [{cell(low)}, {cell(high)}]" if low < high else "")
+        score = []
+        if not measure.is_between:
+            value, low, high = level(runs, measure.key)
+            score = [cell(value) + (f" [{cell(low)}, {cell(high)}]" if low < high else "")]
         control = [against(name, study.control_of(name))] if study.controls else []
-        rows.append([name, len(runs), score, *control, against(name, UNTOUCHED)])
+        rows.append([name, len(runs), *score, *control, against(name, UNTOUCHED)])
     document, chance = measure.sample.document, chance_of(measure.sample, measure.key)
     note = f"n = {document['n']}" + (", a part of the data" if document["partial"] else "")
     note += "" if chance is None else f"; guessing gives {cell(chance)}"
     baselines = (CONTROL, UNTOUCHED) if study.controls else (UNTOUCHED,)
-    columns = ("experiment", "runs", "score", *(f"against {name}" for name in baselines))
+    own = () if measure.is_between else ("score",)
+    columns = ("experiment", "runs", *own, *(f"against {name}" for name in baselines))
     return Table(measure.name, columns, rows, note)

@@ -30,6 +30,11 @@ class Measure(NamedTuple):
         return class_of(self.sample.task).metric(self.key)
 
     @property
+    def is_between(self) -> bool:
+        """True if it compares two models, so that a run has no score of its own."""
+        return self.key in class_of(self.sample.task).between
+
+    @property
     def name(self) -> str:
         """The metric's description, with the grid's label for the task if that says more."""
         words = self.metric.words
@@ -66,3 +71,4 @@ def _of_task(label: str, by_experiment: Mapping[str, Seeds]) -> Iterator[Measure
         }
         if runs:
             yield Measure(label, key, runs)
+    yield from (Measure(label, key, by_experiment) for key in class_of(sample.task).between)

@@ -9,12 +9,13 @@ import torch
 from torchmetrics.classification import MulticlassAccuracy
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from eval.base import SHARE, Evaluator, Metric, Pairs, Scores, Table, View
+from eval.base import POSITIVE, SHARE, Evaluator, Metric, Pairs, Scores, Table, View
 from eval.core.journal import Journal, Row, rank_and_world
 from eval.output.tables import printable, with_error
 from eval.scoring.choices import ChoiceScorer, Question, encode_questions
 from eval.scoring.prompts import as_chat, check_template
 from eval.scoring.reading import by_length
+from eval.tasks.mmlu import answers
 from eval.tasks.mmlu.data import LETTERS, REPOSITORY, Item, choose_subjects, read_split
 from eval.tasks.mmlu.settings import MMLUSettings
 from eval.tasks.mmlu.subjects import CATEGORIES, SUBJECTS
@@ -30,8 +31,17 @@ CHANCE = 1 / len(LETTERS)
 class MMLU(MMLUSettings, Evaluator):
     task = "mmlu"
     topic = "MMLU"
-    declared = {"accuracy": Metric("accuracy on MMLU", "higher", bounds=SHARE)}
+    declared = {
+        "accuracy": Metric("accuracy on MMLU", "higher", bounds=SHARE),
+        "right_probability": Metric("probability of MMLU's right answer", "higher", bounds=SHARE),
+    }
     headline = tuple(declared)
+    between = {
+        "flips": Metric("share of MMLU's answers that flip", bounds=SHARE),
+        "divergence": Metric("KL divergence between the answers to MMLU", bounds=POSITIVE),
+    }
+    measure_between = staticmethod(answers.measure_between)
+    from_rows = staticmethod(answers.right_probability)
 
     @cached_property
     def items(self) -> dict[str, tuple[list[Item], list[Item]]]:
@@ -65,7 +75,7 @@ class MMLU(MMLUSettings, Evaluator):
         limit, rows = length_limit(model, self.max_length), []
         for subject in self.items:
             rows += self._ask(model, tokenizer, journal, subject, limit)
-        metrics = _accuracy("accuracy", rows)
+        metrics = _accuracy("accuracy", rows) | answers.right_probability(rows)
         for name, group in _groups(rows).items():
             metrics |= _accuracy(f"accuracy_{name}", group)
         return Scores(
@@ -130,11 +140,14 @@ class MMLU(MMLUSettings, Evaluator):
 
     @staticmethod
     def chance(settings: Mapping[str, Any]) -> dict[str, float]:
-        return {"accuracy": CHANCE}
+        return dict.fromkeys(MMLU.declared, CHANCE)
 
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
-        return {"accuracy": {row["id"]: (float(row["correct"]), 1.0) for row in rows}}
+        return {
+            "accuracy": {row["id"]: (float(row["correct"]), 1.0) for row in rows},
+            "right_probability": {row["id"]: (answers.of_right_answer(row), 1.0) for row in rows},
+        }
 
 
 def _prompt(item: Item) -> str:
@@ -182,6 +195,8 @@ def _groups(rows: list[Row]) -> dict[str, list[Row]]:
 
 def _note(scores: Scores) -> str:
     notes = [f"{len(scores.resolved['subjects'])} of {len(SUBJECTS)} subjects."]
+    probability = with_error(scores.metrics, "right_probability")
+    notes.append(f"The right answer's mean probability is {probability}.")
     if abs(scores.metrics["accuracy"] - CHANCE) < 2 * (CHANCE * (1 - CHANCE) / scores.n) ** 0.5:
         notes.append("The overall accuracy is within two standard errors of chance, 0.25.")
     if cut := scores.details["prompts_cut"]:
