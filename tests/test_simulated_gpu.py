@@ -88,7 +88,8 @@ def shortened(name, folder, host, text, squad, mmlu):
     flags |= {"model.length": 1024, "model.text_length": 1024, "model.sectors": 4}
     flags |= {"model.select_steps": 1, "model.steps": 1, "model.passage": 32, "model.questions": 3}
     flags |= {"data.questions": squad, "data.validation_source": "null", "data.validation_texts": 1}
-    qa = {"data": squad, "lengths": [400], "documents": 1, "shots": 0, "max_new_tokens": 2}
+    unseen = tiny.squad(folder / "unseen.json", first=3)
+    qa = {"data": unseen, "lengths": [400], "documents": 1, "shots": 0, "max_new_tokens": 2}
     watched = [runs.callback("qa", **qa), runs.callback("mmlu", data=mmlu, limit=1, num_fewshot=0)]
     flags["trainer.callbacks"] = json.dumps(watched)
     return [f"--{flag}={value}" for flag, value in flags.items()]
@@ -255,14 +256,14 @@ def cost_of_a_token(build):
     """The operators and the waits of a generated token at 32 layers, from those at 2 and at 3."""
     costs = []
     for layers in (2, 3):
-        model = build(tiny.model("phi", num_hidden_layers=layers, max_position_embeddings=256))
+        model = build(tiny.model("phi", num_hidden_layers=layers, max_position_embeddings=512))
         ids = tiny.tokens(1, 640).to("cuda")
         with torch.no_grad():
             cache = model.to("cuda")(ids)[CACHE]
             Card.counts.clear()
-            for _ in range(16):  # one of these completes a block
+            for _ in range(32):  # one of these completes a block
                 model(ids[:, -1:], **{CACHE: cache})
-        costs.append(torch.tensor([Card.counts["operators"], Card.counts["waits"]]) / 16)
+        costs.append(torch.tensor([Card.counts["operators"], Card.counts["waits"]]) / 32)
     return (costs[0] + 30 * (costs[1] - costs[0])).tolist()
 
 
@@ -270,7 +271,7 @@ def cost_of_a_token(build):
 def test_no_layer_makes_a_generated_token_wait_for_the_device(tmp_path):
     def with_blocks(model):
         planned = plan_extension(model.config, 2048, {}).items()
-        convert(model, {i: with_sectors(replace(x, collar=192), 12, i == 0) for i, x in planned})
+        convert(model, {i: with_sectors(replace(x, collar=384), 12, i == 0) for i, x in planned})
         for torus in tori(model).values():
             torus.calibration.reach.data[::2] = 0
         return model

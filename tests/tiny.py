@@ -70,7 +70,7 @@ def mmlu(root, **questions):
     return root
 
 
-def squad(path, articles=3, paragraphs=12):
+def squad(path, articles=3, paragraphs=12, first=0):
     """A file in SQuAD's format. Each paragraph holds its own number, and is asked for it."""
 
     def paragraph(number):
@@ -84,7 +84,7 @@ def squad(path, articles=3, paragraphs=12):
             "title": f"A_{a}",
             "paragraphs": [paragraph(a * paragraphs + p) for p in range(paragraphs)],
         }
-        for a in range(articles)
+        for a in range(first, first + articles)
     ]
     path.write_text(json.dumps({"version": "1.1", "data": data}))
     return str(path)

@@ -38,8 +38,8 @@ class TorusConfig:
         head_scales: The number of learned scales on the heads' outputs. A control model trains
             these in place of a torus's parameters.
         exact_length: Queries at the first so many positions use no gear, calibration or sectors.
-        sectors: Block-sparse attention: past the collar, a query reads only its top so many blocks
-            of keys, which are cached in 4 bits. 0 reads all keys.
+        sectors: Block-sparse attention: of the distant keys, a query reads only its top so many
+            blocks, which are cached in 4 bits. 0 reads all keys.
         sector_size: The tokens in such a block.
         votes: This layer has the block selector, which chooses for it and for the later layers.
     """

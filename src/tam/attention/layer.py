@@ -114,7 +114,7 @@ class ToroidalAttention(nn.Module):
         cache: KVCache | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         config = self.config
-        # Otherwise keys move only by whole periods, which whole harmonics do not notice.
+        # With none of these, keys move only by whole periods, which rotates them by nothing.
         moves_keys = config.collar or config.gear > 1 or config.calibrated
         options = Options(
             self.causal,

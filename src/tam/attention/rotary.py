@@ -1,7 +1,8 @@
 """Rotary positions: their frequencies, and rotating a query or key to another position.
 
 Angles are float64 until their sine is taken, and are never module buffers: a cast to bfloat16
-would round them, and the ring would no longer close.
+would round them, and the ring would no longer close. It closes if a shift by one period is a whole
+number of turns at every frequency.
 """
 
 import math

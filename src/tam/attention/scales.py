@@ -1,4 +1,4 @@
-"""Learned scales on the heads' outputs: what a control trains in place of gates and fusion."""
+"""Learned scales on the heads' outputs: a control model trains them in place of a torus."""
 
 import torch
 import torch.nn.functional as F

@@ -84,7 +84,7 @@ class Template:
         bare = [_emptied(message, hole) for message in messages]
         turns = [message for message in messages if message["role"] == "assistant"]
         if _MARK.search(self.source):
-            found = self._marked(messages, bare, pin, text)
+            found = self._marked(messages, bare, hole, pin, text)
             if all(map(wanted, turns)):
                 return text, found
         else:
@@ -100,7 +100,7 @@ class Template:
         return asked[len(commonprefix([asked, plain])) :]  # noqa: RUF071
 
     def _marked(
-        self, messages: list[Message], bare: list[Message], pin: str, text: str
+        self, messages: list[Message], bare: list[Message], hole: str, pin: str, text: str
     ) -> list[Reply]:
         source = _MARK.sub(lambda m: f"{{%{m[1]} if true %}}{pin}{{% endif {m[2]}%}}", self.source)
         pieces, samples = (self.render(x, source=source).split(pin) for x in (messages, bare))
@@ -108,11 +108,12 @@ class Template:
             raise TamError(_UNTOLD)
         header = self._header(messages)
         header *= any(sample.startswith(header) for sample in samples[1::2])
+        is_whole = not all(sample.rstrip().endswith(hole) for sample in samples[1::2])
         found, start = [], 0
         for before, reply in zip(pieces[::2], pieces[1::2], strict=False):
             start += len(before)
             found.append(
-                Reply(start + len(header) * reply.startswith(header), start + len(reply), True)
+                Reply(start + len(header) * reply.startswith(header), start + len(reply), is_whole)
             )
             start += len(reply)
         return found

@@ -132,8 +132,9 @@ class ScheduledModule(LightningModule):
         named = self.logged("test" if trainer.testing else "val", scores)
         # Lightning would count its own steps. A metric named "step" would set them, but
         # ModelCheckpoint would then name its files by that, and overwrite them.
-        self.log_dict(named, sync_dist=True, logger=False)
-        if not trainer.sanity_checking:
+        is_fit = trainer.state.fn == "fit"  # `validate` and `test` show only what is logged here
+        self.log_dict(named, sync_dist=True, logger=not is_fit)
+        if is_fit and not trainer.sanity_checking:
             log_scalars(trainer, named)
 
     def test_step(self, batch: Batch) -> None:

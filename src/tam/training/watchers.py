@@ -66,6 +66,11 @@ class Watchers(Callback):
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, ModelCheckpoint):
                 mark_as_seen(callback, trainer.global_step)
+        # Until the next step ends, a ModelCheckpoint would take a missing score as a reason to save
+        # later. Lightning also counts each resume as an epoch, which would rename the files.
+        missing = [x.monitor for x in watchers_of(trainer) if saves_every(x)]
+        for name, value in (dict.fromkeys(missing, torch.nan) | {"epoch": 0}).items():
+            trainer.callback_metrics.setdefault(name, torch.tensor(value, device=pl_module.device))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         if is_accumulating(trainer):

@@ -84,7 +84,7 @@ def reader(tmp_path_factory):
 
 CALIBRATED = {"depth": 1, "lambda_distance": 0, "calibrated": True, "exact_length": tiny.CONTEXT}
 BROKEN = {
-    "rings": {"depth": 2, "fusion_mode": "mean"},
+    "rings": {"depth": 2, "wrap": False},
     "gear": CALIBRATED,
     "sectors": CALIBRATED | {"sectors": 3, "sector_size": 8, "votes": True},
     "a ring longer than a tiny window": {
@@ -104,6 +104,8 @@ def test_check_fails_a_broken_model(tmp_path, reader, kind):
     if kind in ("gear", "sectors"):
         for torus in tori(tam.extend(model, 1024)).values():
             torus.calibration.offset.data.fill_(30)  # all attention goes to far keys
+    for torus in tori(model).values() if kind == "rings" else ():
+        torus.fusion.u.data.fill_(30)
     model.save_pretrained(tmp_path / "broken")
     tokenizer.save_pretrained(tmp_path / "broken")
     flags = ["--tasks=perplexity", "--size=tiny", "--data", reader / "text.txt", "--fail_if_worse"]

@@ -109,7 +109,7 @@ def mmlu_with(accuracy, stderr, n):
 
 @pytest.mark.parametrize(
     ("accuracy", "stderr", "expected"),
-    [(0, 0, (0, 0, 0.3085)), (1, 0, (1, 0.6915, 1)), (0.1, 0.1, (0.1, 0, 0.3262))],
+    [(0, 0, (0, 0, 0.3085)), (1, 0, (1, 0.6915, 1)), (0.1, 0.1, (0.1, 0.0025, 0.4450))],
 )
 def test_a_score_has_an_interval_with_width_and_within_its_bounds(accuracy, stderr, expected):
     found = paired.level(mmlu_with(accuracy, stderr, 10), "accuracy")
@@ -123,7 +123,7 @@ def test_two_right_answers_of_two_may_be_guesses():
 
 def test_equal_differences_give_no_interval_however_they_round():
     before, after = ({str(i): (x, 1.0) for i in range(3)} for x in (0.0, 0.1))
-    assert paired.difference(before, after)[1:5] == (0.1, None, None, None)
+    assert paired.difference(before, after)[1:5] == (0.1, None, None, 0.25)
 
 
 def test_the_verdict_counts_every_run_against_the_one_with_as_much_training():

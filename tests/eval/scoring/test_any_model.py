@@ -61,8 +61,10 @@ def test_batched_generation_is_greedy_on_each_prompt(model):
         assert got == logits.argmax(-1).tolist()
 
 
-def test_batches_count_each_row_s_copy_of_the_prefix():
+def test_batches_count_each_row_s_copy_of_the_prefix(monkeypatch):
     model = SimpleNamespace(device=torch.device("cuda"), config=tiny.model().config)
+    card = SimpleNamespace(total_memory=24e9)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     alone, after = (by_length(model, None, int, prefix)([48] * 500) for prefix in (0, 2000))
     assert (len(alone[0]), len(after[0])) == (170, 8)
     small, huge = (by_length(model, 64, int)([length] * 500) for length in (48, 16384))

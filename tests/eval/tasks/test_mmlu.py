@@ -223,11 +223,11 @@ def test_compare_pairs_other_tasks_and_refuses_other_questions(
 
 
 @pytest.mark.parametrize(
-    ("better", "test", "p"), [(100, "exact McNemar", 0.25), (7, "paired t", None)]
+    ("better", "test", "low"), [(100, "exact McNemar", -51.0578), (7, "paired t", None)]
 )
-def test_three_equal_differences_are_not_certainty(better, test, p):
+def test_three_equal_differences_are_not_certainty(better, test, low):
     found = difference(*(dict.fromkeys("abc", (score, 1.0)) for score in (0, better)))
-    assert (found.test, found.p_value, found.low) == (test, p, None)
+    assert (found.test, found.p_value, found.low) == pytest.approx((test, 0.25, low))
 
 
 def test_a_result_is_kept_when_only_a_part_of_its_data_changes(tmp_path, host, mmlu):

@@ -120,6 +120,8 @@ def test_what_a_cache_cannot_do_is_refused_by_name():
             layer(x[:1], cache=cache)
         with pytest.raises(TamError, match="made for other settings"):
             ToroidalAttention(16, 2, replace(GEARED, gear=9))(x, cache=cache)
+    with pytest.raises(TamError, match="tokens to crop"):
+        cache.crop(-3)
     assert cache.length == 9
     with pytest.raises(TamError, match="for causal attention"):
         ToroidalAttention(16, 4, causal=False).new_cache()

@@ -16,6 +16,7 @@ from tam import TamError, ToroidalAttention, TorusConfig
 from tam.attention.long import selector
 from tam.attention.long.blocks import BlockStore, Unquantised
 from tam.attention.long.cache import KVCache
+from tam.attention.options import Options
 from tam.attention.torus import Torus
 
 SECTORS = TorusConfig(
@@ -267,3 +268,13 @@ def test_a_generated_token_crosses_ten_files_at_most(next_token):
         sys.setprofile(None)
     folder = Path(selector.__file__).parents[1]
     assert 5 < len([file for file in files if folder in file.parents]) <= 10
+
+
+@torch.no_grad()
+def test_layers_with_other_exact_lengths_can_share_a_selector():
+    torus, *inputs = drawn(SECTORS, 60)
+    later, shared = drawn(replace(SECTORS, exact_length=30), 60)[0], {}
+    want = attend(later, *inputs, inv_freq=FREQUENCIES)
+    later.voter, options = None, Options(inv_freq=FREQUENCIES)
+    torus(*inputs, options, shared=shared)
+    torch.testing.assert_close(later(*inputs, options, shared=shared)[0], want)

@@ -106,10 +106,9 @@ def test_a_calibrations_untouched_model_has_its_window_back(tmp_path, text):
     assert module.model.config.sliding_window is None
 
 
-@pytest.mark.parametrize("backend", ["flash2", "triton"])
-def test_kernels_with_no_cap_are_refused(backend):
-    with pytest.raises(tam.TamError, match=f"caps its attention scores, which backend '{backend}'"):
-        tiny.converted("gemma2", config=replace(tiny.RING, backend=backend))(tiny.tokens(1, 5))
+def test_a_kernel_with_no_cap_is_refused():
+    with pytest.raises(tam.TamError, match="caps its attention scores, which backend 'flash2'"):
+        tiny.converted("gemma2", config=replace(tiny.RING, backend="flash2"))(tiny.tokens(1, 5))
 
 
 def test_yarn_scales_only_the_layers_that_see_far():

@@ -29,7 +29,7 @@ def test_only_the_linear_layers_are_rounded(hosts, host):
 def test_a_converted_layer_scores_in_float32(hosts):
     model, seen = extend(load(hosts("phi"), bfloat16_linear=True)[0], 400), set()
     for torus in (module for module in model.modules() if isinstance(module, Torus)):
-        torus.register_forward_hook(lambda _, args, out: seen.update(x.dtype for x in args))
+        torus.register_forward_hook(lambda _, args, out: seen.update(x.dtype for x in args[:3]))
     model.generate(tiny.tokens(1, 150), max_new_tokens=2, pad_token_id=0)
     assert seen == {torch.float32}
 

@@ -16,6 +16,7 @@ from tam.attention.long.selector import BlockSelector, TokenIndex, TopK
 from tam.attention.long.sparse import gap_of
 from tam.hosts.conversions import tori
 from tam.models.lengths import usable_length
+from tam.models.linear import fuse_activations
 from tam.models.opening import open_model
 from tam.training import cli
 from tam.training.extension import lessons
@@ -72,6 +73,7 @@ def test_the_checkpoints_and_their_export_are_the_trained_model(run, tmp_path):
     (folder, finished), ids = run, tiny.tokens(1, 900)
     want = finished.model.model(ids).logits
     model, tokenizer = tam.load(folder / "last.ckpt")
+    fuse_activations(model)  # as training does, which rounds otherwise
     torch.testing.assert_close(model(ids).logits, want, atol=0, rtol=0)
     assert usable_length(model) == tokenizer.model_max_length == 900
     small = tam.load(folder / "calibration.ckpt")[0](ids).logits
@@ -160,8 +162,8 @@ def test_a_run_starts_from_a_saved_calibration_and_chooses_its_own_heads(
 def test_shipped_configs_run_on_a_tiny_host(tmp_path, hosts, text, path, monkeypatch):
     tiny.mmlu((root := tmp_path / "data") / "mmlu", management=2)
     (root / "squad").mkdir()
-    for name in ("tuning", "test"):
-        tiny.squad(root / f"squad/{name}.json", articles=5, paragraphs=40)
+    for name, first in (("tuning", 0), ("test", 5)):
+        tiny.squad(root / f"squad/{name}.json", articles=5, paragraphs=40, first=first)
     monkeypatch.setenv("TAM_DATA", str(root))
     small = ["--model.host", hosts("phi"), "--model.length=8192", "--model.text_length=900"]
     small += ["--data.source", text, "--data.validation_source", "null"]
@@ -269,7 +271,8 @@ def test_a_run_with_sectors_resumes_and_its_checkpoint_answers(read, tmp_path, h
     runs.fit(config, *flags, "--trainer.max_steps", 4)
     runs.fit(config, *flags, "--ckpt_path", "last")
     torch.testing.assert_close(runs.weights(tmp_path), runs.weights(read[0]), atol=0, rtol=0)
-    flags = ["--model", tmp_path / "calibration.ckpt", "--data", asked[-1], "--lengths", 2000]
+    unseen = tiny.squad(tmp_path / "unseen.json", paragraphs=40, first=20)
+    flags = ["--model", tmp_path / "calibration.ckpt", "--data", unseen, "--lengths", 2000]
     result = runs.evaluate("qa", tmp_path, *flags, "--documents", 1, "--questions", 5)
     assert (result["n"], result["model"]["layers"]["1"]["sectors"]) == (5, 3)
 
@@ -305,16 +308,15 @@ def test_whole_layers_can_be_left_local(tmp_path, hosts, text):
     assert sorted(by_name(runs.weights(tmp_path), "reach").tolist()) == [[0] * 4, [1] * 4]
 
 
-def test_fewer_heads_can_be_kept_afterwards_and_set_against_the_cache(
-    read, tmp_path, asked, refusal
-):
+def test_fewer_heads_can_be_kept_afterwards_and_set_against_the_cache(read, tmp_path, refusal):
     path = read[0] / "calibration.ckpt"
     source, order = open_model(path), read[1].model.head_order
     assert by_name(source.trained, "reach").flatten().nonzero()[:, 0].tolist() == sorted(order)
     source.keep_far(0.125, "--far_share")
     assert by_name(source.trained, "reach").flatten().nonzero()[:, 0].tolist() == order[:1]
 
-    flags = ["--model", path, "--data", asked[-1], "--lengths=2000", "--documents=1", "--limit=3"]
+    unseen = tiny.squad(tmp_path / "unseen.json", paragraphs=40, first=20)
+    flags = ["--model", path, "--data", unseen, "--lengths=2000", "--documents=1", "--limit=3"]
     shares = ("0.125", "0.25")
     found = [runs.evaluate("qa", tmp_path / x, *flags, "--far_share", x) for x in shares]
     assert found[0]["metrics"]["cache_mb_2000"] < found[1]["metrics"]["cache_mb_2000"]

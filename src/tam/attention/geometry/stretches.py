@@ -34,7 +34,7 @@ class Lap(NamedTuple):
 
 @dataclass(kw_only=True)
 class Stretch(Platters):
-    """Its keys are already rotated to their places, and `laps` rotates the queries to theirs."""
+    """A segment of keys, already rotated to their positions. `laps` rotates the queries."""
 
     query_at: Positions
     key_at: Positions

@@ -12,7 +12,8 @@ Near and far are attended separately and merged by log-sum-exp. Queries within t
 There are two ways to show the far keys:
 
     sparse.py        Block-sparse attention, for `sectors` above 0. A query reads only its top-k
-                     blocks of keys. A sector is such a block.
+                     blocks of keys. A sector is such a block. Blocks may also come from the older
+                     part of a long window.
     selector.py      How those blocks are chosen, once for all layers.
     blocks.py        How they are stored, in 4 bits.
 
@@ -22,6 +23,6 @@ There are two ways to show the far keys:
 Both use:
 
     calibration.py   A learned correction of the far scores, and which heads read far at all.
-    cache.py         The KV cache, which keeps only the keys that a later query can see.
+    cache.py         The bounded KV cache, which keeps only the keys that a later query can see.
     buffer.py        The growing tensor behind that cache.
 """

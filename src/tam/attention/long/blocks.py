@@ -2,7 +2,8 @@
 
 Block s of a row is the `sector_size` tokens from position s · `sector_size` on. Its keys have their
 rotary positions taken off, so that the block can be shown at any offset. Each channel of a block
-has its own range, which is cut into 16 levels.
+has its own range, which is cut into 16 levels. The range covers all of the block's tokens, even
+those that a mask hides, so padding belongs at the ends of a text.
 
 A batch's blocks are numbered by slot: block s of row b is in slot s · B + b.
 """
@@ -19,7 +20,7 @@ from tam.attention.rotary import move
 from tam.support.devices import upload
 
 STEPS = 15  # between the 16 levels
-NEGLIGIBLE = 2**-8  # the most that float16 moves a number below 16
+NEGLIGIBLE = 2**-8  # a smaller rounding error in a range is always accepted
 BYTES_A_NUMBER = 0.5  # the ranges come on top
 
 

@@ -5,8 +5,8 @@
     far      heads that read far   All between. With sectors they are quantised blocks. With a gear,
                                    a key is rotated to its grouped position as it leaves the window.
 
-While a row is within `exact_length`, all its keys are recent. So are those of a plain ring, which
-lets keys go only if it is a line with a window.
+While a row is within `exact_length`, all its keys are recent. So are those of a layer with no gear,
+sinks or calibration, which drops keys only if it has `wrap` off and a `window_size`.
 
 A column counts tokens from the start of the batch, and a position from a row's first real token.
 """
@@ -27,7 +27,7 @@ from tam.attention.long.selector import TokenIndex
 from tam.attention.options import Options
 from tam.attention.rotary import in_float64, move
 from tam.support.devices import upload
-from tam.support.errors import TamError
+from tam.support.errors import TamError, check_whole
 
 
 class Context(NamedTuple):
@@ -179,8 +179,8 @@ class KVCache:
     def before(self, length: int) -> Past:
         """Return the first tokens of a rereadable text with no padding, for training.
 
-        What follows them may need gradients, and is not kept. Only their window is copied, since
-        autograd would keep any copy in every layer.
+        Tokens that are read after them may need gradients, and are not added to the cache. The far
+        keys are shared and not copied, since autograd would keep a copy in every layer.
         """
         return _Earlier(length, partial(self._extended_at, length))
 
@@ -206,12 +206,14 @@ class KVCache:
         if count < self.length and self._missing_after(count) and not holds_all:
             raise TamError(
                 f"The bounded cache cannot crop {count} tokens: it has let go of keys that the "
-                "next token would need. Call its activate_past_recording() before reading what "
-                "you may undo, or give the model a DynamicCache."
+                "next token would need. Before reading what you may undo, call a model's cache's "
+                "activate_past_recording(), or set a layer's cache's keeps_all. A DynamicCache "
+                "also works."
             )
 
     def crop(self, count: int) -> None:
         """Forget the last `count` tokens."""
+        check_whole("The number of tokens to crop", count, 0)
         self.check_crop(count)
         if count >= self.length:
             return self._begin(torch.empty(0, 0, 0, 0), None, ALL)

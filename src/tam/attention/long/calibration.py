@@ -1,12 +1,14 @@
 """Calibration: a learned correction of each head's scores for the far keys.
 
 Far keys are many and crowded into few offsets, so a head's weights over them are flat and their
-total is wrong. With N the log-sum-exp (LSE) of the near scores, a far score s becomes
+total is wrong. With n the log-sum-exp (LSE) of the near scores, a far score s becomes
 
-    N + α · (s − N) + β + scale · (q L) · k
+    n + α · (s − n) + β + scale · (q L) · k
 
 α sharpens the far scores and β shifts them. L, the `lens`, is a projection of the query that only
-the far keys see. Each KV head also has a retrieval-head gate, its `reach`, as in DuoAttention:
+the far keys see. In a model with a soft cap, the cap acts on α · s + scale · (q L) · k.
+
+Each KV head also has a retrieval-head gate, its `reach`, as in DuoAttention:
 
     out = near + reach · (full − near)
 
@@ -14,7 +16,7 @@ A head whose reach is 0 reads no far key, so the cache keeps none for it. All of
 start at values that change nothing.
 
 Far queries stay in float32 in a half-precision model. Scores such as Phi-2's are in the thousands,
-and α · s − α · N would keep little but the rounding error of α · q.
+and α · s − α · n would keep little but the rounding error of α · q.
 """
 
 from collections.abc import Callable
@@ -69,13 +71,13 @@ class Calibration(nn.Module):
         by_head = (*near.lse.shape[1:-1], 1)
         alpha, beta = self.log_sharpness.exp().view(by_head), self.offset.view(by_head)
         reach = self.reach if self.learns_reach else self.reach.detach()
-        far_weight = torch.sigmoid(torch.addcmul(far_lse, alpha, near.lse, value=-1) + beta)
+        far_weight = torch.sigmoid(torch.addcmul(far_lse + beta, alpha, near.lse, value=-1))
         far_weight = far_weight * reach.view(-1, *[1] * (far_weight.ndim - 2))
         return torch.lerp(near_out, far_out, far_weight[..., None].to(near_out.dtype))
 
 
 def recomputed(attend: Callable[[], Attended], q: Tensor) -> Attended:
-    """Attend to far keys, and again in backward. Autograd would keep them in float32 otherwise."""
+    """Call `attend` under gradient checkpointing, so that no float32 far keys are kept."""
     if not (q.requires_grad and torch.is_grad_enabled()):
         return attend()
     # The argument tells `checkpoint` on which device to replay dropout.

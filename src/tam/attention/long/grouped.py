@@ -1,9 +1,9 @@
 """Grouped positions: a query reads all far keys, and `gear` consecutive ones share a position.
 
-With a local window of c tokens and a gear of G, a query at i sees a key at j at the offset
+With a local window of c tokens and a gear of g, a query at i sees a key at j at the offset
 
     i − j                          if that is below c
-    c + ⌊i/G⌋ − ⌊c/G⌋ − ⌊j/G⌋      otherwise
+    c + ⌊i/g⌋ − ⌊c/g⌋ − ⌊j/g⌋      otherwise
 
 which is Self-Extend's map (Jin et al. 2024). The ring then wraps it as it does any offset. The
 second case is a position of the query's minus a position of the key's, so a key is rotated to its

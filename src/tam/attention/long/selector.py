@@ -5,16 +5,17 @@ keyword search in which the last 48 tokens are the search terms:
 
 1. Each token gets an index key, a unit vector that is projected from its values. Values carry no
    position, so the same word gets a similar index key wherever it stands.
-2. A token's match with a block is exp(τ · (c − 1)), where c is its best cosine with any index key
-   in the block. So a block that holds the same word matches with about 1, and others with about 0.
-3. The token's vote for a block is that match, smoothed over neighbouring blocks by a learned
-   filter, and multiplied by a rarity like a search engine's IDF. A token that matches many blocks
-   counts for little.
+2. A token's match with a block is exp(τ · (cos − 1)), from its best cosine with any index key in
+   the block. So a block that holds the same word matches with about 1, and others with about 0.
+3. The token's vote for a block is that match, smoothed by a learned filter over the matches of
+   the neighbouring blocks and their running maximum. It is then multiplied by a rarity like a
+   search engine's IDF, so a token that matches many blocks counts for little.
 4. A query adds up the votes of the last 48 tokens, its own included. Each token has a learned
    weight, and a learned decay by which it fades the votes of the tokens before it.
 5. The blocks with the highest sums are read.
 
-All of this is causal, so the choice does not depend on how a text is cut into calls.
+All of this is causal, so the choice does not depend on how a text is cut into calls. The
+parameters are fitted to questions by `tam.training.ContextExtension`, with the base model frozen.
 """
 
 from typing import NamedTuple
@@ -34,7 +35,7 @@ NO_BLOCK = -1
 
 
 class TopK(NamedTuple):
-    """What to choose from, and how much."""
+    """The settings of the top-k choice."""
 
     k: int  # blocks for each query
     size: int  # tokens in a block
@@ -151,7 +152,7 @@ class BlockSelector(nn.Module):
         width = n_blocks + SPREAD // 2
         first, kept = index.votes.get(row, (0, entries[:0]))
         kept = (
-            kept[tokens.start - first : tokens.stop - first] if first <= tokens.start else kept[:0]
+            kept[tokens.start - first :][: len(tokens) - 1] if first <= tokens.start else kept[:0]
         )
         new = torch.arange(tokens.start + len(kept), tokens.stop, device=entries.device)
         keys = entries[:, :INDEX_WIDTH]

@@ -39,7 +39,7 @@ from tam.support.errors import TamError
 
 T = TypeVar("T")
 Choose = Callable[[int], Tensor]  # from Nq to the blocks (B, Nq, k) of the last Nq tokens
-TILE = {"cpu": 64, "cuda": 512}  # so many queries read the union of their blocks, under a mask
+TILE = {"cpu": 64, "cuda": 512}  # queries per kernel call. They share one set of blocks and a mask
 
 
 def gap_of(config: TorusConfig) -> int:
@@ -53,7 +53,10 @@ def gap_of(config: TorusConfig) -> int:
 
 
 def offset_of(config: TorusConfig) -> int:
-    """Return the offset at which the keys of the chosen blocks appear."""
+    """Return the offset at which chosen keys appear. It is 64 in a model of 2,048 tokens.
+
+    The fractions here and in `gap_of` scale phi-1_5's settings to other lengths.
+    """
     return min((config.collar or 0) // 8, (config.period or DEFAULT_PERIOD) // 32)
 
 
@@ -180,8 +183,9 @@ class _Layout:
 
     Attributes:
         unrotate: Takes the rotary position off the queries.
-        to_blocks: Rotates those to see keys that have no position at the blocks' offset.
-        to_sinks: Rotates the model's own queries to see such keys at the sinks' offset.
+        to_blocks: Rotates unrotated queries to position `offset_of(config)`. The blocks' keys are
+            stored at position 0, so they then appear at that offset.
+        to_sinks: Rotates the model's queries to position `collar`. The sinks are stored at 0 too.
         slots: The blocks that any query reads, numbered as in `blocks.py`.
     """
 

@@ -10,13 +10,14 @@ A query at position i on platter p gives the key at position j on platter p' thi
     w = d if d < c, else c + (d − c) mod (P − c)          the wrapped offset
     ρ = min(w, P − w)                                     the distance around the ring
 
-    score = scale · (R(w − d) q) · k  −  λ · (ρ / P + |p − p'| / D)
+    score = scale · rotate(q, w − d) · k  −  λ · (ρ / P + |p − p'| / D)
 
 - The nearest c offsets (`collar`, a local window) never wrap. Past them, the offsets run from c to
   P − 1 again and again, and each such run is a lap.
-- q and k already carry rotary positions, and R(t) rotates q on by t more. So a key that is more
-  than P tokens back appears at offset w, which a pretrained model knows.
-- λ (`lambda_distance`) penalises distance around the ring and between platters.
+- q and k already carry rotary positions, and `rotate` moves q on by w − d more. So a key that is P
+  or more tokens back appears at offset w, which a pretrained model knows.
+- λ (`lambda_distance`) penalises distance around the ring and between platters. It is a ring,
+  so offset P − 1 is as near as offset 1. The distance between platters does not wrap.
 - Before scoring, the twist rotates q and k by an angle that depends on their platter. It cancels
   within a platter, and tells the other platters apart.
 
@@ -29,5 +30,5 @@ attention that the head had before.
     platters.py   stacking heads into platters, the twist, and the penalty between platters
     mixing.py     fusion and the gate
 
-`backends/chunked.py` computes the score as it is written here.
+`backends/chunked.py` applies the twist, and then computes the score as it is written here.
 """

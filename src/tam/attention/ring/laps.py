@@ -90,7 +90,7 @@ class Ring(NamedTuple):
                     yield Band(first, last, shift, min(w, self.period - w), slope)
 
     def spans(self, n_queries: int, n_keys: int, *, laps: bool, gap: int = 0) -> list[Span]:
-        """Join the bands across up to `gap` hidden offsets, and across laps unless `laps`."""
+        """Join bands that are at most `gap` offsets apart. If `laps`, each lap stays separate."""
         spans: list[Span] = []
         for band in self.bands(n_queries, n_keys):
             shift = band.shift if laps else 0

@@ -36,8 +36,9 @@ def unstack(x: Tensor, config: TorusConfig) -> Tensor:
 def twist_angles(config: TorusConfig, frequencies: Tensor) -> Tensor | None:
     """Return each platter's angle in each rotary plane, (D, r), or None if there is no twist.
 
-    Platter p is rotated by 2π · (p / D) · φ. The "orthogonal" twist makes φ orthogonal to the
-    rotary frequencies, so that a change of platter cannot pass for a change of position.
+    Platter p is rotated by 2π · (p / D) · φ. φ has a frequency for each plane, like RoPE's but
+    falling more slowly. The "orthogonal" twist makes φ orthogonal to the rotary frequencies, so
+    that a change of platter cannot pass for a change of position.
     """
     depth, planes = config.depth, len(frequencies)
     if depth == 1 or config.pe == "none":
