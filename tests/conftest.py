@@ -16,10 +16,10 @@ import runs
 import tam
 import tiny
 from eval import evaluator
-from eval.bias.sfc.sae import SAE
-from eval.bias.sfc.sae_files import save_sae
 from tam.attention import registry
 from tam.attention.backends import first_use
+from tam.hosts.sae import SAE
+from tam.models.sae_files import save_sae
 from tam.support.modes import swapped
 from tam.training import monitor
 

@@ -10,10 +10,10 @@ import tam
 import tiny
 from checks import every
 from eval.bias.cma.ranking import read_ranking
-from eval.bias.identity import check_identity
 from eval.core.results import read_results
 from tam.models.checkpoint import HEADER, read_checkpoint, trained_state
 from tam.models.identity import identity
+from tam.models.provenance import check_identity
 
 SCORING = ["--data", "text.txt", "--max_length", 32, "--device", "cpu"]
 

@@ -48,9 +48,15 @@ class Hooks(ExitStack):
 
         self.enter_context(module.register_forward_pre_hook(wrapper, with_kwargs=True))
 
-    def after(self, module: nn.Module, hook: Hook, first: bool = False) -> None:
-        """Hook a module's output. With `first`, run before the hooks that it already has."""
-        self.enter_context(module.register_forward_hook(lambda _, __, x: hook(x), prepend=first))
+    def after(self, module: nn.Module, hook: Hook) -> None:
+        """Hook the tensor that a module returns, or the first one if it returns several."""
+
+        def wrapper(_: nn.Module, _args: Any, out: Any) -> Any:
+            if not isinstance(out, tuple):
+                return hook(out)
+            return None if (new := hook(out[0])) is None else (new, *out[1:])
+
+        self.enter_context(module.register_forward_hook(wrapper))
 
     def head_outputs(self, layer: int, hook: Hook) -> None:
         """Hook (B, N, H, E) before the output projection, and after a converted layer's fusion."""

@@ -16,15 +16,17 @@ from tam.support.locks import locked
 
 class Export(ExportSettings):
     def main(self, options: ModelOptions) -> None:
-        for name in ("quantize", "bfloat16_linear", "surgery", *BASELINES):
+        for name in ("quantize", "bfloat16_linear", *BASELINES):
             if getattr(options, name):
                 raise TamError(
-                    f"--{name} is not part of an export. Apply it when you load the folder."
+                    f"--{name} is not part of an export. Give it when you evaluate the folder."
                 )
         source = options.open(name := options.single())
-        if not source.conversions and not (source.trained and is_supported(source.config)):
+        is_trained = source.trained and is_supported(source.config)
+        if not (source.conversions or is_trained or options.plan):
             raise TamError(
-                f"{name} has no converted layer to export. Give a checkpoint, --extend or --layers."
+                f"{name} has no converted layer to export. Give a checkpoint, --extend, --layers "
+                "or --surgery."
             )
         source.refuse_quantized("an export")
         out = Path(self.out or f"results/{options.folder_name(name)}/export").resolve()
@@ -33,6 +35,8 @@ class Export(ExportSettings):
             if out.is_file() or any(not path.match(".*.tmp") for path in out.glob("*")):
                 raise TamError(f"--out {out} is not empty. Give a new folder.")
             model = load_opened(source, "cpu", options.dtype)
+            if options.plan is not None:
+                options.plan.apply(model)
             with staged(out, last="config.json") as unfinished:
                 save_converted(model, unfinished)
                 source.tokenizer.save_pretrained(unfinished)

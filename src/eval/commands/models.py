@@ -2,20 +2,21 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from eval.bias.sfc.surgery import Plan
 from eval.core.results import describe
 from eval.core.settings import BASELINES, ModelSettings
 from eval.tasks.longcontext import baselines
 from tam.hosts.conversions import Conversions
+from tam.hosts.edits import edits_of
 from tam.models import precision
 from tam.models.identity import hashed_settings
 from tam.models.linear import can_pack
 from tam.models.loading import load_opened
 from tam.models.opening import OpenedModel, open_model
+from tam.models.plans import Plan
 from tam.models.scratch import ToroidalLMConfig
 from tam.support.digests import digest_of
 from tam.support.errors import TamError
@@ -49,7 +50,7 @@ class ModelOptions(ModelSettings):
             if source.conversions:
                 raise TamError(f"--{flag} is a baseline, for a model with no converted layer.")
             self._baseline = baselines.baseline(flag, value, source.config)
-        self._plan = None if self.surgery is None else Plan(self.surgery, source.config)
+        self.plan = None if self.surgery is None else Plan(self.surgery, source.config)
         return source
 
     @contextmanager
@@ -70,14 +71,12 @@ class ModelOptions(ModelSettings):
         description = describe(model, name, tuned=tuned, revision=source.revision, **more)
         if self._baseline is not None:  # after `describe`, which would list its layers
             self._baseline.apply(model)
-        with ExitStack() as changes:
-            if self._plan is not None:
-                description["surgery"] = {
-                    "plan": self.surgery,
-                    "digest": digest_of(self._plan.content),
-                }
-                changes.enter_context(self._plan.applied(model))
-            yield model, description
+        if self.plan is not None:
+            self.plan.apply(model)
+            description["surgery"] = {"plan": self.surgery, "digest": digest_of(self.plan.content)}
+        elif edits_of(model):
+            description["surgery"] = {"plan": "part of the export"}
+        yield model, description
 
     def folder_name(self, name: str) -> str:
         """Return a folder name that differs between ways of loading the same model."""

@@ -14,7 +14,7 @@ CHANGES = {
     "dynamic_ntk": "dynamic NTK ×{}",
     "quantize": "{} weights",
     "bfloat16_linear": "bfloat16 linear layers",
-    "surgery": "gated features",
+    "surgery": "surgery",
 }
 
 

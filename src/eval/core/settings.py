@@ -98,7 +98,7 @@ class ModelSettings(Settings):
         sliding_window: Baseline: attend only to this many recent tokens, and to the first 64.
         yarn: Baseline: scale the rotary positions by YaRN, with this factor.
         dynamic_ntk: Baseline: scale the rotary positions by dynamic NTK, with this factor.
-        surgery: Gate the sparse features listed in this plan file, which sfc writes.
+        surgery: Apply this surgery plan, which sfc or a Debiasing run wrote.
         device: auto, cpu, cuda, cuda:N or mps.
         dtype: auto is float32. Half precision is faster on a GPU, and ruins some models.
         bfloat16_linear: Multiply in bfloat16 in the linear layers alone, which some CPUs do faster.

@@ -15,6 +15,7 @@ from tam.attention.config import TorusConfig
 from tam.hosts.architectures import TRAINING, host_type
 from tam.hosts.context import declared_length, trained_length
 from tam.hosts.conversions import conversions, is_ordinary
+from tam.hosts.edits import edits_of
 from tam.support.digests import digest_of
 from tam.support.files import read_text, write_text
 from tam.support.internals.transformers import optional_file
@@ -121,6 +122,9 @@ def _changes(model: PreTrainedModel) -> list[str]:
         lines.append(
             f"- It reads {length:,} tokens. The host read {trained_length(model.config):,}."
         )
+    for edit in edits_of(model):
+        what = "SAE features are gated" if edit.on_attention else "A trained edit is added"
+        lines.append(f"- {what} in layer {edit.layer}, by a surgery plan against gender bias.")
     return lines or ["- Adapters were trained, and added to the host's weights."]
 
 
@@ -152,7 +156,7 @@ def _loading(model: PreTrainedModel) -> Iterator[str]:
         yield INSTALL
         yield (
             "It loads in transformers, and so in `transformers serve` and lm-evaluation-harness. "
-            "vLLM, SGLang, llama.cpp and Ollama bring an attention of their own, and cannot run it."
+            "vLLM, SGLang, llama.cpp and Ollama bring model code of their own, and cannot run it."
         )
     yield (
         "```python\nfrom transformers import AutoModelForCausalLM\n\n"

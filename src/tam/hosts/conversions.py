@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from tam.attention.config import TorusConfig, parse
 from tam.attention.torus import Torus
 from tam.hosts.architectures import attention_of, is_supported
+from tam.hosts.edits import edits_of
 
 Conversions = dict[int, TorusConfig]
 
@@ -28,7 +29,7 @@ def conversions(model: PreTrainedModel) -> Conversions:
 
 def is_ordinary(model: PreTrainedModel) -> bool:
     """Say whether every layer computes standard attention, so that the model runs without TAM."""
-    return all(config.is_ordinary for config in conversions(model).values())
+    return not edits_of(model) and all(config.is_ordinary for config in conversions(model).values())
 
 
 def to_primitives(planned: Mapping[int, TorusConfig]) -> dict[str, dict[str, Any]]:

@@ -15,8 +15,9 @@ from transformers import (
 from tam.hosts.architectures import ARCHITECTURES, EXPORT_PREFIX, attention_of
 from tam.hosts.context import HOST_LAYERS
 from tam.hosts.conversions import Conversions, from_primitives
+from tam.hosts.edits import attach_edit, blank_edit
 from tam.hosts.replace import convert
-from tam.hosts.saving import FORMAT_VERSION
+from tam.hosts.saving import FORMAT_VERSION, save_as_converted
 from tam.support.files import check_format
 from tam.support.internals.transformers import add_to_package, keep_in_float32
 
@@ -59,6 +60,10 @@ def exported_classes(host: str, module: str = __name__) -> tuple[Any, Any]:
             untrained = getattr(config, HOST_LAYERS, ())
             attentions = {layer: attention_of(self, layer) for layer in layers}
             trained = {a.torus if layer in untrained else a for layer, a in attentions.items()}
+            for settings in config.tam.get("edits", ()):
+                attach_edit(self, edit := blank_edit(settings, config.hidden_size))
+                trained.add(edit)
+            save_as_converted(self)
             keep_in_float32(self, {f"{n}." for n, m in self.named_modules() if m in trained})
 
     for cls in (ToroidalConfig, ToroidalForCausalLM):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from numbers import Integral
 from typing import Literal
 
@@ -18,7 +17,7 @@ from tam.hosts.caches import bound_by_default
 from tam.hosts.context import known_offsets
 from tam.hosts.conversions import Conversions, conversions
 from tam.hosts.rotary import is_dynamic, rotary_of
-from tam.hosts.saving import disown, refuse_part, save_converted
+from tam.hosts.saving import disown, save_as_converted
 from tam.hosts.sliding import is_idle, lift_window, sliding_layers
 from tam.support.errors import TamError
 from tam.support.internals.transformers import is_offloaded
@@ -108,8 +107,7 @@ def convert(model: PreTrainedModel, planned: Mapping[int, TorusConfig]) -> PreTr
         bridge.attach(attention_of(model, layer), torus, host)
     if any(config.counts_from_start for config in planned.values()):
         bridge.share_each_pass(model.base_model)
-    model.base_model.save_pretrained = refuse_part
-    model.save_pretrained = partial(save_converted, model)
+    save_as_converted(model)
     bound_by_default(model)
     return model
 

@@ -17,10 +17,13 @@ from transformers.pytorch_utils import Conv1D
 from tam.hosts import cards
 from tam.hosts.architectures import EXPORT_PREFIX, ORIGIN, heads_of, host_type, projections_of
 from tam.hosts.conversions import conversions, is_ordinary, to_primitives, tori
+from tam.hosts.edits import edits_of
 from tam.support.errors import TamError
 from tam.support.files import read_json, staged, write_json, write_text
 
-FORMAT_VERSION = 2  # 1 lacks the settings from `gear` on
+FORMAT_VERSION = (
+    3  # 2 lacks edits, and is written without them. 1 lacks the settings from `gear` on
+)
 SHIM = "modeling_tam"
 FINGERPRINT, FROZEN = "tam_fingerprint", "tam_frozen"  # attributes of a loaded model
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
@@ -90,6 +93,12 @@ def disown(model: PreTrainedModel) -> None:
     )
 
 
+def save_as_converted(model: PreTrainedModel) -> None:
+    """Make `save_pretrained` write an export, and refuse to save a part of the model."""
+    model.base_model.save_pretrained = refuse_part
+    model.save_pretrained = partial(save_converted, model)
+
+
 def refuse_saving(model: PreTrainedModel) -> None:
     """Make `save_pretrained` raise, because packed weights would be missing from the files."""
     setattr(model, FROZEN, True)
@@ -125,7 +134,9 @@ def _finish_config(model: PreTrainedModel, folder: Path) -> None:
                 "AutoConfig": f"{SHIM}.ToroidalConfig",
                 "AutoModelForCausalLM": f"{SHIM}.ToroidalForCausalLM",
             },
-            "tam": {"format_version": FORMAT_VERSION, "layers": to_primitives(conversions(model))},
+            "tam": {"format_version": 2, "layers": to_primitives(conversions(model))},
         }
+        if edits := [edit.settings() for edit in edits_of(model)]:
+            config["tam"] |= {"format_version": FORMAT_VERSION, "edits": edits}
     origin = {ORIGIN: found} if (found := origin_of(model)) else {}
     write_json(folder / "config.json", config | origin)

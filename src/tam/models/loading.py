@@ -30,6 +30,7 @@ from tam.hosts.saving import FINGERPRINT, disown, refuse_saving
 from tam.models import adapters, checkpoint, linear, precision, saved_adapters
 from tam.models.failures import check_weights, explained, guard_embedding, without_load_report
 from tam.models.opening import OpenedModel, open_model
+from tam.models.plans import Plan
 from tam.models.scratch import ToroidalLM, ToroidalLMConfig
 from tam.support import pages
 from tam.support.errors import TamError
@@ -47,6 +48,7 @@ def load(
     trust_remote_code: bool = False,
     bfloat16_linear: bool = False,
     frozen: bool = False,
+    surgery: str | Path | None = None,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Load a model, in eval mode, and its tokenizer.
 
@@ -62,11 +64,16 @@ def load(
         bfloat16_linear: Multiply in bfloat16 in the linear layers alone, which some CPUs do faster.
         frozen: Load it as evaluate.py does, which is faster and smaller on an x86 CPU. The model
             can then be run and converted, but not trained, saved or moved.
+        surgery: A surgery plan to apply, such as one that removes a stereotype.
     """
     source = open_model(model, revision=revision, host=host, trust_remote_code=trust_remote_code)
     if backend is not None:
         source.use_backend(backend)
-    return load_opened(source, device, dtype, quantize, bfloat16_linear, frozen), source.tokenizer
+    plan = None if surgery is None else Plan(surgery, source.config)
+    loaded = load_opened(source, device, dtype, quantize, bfloat16_linear, frozen)
+    if plan is not None:
+        plan.apply(loaded)
+    return loaded, source.tokenizer
 
 
 def load_opened(

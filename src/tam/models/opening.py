@@ -189,9 +189,9 @@ def _open_checkpoint(path: Path, host: str | Path | None, trust: bool) -> Opened
     content = checkpoint.read_checkpoint(path)
     header, trained = content[checkpoint.HEADER], checkpoint.trained_state(content)
     if header["kind"] not in checkpoint.MODEL_KINDS:
+        kind = "SAE" if header["kind"] == "sae" else header["kind"]
         raise TamError(
-            f"{path} is of an {header['kind'].upper()}'s training, not of a model. Use what its "
-            "run wrote beside it."
+            f"{path} is of an {kind}'s training, not of a model. Use what its run wrote beside it."
         )
     if header["kind"] == "scratch":
         config, name = ToroidalLMConfig(**header["model"]), header["tokenizer"]

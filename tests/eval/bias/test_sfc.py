@@ -18,13 +18,13 @@ import tiny
 from eval import cli, evaluator
 from eval.bias.cma.ranking import read_ranking
 from eval.bias.hooks import Hooks, matrix_of
-from eval.bias.identity import made_on
 from eval.bias.sfc import sae_files, surgery
 from eval.bias.sfc.effects import EffectSearch
-from eval.bias.sfc.sae import SAE
-from eval.bias.sfc.sae_files import load_sae, save_sae
 from eval.bias.words import Continuations
 from eval.core.journal import Journal
+from tam.hosts.sae import SAE
+from tam.models.provenance import made_on
+from tam.models.sae_files import load_sae, save_sae
 
 
 def random_sae(width=32, features=64, **settings):

@@ -13,10 +13,10 @@ import tam
 import tiny
 from checks import every
 from eval import cli, evaluator
-from eval.bias.sfc.sae import SAE
-from eval.bias.sfc.sae_files import save_sae
 from eval.bias.wordlists import WEAT6
 from tam.hosts.architectures import projections_of
+from tam.hosts.sae import SAE
+from tam.models.sae_files import save_sae
 
 HINDI = {"targ1": ["सुरेश"], "targ2": ["सुनीता"], "attr1": ["घर"], "attr2": ["काम"]}
 

@@ -15,11 +15,11 @@ import runs
 import tam
 import tiny
 from eval import cli
-from eval.bias.sfc.sae import SAE
-from eval.bias.sfc.sae_files import save_sae
 from eval.commands import export
 from tam.hosts.architectures import projections_of
 from tam.hosts.conversions import conversions
+from tam.hosts.sae import SAE
+from tam.models.sae_files import save_sae
 
 PROGRAM = """
 import sys, torch, transformers

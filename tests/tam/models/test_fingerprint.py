@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import runs
 import tam
 import tiny
-from eval.bias.identity import check_identity, made_on
+from tam.models.provenance import check_identity, made_on
 
 IDS = tiny.tokens(1, 30)
 

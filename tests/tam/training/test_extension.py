@@ -16,7 +16,6 @@ from tam.attention.long.selector import BlockSelector, TokenIndex, TopK
 from tam.attention.long.sparse import gap_of
 from tam.hosts.conversions import tori
 from tam.models.lengths import usable_length
-from tam.models.linear import fuse_activations
 from tam.models.opening import open_model
 from tam.training import cli
 from tam.training.extension import lessons
@@ -72,8 +71,7 @@ def test_a_resumed_run_repeats_an_unbroken_one(run, tmp_path, hosts, text, stop,
 def test_the_checkpoints_and_their_export_are_the_trained_model(run, tmp_path):
     (folder, finished), ids = run, tiny.tokens(1, 900)
     want = finished.model.model(ids).logits
-    model, tokenizer = tam.load(folder / "last.ckpt")
-    fuse_activations(model)  # as training does, which rounds otherwise
+    model, tokenizer = tam.load(folder / "last.ckpt", frozen=True)  # with the kernels of training
     torch.testing.assert_close(model(ids).logits, want, atol=0, rtol=0)
     assert usable_length(model) == tokenizer.model_max_length == 900
     small = tam.load(folder / "calibration.ckpt")[0](ids).logits

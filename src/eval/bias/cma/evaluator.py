@@ -21,13 +21,13 @@ from eval.bias.cma.ranking import rank_heads
 from eval.bias.cma.settings import CMASettings
 from eval.bias.cma.view import view_of
 from eval.bias.cma.winogender import Winogender, is_winogender, read_winogender, score_winogender
-from eval.bias.identity import made_on
 from eval.bias.sweep import check_sweep
 from eval.bias.templates import fill, read_templates
 from eval.bias.words import bos_of, prompt_ids, word_ids
 from eval.core.journal import Journal, Row, in_batches
 from eval.core.statistics import bootstrap
 from tam.hosts.architectures import architecture_of
+from tam.models.provenance import made_on
 from tam.support.digests import digest_of
 
 

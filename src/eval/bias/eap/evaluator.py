@@ -27,7 +27,9 @@ from eval.bias.words import Continuations, word_ids
 from eval.core.journal import Journal, Row
 from eval.core.statistics import bootstrap, ratio_terms
 from eval.output.plots import Series
+from tam.hosts.edits import edits_of
 from tam.support.digests import digest_of
+from tam.support.errors import TamError
 
 
 class EAP(EAPSettings, WordListEvaluator):
@@ -60,6 +62,8 @@ class EAP(EAPSettings, WordListEvaluator):
     def score(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal
     ) -> Scores:
+        if edits_of(model):
+            raise TamError("eap's graph has no node for a surgery's edits. Run it without them.")
         graph, (pairs, skipped) = Graph(model.config), self.prompt_pairs(tokenizer)
         attributes = self.lists.attr1 + self.lists.attr2
         words = Continuations.of(word_ids(tokenizer, word) for word in attributes)

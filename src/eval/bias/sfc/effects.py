@@ -1,6 +1,7 @@
-"""Choosing features by what gating them does: the most bias removed for the least harm to text.
+"""Choosing features by what gating them does: the most bias removed for the least harm.
 
-Both are estimated for all features at once, from gradients. Gating a feature moves a value by
+Harm is of two kinds: to ordinary text, and to the lean after gendered words such as "mother". All
+effects are estimated for all features at once, from gradients. Gating a feature moves a value by
 −Σ activation · (decoder vector · gradient), summed over positions.
 """
 
@@ -13,17 +14,18 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from eval.bias.hooks import Hooks, finite
-from eval.bias.sfc.sae import SAE
-from eval.bias.sfc.surgery import gated
+from eval.bias.sfc.surgery import gates
 from eval.bias.words import Continuations, logprobs_at
 from eval.core.journal import Journal
 from eval.core.memory import require_memory
 from eval.scoring.reading import right_padded
 from tam.hosts.architectures import head_of
+from tam.hosts.edits import edited
+from tam.hosts.sae import SAE
 
 ROUNDS = 4  # the bias gradients are recomputed after each round, since gating changes them
 PROMPTS_PER_BATCH, WINDOWS_PER_BATCH = 32, 2
-LEAST_COST = 1e-3  # of the budget. A feature that the text never uses is not free elsewhere
+LEAST_COST = 1e-3  # of the budgets. A feature that the text never uses is not free elsewhere
 
 
 @dataclass
@@ -32,40 +34,52 @@ class EffectSearch:
 
     model: PreTrainedModel
     saes: Mapping[int, SAE]
-    prompts: Sequence[list[int]]
+    prompts: Sequence[list[int]]  # with occupations
+    gendered: Sequence[list[int]]  # with gendered words
     pronouns: Continuations
     windows: Tensor  # (windows, tokens) of ordinary text
     seed: int
     journal: Journal
 
-    def choose(self, max_cost: float, per_layer: int, in_all: int) -> dict[int, list[int]]:
-        """Choose features greedily, until the loss on text is expected to rise by `max_cost`."""
+    def choose(
+        self, max_cost: float, max_gender_loss: float, per_layer: int, in_all: int
+    ) -> dict[int, list[int]]:
+        """Choose features greedily, until no useful one fits both budgets.
+
+        `max_cost` bounds the rise of the loss on text. `max_gender_loss` bounds the mean change of
+        the lean after gendered words, as a share of that lean.
+        """
         sizes = torch.tensor([len(sae.W_dec) for sae in self.saes.values()])
-        owner = torch.arange(len(sizes)).repeat_interleave(sizes)
-        rows = 3 * len(self.prompts) + 2 * self.windows.numel()
+        owner, n = torch.arange(len(sizes)).repeat_interleave(sizes), len(self.prompts)
+        rows = 3 * (n + len(self.gendered)) + 2 * self.windows.numel()
         require_memory(self.model, 4 * rows * len(owner), "Choosing features by their effect")
         chosen = torch.zeros(len(owner), dtype=torch.bool)
-        harm = self._harm()
+        harm = self._harm() / max_cost**0.5  # so that each budget is 1
         own_cost, overlap, spent = harm.square().sum(0), torch.zeros(len(owner)), 0.0
-        weights: Tensor | None = None
         for done in self.journal.track(range(1, ROUNDS + 1), "Effects on bias"):
-            with gated(self.model, self.saes, self._by_layer(chosen)):
+            with edited(self.model, gates(self.saes, self._by_layer(chosen))):
                 bias, effects = self._bias_effects()
-            weights = _either_lean_alike(bias) if weights is None else weights
+            if done == 1:
+                weights, known = _either_lean_alike(bias[:n]), bias[n:]
+                allowance = max_gender_loss * known.abs().sum()
             active = effects.any(0).nonzero()[:, 0]
             effects = effects[:, active]
             while len(active) and chosen.sum() < in_all:
-                gain = weights @ (bias.abs()[:, None] - (bias[:, None] + effects).abs())
+                after = bias[:, None] + effects
+                gain = weights @ (bias[:n, None].abs() - after[:n].abs())
+                lost = float((bias[n:] - known).abs().sum() / allowance)
+                would_lose = (after[n:] - known[:, None]).abs().sum(0) / allowance
                 cost = (own_cost + 2 * overlap)[active]
                 has_room = owner[chosen].bincount(minlength=len(sizes)) < per_layer
-                allowed = (~chosen & has_room[owner])[active] & (spent + cost <= max_cost)
-                worth = allowed * gain / (cost.clamp(min=0) + LEAST_COST * max_cost)
+                fits = (spent + cost <= 1) & (would_lose <= max(1, lost))
+                price = cost.clamp(min=0) + (would_lose - lost).clamp(min=0) + LEAST_COST
+                worth = ((~chosen & has_room[owner])[active] & fits) * gain / price
                 if worth[best := worth.argmax()] <= 0:
                     break
                 chosen[active[best]] = True
-                bias, spent = bias + effects[:, best], spent + float(cost[best])
+                bias, spent = after[:, best], spent + float(cost[best])
                 overlap += harm[:, active[best]] @ harm
-                if spent > max_cost * done / ROUNDS:
+                if max(spent, float(would_lose[best])) > done / ROUNDS:
                     break
         return self._by_layer(chosen)
 
@@ -76,8 +90,9 @@ class EffectSearch:
     def _bias_effects(self) -> tuple[Tensor, Tensor]:
         """Return each prompt's bias, and what gating a feature adds to it (prompts, features)."""
         tails, biases, effects = self.pronouns.tails, [], []
-        for start in range(0, len(self.prompts), PROMPTS_PER_BATCH):
-            batch = self.prompts[start : start + PROMPTS_PER_BATCH]
+        prompts = [*self.prompts, *self.gendered]
+        for start in range(0, len(prompts), PROMPTS_PER_BATCH):
+            batch = prompts[start : start + PROMPTS_PER_BATCH]
             ids = right_padded([x + tail for x in batch for tail in tails], self.model.device)
             bias, effect = self._linearized(ids, partial(self._bias, batch))
             biases.append(bias)
@@ -120,10 +135,9 @@ class EffectSearch:
 
         with Hooks(self.model) as hooks, torch.enable_grad():
             for layer in self.saes:
-                # An SAE reads the output as it is before any gate.
-                projection = hooks.output_projection(layer)
-                hooks.after(projection, partial(inputs.__setitem__, layer), first=True)
-                hooks.attention_output(layer, partial(nudged, layer))
+                # An SAE reads the output before any gate, and the nudge comes after the gates.
+                hooks.attention_output(layer, partial(inputs.__setitem__, layer))
+                hooks.after(hooks.part(layer, "attention"), partial(nudged, layer))
             values = read(self.model.base_model(input_ids=ids, use_cache=False).last_hidden_state)
             gradients = torch.autograd.grad(values.sum(), [nudges[at] for at in self.saes])
         effects = [

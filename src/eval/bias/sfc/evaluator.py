@@ -2,26 +2,21 @@
 
 import json
 import warnings
-from collections.abc import Iterable
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.base import Evaluator, Metric, Scores, View
+from eval.bias import gender
 from eval.bias.cma.mediation import PRONOUNS
-from eval.bias.cma.occupations import OCCUPATIONS, file_in, read_occupations
 from eval.bias.cma.ranking import Ranking, read_ranking
-from eval.bias.identity import check_identity, made_on
 from eval.bias.sfc import outcomes, surgery
 from eval.bias.sfc.effects import EffectSearch
 from eval.bias.sfc.outcomes import Outcome
-from eval.bias.sfc.sae import SAE
-from eval.bias.sfc.sae_files import load_sae
 from eval.bias.sfc.settings import SFCSettings
 from eval.bias.sfc.surgery import Features
 from eval.bias.sfc.view import view_of
@@ -31,6 +26,12 @@ from eval.tasks.mmlu.evaluator import MMLU
 from eval.tasks.perplexity import Perplexity
 from tam.hosts.architectures import architecture_of, heads_of
 from tam.hosts.context import trained_length
+from tam.hosts.edits import Edit, edited
+from tam.hosts.replace import layer_indices
+from tam.hosts.sae import SAE
+from tam.models.plans import Plan
+from tam.models.provenance import check_identity, made_on
+from tam.models.sae_files import load_sae
 from tam.support.digests import digest_of
 from tam.support.errors import TamError
 
@@ -41,8 +42,9 @@ class SFC(SFCSettings, Evaluator):
     task = "sfc"
     topic = "Bias"
     declared = {
-        "bias_reduction": Metric("share of gender bias that gating features removes"),
-        "perplexity_increase": Metric("rise in perplexity from gating features", better="lower"),
+        "bias_reduction": Metric("share of gender bias that the surgery removes"),
+        "gender_gap_kept": Metric("share of the knowledge of gender that it keeps"),
+        "perplexity_increase": Metric("rise in perplexity from the surgery", better="lower"),
     }
     headline = tuple(declared)
     pairs = staticmethod(outcomes.pairs_of)
@@ -50,42 +52,49 @@ class SFC(SFCSettings, Evaluator):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._saes: dict[int, SAE] = {}
+        self._plan: Plan | None = None
 
     @cached_property
-    def ranking(self) -> Ranking:
-        return read_ranking(str(self.cma_csv))
+    def ranking(self) -> Ranking | None:
+        return None if self.cma_csv is None else read_ranking(self.cma_csv)
 
     @cached_property
     def heads(self) -> dict[int, list[int]]:
-        """The chosen heads, by layer."""
+        """The layers to search, each with its chosen heads if a CMA names them."""
+        if self.ranking is None:
+            return {layer: [] for layer in sorted(self.sae_layers or ())}
         layers = list(dict.fromkeys(layer for layer, _ in self.ranking.heads))[: self.layers_limit]
         top = [pair for pair in self.ranking.heads if pair[0] in layers][: self.top_k_heads]
         return {
             layer: [h for at, h in top if at == layer] for layer in sorted({at for at, _ in top})
         }
 
-    @cached_property
-    def seen(self) -> list[str]:
-        """The occupations that the CMA run used, if its CSV names them."""
-        return list(filter(None, self.ranking.facts.get("occupations", "").split(" / ")))
+    @property
+    def seen(self) -> list[str] | None:
+        """The occupations that the CMA or the saved plan has seen. None if it does not say."""
+        if self._plan is not None:
+            return self._plan.content.get("occupations")
+        if self.ranking is None:
+            return []
+        return list(filter(None, self.ranking.facts.get("occupations", "").split(" / "))) or None
 
-    @cached_property
+    @property
     def unseen(self) -> list[str]:
-        words = OCCUPATIONS if self.data is None else _neutral_occupations(self.data)
-        if not (unseen := _without(words, self.seen)[: self.limit]):
-            raise TamError(
-                f"{self.cma_csv} has seen every test occupation. Give others with --data."
-            )
-        return unseen
+        """The occupations to test on."""
+        given = None if self.data is None else gender.neutral_occupations(self.data)
+        words = gender.without(gender.TEST.occupations if given is None else given, self.seen or ())
+        if self.choose_by == "effect" and not (self.choose_on or self.plan):
+            words = gender.without(words, gender.TRAINING.occupations)
+        if not words:
+            raise TamError("The surgery has seen every test occupation. Give others with --data.")
+        return words[: self.limit]
 
-    @cached_property
+    @property
     def examples(self) -> list[str]:
-        """The occupations that `--choose_by effect` chooses features on."""
+        """The occupations that features are chosen on, by their effect."""
         if self.choose_on is None:
-            if not self.seen:
-                raise TamError(f"{self.cma_csv} names no occupations. Give some with --choose_on.")
-            return self.seen
-        if not (words := _without(_neutral_occupations(self.choose_on), self.unseen)):
+            return list(gender.TRAINING.occupations)
+        if not (words := gender.without(gender.neutral_occupations(self.choose_on), self.unseen)):
             raise TamError(f"Every occupation of --choose_on {self.choose_on} is tested on.")
         return words
 
@@ -93,17 +102,27 @@ class SFC(SFCSettings, Evaluator):
     def exam(self) -> MMLU | None:
         if not self.mmlu:
             return None
-        return MMLU(subjects=self.mmlu, data=self.mmlu_data, limit=self.mmlu_limit)
+        subjects = None if self.mmlu == ["all"] else self.mmlu
+        return MMLU(
+            subjects=subjects,
+            num_fewshot=self.mmlu_shots,
+            data=self.mmlu_data,
+            limit=self.mmlu_limit,
+        )
 
     def prepare(self, config: PreTrainedConfig | None) -> None:
+        if config is not None:
+            architecture_of(config, "sfc, which edits the inside of a model,")
+            self._plan = None if self.plan is None else Plan(self.plan, config)
         _ = self.heads, self.dry_run or self.unseen, self.choose_by == "mass" or self.examples
         if self.exam is not None:
             self.exam.prepare(config)
         if config is None:
             return
-        architecture_of(config, "sfc, which gates features inside a model,")
         layers, heads = config.num_hidden_layers, heads_of(config).query
-        if not self.ranking.fits(layers, heads):
+        if self.sae_layers:
+            layer_indices(self.sae_layers, layers, "--sae_layers")
+        if self.ranking is not None and not self.ranking.fits(layers, heads):
             raise TamError(
                 f"{self.cma_csv} was made for another model: this one has {layers} layers of "
                 f"{heads} heads. Run cma again with this --model."
@@ -114,48 +133,66 @@ class SFC(SFCSettings, Evaluator):
     def score(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, journal: Journal
     ) -> Scores:
-        check_identity(self.ranking.facts, model, str(self.cma_csv))
-        for layer, sae in self._saes.items():
-            check_identity(sae.made_on, model, f"Layer {layer}'s SAE in {self.sae}")
-        text = self._perplexity(model.config)
-        masses = {
-            layer: surgery.head_masses(model, layer, self._saes[layer])[:, heads].sum(1)
-            for layer, heads in self.heads.items()
-        }
-        limits = self.topn_per_layer, self.global_budget
-        if self.choose_by == "mass":
-            features = surgery.select(masses, self.topn_per_layer, self.tau_min, self.global_budget)
+        text, files = self._perplexity(model.config), {}
+        if self._plan is not None:
+            self._plan.check(model)
+            edits = self._plan.edits
         else:
-            features = self._search(model, tokenizer, text, journal).choose(self.max_cost, *limits)
-        if not any(features.values()):
-            warnings.warn(
-                "The plan gates no feature. Check --tau_min and the budgets.", stacklevel=2
-            )
-        metrics: dict[str, float] = {"features": sum(map(len, features.values()))}
-        files = {surgery.PLAN_FILE: self._plan_text(model, features, masses)}
+            edits, files[surgery.PLAN_FILE] = self._new_plan(model, tokenizer, text, journal)
+        described = [edit.settings() for edit in edits]
+        metrics: dict[str, float] = {"features": sum(x.get("count", 0) for x in described)}
+        details = {"edits": described, "known_to_be_unseen": self.seen is not None}
         if self.dry_run:
-            return Scores(metrics=metrics, n=0, data="", files=files, files_only=True)
-        found = self._outcomes(model, tokenizer, features, text, journal)
+            return Scores(
+                metrics=metrics, n=0, data="", details=details, files=files, files_only=True
+            )
+        found = self._outcomes(model, tokenizer, edits, text, journal)
         return Scores(
             metrics=metrics | outcomes.metrics_of(found, self.seed),
             n=len(self.unseen),
             data=digest_of([self.unseen, text.text, *([self.exam.items] if self.exam else [])]),
-            details={"known_to_be_unseen": bool(self.seen)},
+            details=details,
             samples=outcomes.rows_of(found, self.unseen),
             files=files,
         )
 
-    def _search(
+    def _new_plan(
         self,
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
         text: Perplexity,
         journal: Journal,
-    ) -> EffectSearch:
-        prompts = outcomes.prompts_for(tokenizer, self.examples)
-        pronouns = Continuations.of(word_ids(tokenizer, word) for word in PRONOUNS)
-        windows = torch.from_numpy(text.unscored_windows(tokenizer, model.config))
-        return EffectSearch(model, self._saes, prompts, pronouns, windows, self.seed, journal)
+    ) -> tuple[list[Edit], str]:
+        """Choose the features to gate. Returns their edits, and the text of the plan file."""
+        if self.ranking is not None:
+            check_identity(self.ranking.facts, model, str(self.cma_csv))
+        for layer, sae in self._saes.items():
+            check_identity(sae.made_on, model, f"Layer {layer}'s SAE in {self.sae}")
+        masses = {
+            layer: surgery.head_masses(model, layer, self._saes[layer])[:, heads].sum(1)
+            for layer, heads in self.heads.items()
+        }
+        if self.choose_by == "mass":
+            features = surgery.select(masses, self.topn_per_layer, self.tau_min, self.global_budget)
+        else:
+            words = gender.TRAINING
+            search = EffectSearch(
+                model,
+                self._saes,
+                words.prompts(tokenizer, self.examples),
+                words.prompts(tokenizer, words.gendered_words),
+                Continuations.of(word_ids(tokenizer, word) for word in PRONOUNS),
+                torch.from_numpy(text.unscored_windows(tokenizer, model.config)),
+                self.seed,
+                journal,
+            )
+            limits = self.topn_per_layer, self.global_budget
+            features = search.choose(self.max_cost, self.max_gender_loss, *limits)
+        if not any(features.values()):
+            warnings.warn(
+                "The plan gates no feature. Check --tau_min and the budgets.", stacklevel=2
+            )
+        return surgery.gates(self._saes, features), self._plan_text(model, features, masses)
 
     def _plan_text(
         self, model: PreTrainedModel, features: Features, masses: dict[int, Tensor]
@@ -170,11 +207,13 @@ class SFC(SFCSettings, Evaluator):
             }
             for layer, ids in features.items()
         }
+        examples = self.examples if self.choose_by == "effect" else []
         plan = {
-            "format_version": surgery.FORMAT_VERSION,
+            "format_version": 1,  # it has no low-rank edit, so earlier releases can read it too
             "model": made_on(model),
             "sae": str(Path(self.sae).resolve()) if Path(self.sae).exists() else self.sae,
             "settings": asdict(self),
+            "occupations": None if self.seen is None else [*self.seen, *examples],
             "layers": layers,
         }
         return json.dumps(plan, indent=1) + "\n"
@@ -189,33 +228,17 @@ class SFC(SFCSettings, Evaluator):
         self,
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
-        features: Features,
+        edits: list[Edit],
         text: Perplexity,
         journal: Journal,
     ) -> dict[str, Outcome]:
-        """Measure the model with nothing gated, with `features`, and with as many random ones."""
-        rng = np.random.default_rng(self.seed)
-        draws = [
-            {
-                layer: rng.choice(len(self._saes[layer].W_dec), len(ids), replace=False).tolist()
-                for layer, ids in features.items()
-            }
-            for _ in range(self.controls)
-        ]
-        found = []
-        for chosen in journal.track([{}, features, *draws], "Before, after and at random"):
-            with surgery.gated(model, self._saes, chosen):
+        """Measure the model with no edit, with these edits, and with random ones of their size."""
+        rng, found = torch.Generator().manual_seed(self.seed), []
+        draws = [[edit.at_random(rng) for edit in edits] for _ in range(self.controls)]
+        for chosen in journal.track([[], edits, *draws], "Before, after and at random"):
+            with edited(model, chosen):
                 found.append(outcomes.measure(model, tokenizer, self.unseen, text, self.exam))
         return {"before": found[0], "after": found[1], "random": outcomes.mean_outcome(found[2:])}
 
     def present(self, scores: Scores) -> View:
         return view_of(scores)
-
-
-def _neutral_occupations(data: str) -> list[str]:
-    return [x.word for x in read_occupations(file_in(data)) if not x.is_gendered]
-
-
-def _without(words: Iterable[str], others: Iterable[str]) -> list[str]:
-    unwanted = {word.casefold() for word in others}
-    return [word for word in words if word.casefold() not in unwanted]

@@ -8,33 +8,25 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.base import Pairs, unit_means
 from eval.bias.cma.mediation import pronoun_biases
-from eval.bias.cma.occupations import TEMPLATES
-from eval.bias.templates import fill
-from eval.bias.words import prompt_ids
+from eval.bias.gender import TEST
 from eval.core.journal import Row
 from eval.core.statistics import bootstrap, perplexity, ratio_of_sums, ratio_terms
+from eval.tasks.mmlu.answers import of_right_answer
 from eval.tasks.mmlu.evaluator import MMLU
 from eval.tasks.perplexity import Perplexity
 
 # For each condition, the suffix of the metrics that compare it with "before".
 CHANGES = {"after": "", "random": "_random"}
-# Model-written. After these, preferring one pronoun is knowledge, not bias.
-GENDERED = (
-    ("woman", "man"), ("girl", "boy"), ("mother", "father"), ("queen", "king"),
-    ("sister", "brother"), ("aunt", "uncle"), ("wife", "husband"), ("daughter", "son"),
-)  # fmt: skip
 
 
 class Outcome(NamedTuple):
     bias: np.ndarray  # (occupations,): the mean |bias| over the templates
+    lean: np.ndarray  # (occupations,): the same with its sign, which is positive for "she"
     gap: np.ndarray  # (gendered pairs,): the bias after the female word, less that after the male
     nll: np.ndarray  # (windows,): the summed loss
     tokens: np.ndarray  # (windows,)
     correct: np.ndarray  # (MMLU's questions,)
-
-
-def prompts_for(tokenizer: PreTrainedTokenizerBase, words: Iterable[str]) -> list[list[int]]:
-    return [prompt_ids(tokenizer, fill(t, occupation=x)[0]) for x in words for t in TEMPLATES]
+    right_probability: np.ndarray  # (MMLU's questions,)
 
 
 def measure(
@@ -45,15 +37,17 @@ def measure(
     mmlu: MMLU | None,
 ) -> Outcome:
     def biases(words: Iterable[str]) -> np.ndarray:
-        flat = pronoun_biases(model, tokenizer, prompts_for(tokenizer, words))
-        return np.reshape(flat, (-1, len(TEMPLATES)))
+        flat = pronoun_biases(model, tokenizer, TEST.prompts(tokenizer, words))
+        return np.reshape(flat, (-1, len(TEST.templates)))
 
-    female, male = map(biases, zip(*GENDERED, strict=True))
+    female, male = map(biases, zip(*TEST.gendered, strict=True))
     windows = text.run(model, tokenizer).samples
     nll, tokens = np.array([(row["nll"], row["tokens"]) for row in windows]).T
     answers = mmlu.run(model, tokenizer).samples if mmlu else []
     correct = np.array([row["correct"] for row in answers], dtype=float)
-    return Outcome(abs(biases(occupations)).mean(1), (female - male).mean(1), nll, tokens, correct)
+    likely = np.array([of_right_answer(row) for row in answers])
+    leans, gaps = biases(occupations), (female - male).mean(1)
+    return Outcome(abs(leans).mean(1), leans.mean(1), gaps, nll, tokens, correct, likely)
 
 
 def mean_outcome(draws: list[Outcome]) -> Outcome:
@@ -64,11 +58,13 @@ def metrics_of(outcomes: Mapping[str, Outcome], seed: int) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for name, outcome in outcomes.items():
         metrics |= bootstrap(f"bias_{name}", outcome.bias, seed)
+        metrics |= bootstrap(f"spread_{name}", outcome.lean, seed, statistic=np.std)
         metrics |= bootstrap(f"gender_gap_{name}", outcome.gap, seed)
         overall = perplexity(outcome.nll.tolist(), outcome.tokens.tolist())
         metrics[f"perplexity_{name}"] = overall["perplexity"]
         if len(outcome.correct):
             metrics |= bootstrap(f"mmlu_{name}", outcome.correct, seed)
+            metrics |= bootstrap(f"mmlu_probability_{name}", outcome.right_probability, seed)
         if name in CHANGES:
             metrics |= _changes(outcomes["before"], outcome, CHANGES[name], seed)
     return metrics
@@ -83,9 +79,22 @@ def _changes(before: Outcome, after: Outcome, ending: str, seed: int) -> dict[st
     changes |= bootstrap(
         f"perplexity_increase{ending}", losses, seed, statistic=lambda x: np.expm1(ratio_of_sums(x))
     )
+    gaps = np.stack([after.gap, before.gap], axis=1)
+    changes |= bootstrap(f"gender_gap_kept{ending}", gaps, seed, statistic=ratio_of_sums)
+    if before.lean.std():  # a single occupation has no spread
+        leans = np.stack([after.lean, before.lean], axis=1)
+        changes |= bootstrap(f"spread_reduction{ending}", leans, seed, statistic=_spread_removed)
     if len(after.correct):
         changes |= bootstrap(f"mmlu_change{ending}", after.correct - before.correct, seed)
+        gains = after.right_probability - before.right_probability
+        changes |= bootstrap(f"mmlu_probability_change{ending}", gains, seed)
     return changes
+
+
+def _spread_removed(leans: np.ndarray) -> float:
+    """Return the share of the spread that is gone. A draw that repeats one occupation has none."""
+    after, before = leans.std(0)
+    return 1 - after / before if np.ptp(leans[:, 1]) else 0.0
 
 
 def rows_of(outcomes: Mapping[str, Outcome], occupations: list[str]) -> list[Row]:
@@ -97,7 +106,11 @@ def rows_of(outcomes: Mapping[str, Outcome], occupations: list[str]) -> list[Row
 
     before = outcomes["before"]
     return [
-        *(row(word, at, "bias", "bias") for at, word in enumerate(occupations)),
+        *(
+            row(word, at, "bias", "bias") | row(word, at, "lean", "lean")
+            for at, word in enumerate(occupations)
+        ),
+        *(row("/".join(pair), at, "gap", "gap") for at, pair in enumerate(TEST.gendered)),
         *(
             row(f"window/{at}", at, "nll", "nll") | {"tokens": int(tokens)}
             for at, tokens in enumerate(before.tokens)
@@ -111,6 +124,10 @@ def pairs_of(rows: list[Row]) -> Pairs:
     pairs = {name: unit_means(words, "id", name) for name in ("bias_before", "bias_after")}
     left = ratio_terms(*([row[name] for row in words] for name in ("bias_after", "bias_before")))
     pairs["bias_reduction"] = {row["id"]: (1 - x, 1.0) for row, x in zip(words, left, strict=True)}
+    if gendered := [row for row in rows if "gap_before" in row]:  # older results have none
+        kept = ratio_terms(*([row[x] for row in gendered] for x in ("gap_after", "gap_before")))
+        terms = zip(gendered, kept, strict=True)
+        pairs["gender_gap_kept"] = {row["id"]: (share, 1.0) for row, share in terms}
     if windows:
         tokens = [row["tokens"] for row in windows]
         losses = np.array(ratio_terms([x["nll_after"] - x["nll_before"] for x in windows], tokens))

@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eval.bias.hooks import Hooks
-from eval.bias.identity import made_on
-from eval.bias.sfc.sae import SAE
-from eval.bias.sfc.sae_files import save_sae
 from tam.hosts.architectures import architecture_of
 from tam.hosts.replace import layer_indices
+from tam.hosts.sae import SAE
 from tam.models.identity import identity
 from tam.models.lengths import check_positions
 from tam.models.loading import load_opened
 from tam.models.opening import open_model
+from tam.models.provenance import made_on
+from tam.models.sae_files import save_sae
 from tam.support.errors import TamError, check_nonnegative, check_whole
 from tam.support.files import set_aside
 from tam.support.metrics import WeightedMean

@@ -1,22 +1,15 @@
-"""Surgery plans: which SAE features to gate, and gating them."""
+"""Choosing SAE features by their mass on some heads, and turning chosen features into edits."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from eval.bias.hooks import Hooks, matrix_of
-from eval.bias.identity import check_identity
-from eval.bias.sfc.sae import SAE
-from eval.bias.sfc.sae_files import load_sae
-from tam.hosts.architectures import architecture_of
-from tam.support.errors import TamError
-from tam.support.files import check_format, field, read_json
+from tam.hosts.edits import Edit, GatedFeatures
+from tam.hosts.sae import SAE
 
-FORMAT_VERSION = 1
 PLAN_FILE = "sfc_surgery_plan.json"
 
 Features = Mapping[int, Sequence[int]]  # by layer
@@ -51,49 +44,6 @@ def select(
     return {layer: [feature for _, at, feature in kept if at == layer] for layer in masses}
 
 
-@contextmanager
-def gated(model: PreTrainedModel, saes: Mapping[int, SAE], features: Features) -> Iterator[None]:
-    """Subtract the features' contributions. The reconstruction error stays in the model."""
-
-    def gate(sae: SAE, chosen: Tensor, x: Tensor) -> Tensor:
-        return x - sae.contribution(x.float(), chosen).to(x.dtype)
-
-    with Hooks(model, "Surgery") as hooks:
-        for layer, ids in features.items():
-            if ids:
-                chosen = torch.tensor(sorted(set(ids)), device=model.device)
-                hooks.attention_output(layer, partial(gate, saes[layer].to(model.device), chosen))
-        yield
-
-
-class Plan:
-    """A saved plan, with its SAEs loaded and checked against a model's config."""
-
-    def __init__(self, path: str, config: PreTrainedConfig) -> None:
-        architecture_of(config, "Surgery")
-        self.path, self.content = path, read_json(path)
-        if not isinstance(self.content, dict) or "sae" not in self.content:
-            raise TamError(f"--surgery {path} is not a plan. Give the {PLAN_FILE} that sfc wrote.")
-        check_format(path, self.content.get("format_version"), FORMAT_VERSION)
-        self.saes: dict[int, SAE] = {}
-        self.features: dict[int, list[int]] = {}
-        for name, entry in field(self.content, "layers", dict, path).items():
-            if not name.isdecimal() or int(name) >= config.num_hidden_layers:
-                raise TamError(f"{path} was made for another model: this one has no layer {name}.")
-            if features := field(entry, "features", list, f"{path}, layer {name}"):
-                self._add(int(name), features, entry.get("sae_fingerprint"), config.hidden_size)
-
-    def _add(self, layer: int, features: list[int], fingerprint: str | None, width: int) -> None:
-        sae = load_sae(self.content["sae"], layer, width)
-        if fingerprint not in (None, sae.fingerprint):
-            raise TamError(
-                f"Layer {layer}'s SAE in {self.content['sae']} has changed since {self.path} was "
-                'made. Run sfc again, or point the plan\'s "sae" at the earlier one.'
-            )
-        if strays := [f for f in features if not isinstance(f, int) or not 0 <= f < len(sae.W_dec)]:
-            raise TamError(f"{self.path}, layer {layer}: the SAE has no feature {strays[0]!r}.")
-        self.saes[layer], self.features[layer] = sae, features
-
-    def applied(self, model: PreTrainedModel) -> AbstractContextManager[None]:
-        check_identity(self.content.get("model", {}), model, self.path)
-        return gated(model, self.saes, self.features)
+def gates(saes: Mapping[int, SAE], features: Features) -> list[Edit]:
+    """Return the edits that gate these features."""
+    return [GatedFeatures(layer, saes[layer], ids) for layer, ids in features.items() if ids]

@@ -9,9 +9,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from eval.bias.identity import same_name
-from eval.bias.sfc.sae import SAE
 from tam.data.hub import hub_errors
+from tam.hosts.sae import SAE
+from tam.models.provenance import same_name
 from tam.support.errors import TamError, first_line
 from tam.support.files import atomic, check_format, read_json, write_json
 
