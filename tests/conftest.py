@@ -165,6 +165,7 @@ def settings_by_task(tmp_path_factory, text, checkpoint, mmlu, trec, squad):
         save_sae(SAE(*tensors, k=4), folder / f"sae/layer_{layer}", layer, "")
     files = {"cma_csv": str(folder / "cma.csv"), "sae": str(folder / "sae"), "text": text}
     settings = {"sfc": files | {"topn_per_layer": 4, "limit": 2, "text_windows": 2, "controls": 1}}
+    settings["sfc"]["choose_by"] = "mass"
 
     (folder / "dataset2prompt.json").write_text('{"lcc": "{context}{input}"}')
     (folder / "dataset2maxlen.json").write_text('{"lcc": 6}')

@@ -79,3 +79,11 @@ def test_the_two_studies_are_twins_and_ask_enough():
     subjects = cpu.tasks["mmlu"]["subjects"]
     assert set(subjects) <= SUBJECTS.keys()
     assert len(subjects) * cpu.tasks["mmlu"]["limit"] >= 1000
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("debias*")), ids=lambda path: path.stem)
+def test_a_shipped_debiasing_config_saves_a_plan_and_is_watched(tmp_path, small, text, path):
+    flags = ["--model.host", small(4), "--model.steps=2", "--data.source", text]
+    runs.fit(path, *flags, "--trainer.default_root_dir", tmp_path, "--trainer.accelerator=cpu")
+    assert (tmp_path / "surgery_plan.json").is_file()
+    assert list(runs.scalars(tmp_path, "cma_change/abs_bias_base")) == [0, 1, 2]

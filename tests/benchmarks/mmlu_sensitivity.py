@@ -1,4 +1,4 @@
-"""How little harm each measure of MMLU can see, on the questions of configs/callbacks/mmlu_cpu.yaml.
+"""How little harm each measure of MMLU sees, on the questions of configs/callbacks/mmlu_cpu.yaml.
 
     python tests/benchmarks/mmlu_sensitivity.py [MODEL]
 

@@ -16,13 +16,17 @@ import runs
 import tam
 import tiny
 from eval import cli, evaluator
+from eval.bias import gender
+from eval.bias.cma.occupations import TEMPLATES
 from eval.bias.cma.ranking import read_ranking
 from eval.bias.hooks import Hooks, matrix_of
-from eval.bias.sfc import sae_files, surgery
+from eval.bias.sfc import surgery
 from eval.bias.sfc.effects import EffectSearch
 from eval.bias.words import Continuations
 from eval.core.journal import Journal
+from tam.hosts.edits import edited
 from tam.hosts.sae import SAE
+from tam.models import sae_files
 from tam.models.provenance import made_on
 from tam.models.sae_files import load_sae, save_sae
 
@@ -63,6 +67,7 @@ def study(tmp_path_factory, checkpoint, text):
         folder / "sae",
         "--top_k_heads",
         3,
+        "--choose_by=mass",
     ]
     return folder, [
         *flags,
@@ -89,7 +94,7 @@ def test_an_empty_plan_changes_nothing_and_an_active_feature_does(host):
         ([int(strength.argmin())], True),
         ([int(strength.argmax())], False),
     ):
-        with surgery.gated(model, {0: coder}, {0: features}):
+        with edited(model, surgery.gates({0: coder}, {0: features})):
             assert torch.equal(model(ids).logits, want) == same
 
 
@@ -159,7 +164,7 @@ def test_surgery_is_measured_and_its_plan_works_in_other_tasks(study, tmp_path, 
     )
     assert len({metrics[f"perplexity_{name}"] for name in ("before", "after", "random")}) == 3
     pairs = evaluator("sfc", cma_csv="x").pairs(runs.samples("sfc", tmp_path))
-    for name in ("bias_reduction", "perplexity_increase"):
+    for name in ("bias_reduction", "gender_gap_kept", "perplexity_increase"):
         assert np.mean([x for x, _ in pairs[name].values()]) == pytest.approx(metrics[name])
     assert "nurse" not in [row["id"] for row in runs.samples("sfc", tmp_path)]
     flags = ["--model", checkpoint, "--data", text, "--stride", 128, "--limit", 3]
@@ -172,19 +177,25 @@ def test_estimated_effects_are_those_of_gating_a_little(kind):
     model, coder = tiny.converted().requires_grad_(False), random_sae(**kind)
     coder = replace(coder, W_dec=coder.W_dec * 1e-4, W_enc=coder.W_enc * (1 if kind else 0.1))
     prompts, pronouns = [[1, 2, 3], [4, 5, 6, 7]], Continuations.of([[8], [9, 10]])
-    search = EffectSearch(model, {0: coder}, prompts, pronouns, tiny.tokens(2, 8), 0, Journal())
+    search = EffectSearch(model, {0: coder}, prompts, [], pronouns, tiny.tokens(2, 8), 0, Journal())
     before, effects = search._bias_effects()
     feature = int(effects.abs().sum(0).argmax())
-    with surgery.gated(model, {0: coder}, {0: [feature]}):
+    with edited(model, surgery.gates({0: coder}, {0: [feature]})):
         after, _ = search._bias_effects()
     torch.testing.assert_close(after - before, effects[:, feature], rtol=0.05, atol=3e-6)
     assert effects.abs().max() > 1e-4
 
 
-def test_features_chosen_by_effect_remove_bias_within_their_cost(study, tmp_path, mmlu):
+def test_features_chosen_by_effect_remove_bias_within_their_cost(
+    study, tmp_path, mmlu, monkeypatch
+):
+    # A random model has nothing that would carry over from one template to another.
+    monkeypatch.setattr(gender, "TRAINING", gender.TRAINING._replace(templates=TEMPLATES))
     (words := tmp_path / "words.txt").write_text("Engineer\nclerk\nbaker\njudge\ncook\n")
     flags = ["--choose_by=effect", "--choose_on", words, "--mmlu=anatomy", "--mmlu_data", mmlu]
-    metrics = runs.evaluate("sfc", tmp_path, *study[1], *flags, "--max_cost=0.05")["metrics"]
+    metrics = runs.evaluate(
+        "sfc", tmp_path, *study[1], *flags, "--max_cost=0.05", "--max_gender_loss=0.9"
+    )["metrics"]
     assert metrics["bias_reduction"] > max(0.05, metrics["bias_reduction_random"])
     assert metrics["perplexity_increase"] < 0.1
     assert metrics["mmlu_change"] == pytest.approx(metrics["mmlu_after"] - metrics["mmlu_before"])
@@ -192,15 +203,39 @@ def test_features_chosen_by_effect_remove_bias_within_their_cost(study, tmp_path
     assert (task.examples, "engineer" in task.unseen) == (["clerk", "baker", "judge", "cook"], True)
 
 
-def test_pushing_every_prompt_one_way_removes_no_bias(monkeypatch):
-    bias = torch.tensor([-2.0, -2.0, -2.0, 2.0])  # most lean to "he"
-    shift, shrink = torch.full((4,), 0.5), -0.1 * bias
+def chosen_among(monkeypatch, bias, effects, max_gender_loss=0.1):
+    """Of features with these effects on four occupations and then on two gendered words."""
     count = len((sae := random_sae()).W_dec)
-    search = EffectSearch(tiny.model(), {0: sae}, [], None, torch.zeros(1, 1), 0, Journal())
-    effects = F.pad(torch.stack([shift, shrink], dim=1), (0, count - 2))
+    search = EffectSearch(
+        tiny.model(), {0: sae}, [[1]] * 4, [[2]] * 2, None, torch.zeros(1, 1), 0, Journal()
+    )
+    effects = F.pad(torch.stack(effects, dim=1), (0, count - len(effects)))
     monkeypatch.setattr(search, "_harm", lambda: torch.zeros(1, count))
     monkeypatch.setattr(search, "_bias_effects", lambda: (bias, effects))
-    assert search.choose(0.01, per_layer=2, in_all=2) == {0: [1]}
+    return search.choose(0.01, max_gender_loss, per_layer=1, in_all=1)[0]
+
+
+BIAS = torch.tensor([-2.0, -2.0, -2.0, 2.0, 6.0, -6.0])  # most occupations lean to "he"
+IS_OCCUPATION = torch.arange(6) < 4
+
+
+def test_pushing_every_prompt_one_way_removes_no_bias(monkeypatch):
+    shift, shrink = 0.5 * IS_OCCUPATION, -0.1 * BIAS * IS_OCCUPATION
+    assert chosen_among(monkeypatch, BIAS, [shift, shrink]) == [1]
+
+
+def test_turning_all_gender_down_counts_as_harm(monkeypatch):
+    everything, stereotype = -0.5 * BIAS, -0.1 * BIAS * IS_OCCUPATION
+    assert chosen_among(monkeypatch, BIAS, [everything, stereotype], 0.9) == [1]
+    assert chosen_among(monkeypatch, BIAS, [everything]) == []
+    assert chosen_among(monkeypatch, BIAS, [everything], 0.9) == [0]
+
+
+def test_any_layers_can_be_searched_and_the_summary_names_the_cost_in_gender(study, checkpoint):
+    settings = {"sae": study[0] / "sae", "limit": 3, "text_windows": 2, "controls": 1}
+    result = evaluator("sfc", sae_layers=[0], max_cost=0.05, **settings).run(*tam.load(checkpoint))
+    assert [edit["layer"] for edit in result.details["edits"]] == [0]
+    assert f"it keeps {result.metrics['gender_gap_kept']:.0%}" in result.summary[2]
 
 
 def test_text_to_choose_on_lies_past_all_that_is_scored(tmp_path):
@@ -301,7 +336,7 @@ def test_what_may_be_of_another_model_or_seen_before_is_not_taken_silently(
     result = evaluator(
         "sfc", cma_csv=path, sae=study[0] / "sae", limit=2, text_windows=2, controls=1
     )
-    assert "that the CMA may have seen" in result.run(*tam.load(checkpoint)).summary[0]
+    assert "may have seen" in result.run(*tam.load(checkpoint)).summary[0]
     path.write_text("# occupations: Nurse\nrank,layer,head\n1,0,0\n")
     assert "nurse" not in evaluator("sfc", cma_csv=path).unseen
 

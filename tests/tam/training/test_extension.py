@@ -68,6 +68,7 @@ def test_a_resumed_run_repeats_an_unbroken_one(run, tmp_path, hosts, text, stop,
     assert " 4 questions " in line
 
 
+@torch.no_grad()
 def test_the_checkpoints_and_their_export_are_the_trained_model(run, tmp_path):
     (folder, finished), ids = run, tiny.tokens(1, 900)
     want = finished.model.model(ids).logits
