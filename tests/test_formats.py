@@ -103,3 +103,11 @@ def test_a_shipped_calibration_is_small_and_covers_all_of_phi(name, length):
     lenses = [x for name, x in weights.items() if name.endswith(".lens")]
     assert [x.shape for x in lenses] == [(32, 64, 64)] * 24
     assert every(x.isfinite().all() and x.any() for x in weights.values())
+
+
+@pytest.mark.parametrize("saved_files", [5], indirect=True)
+@pytest.mark.parametrize("model", [["host", "--surgery", "surgery_plan.json"], ["export"]], ids=str)
+def test_a_saved_edit_gives_its_saved_result(model):
+    saved = read_results(Path("results"))["perplexity"]
+    now = runs.evaluate("perplexity", "now", "--model", *model, *SCORING)
+    assert now["metrics"] == pytest.approx(saved.metrics, 1e-5)

@@ -26,7 +26,7 @@ from tam.hosts.extend import plan_extension, with_sectors
 from tam.hosts.replace import convert
 from tam.training import cli as train_cli
 from tam.training import hosted, memory, monitor
-from tam.training.extension import module, selector
+from tam.training.extension import module, voting
 
 CONFIGS = runs.ROOT / "configs"
 PHI_2_CONFIGS = sorted(x.stem for x in CONFIGS.glob("*phi*2*.yaml") if "study" not in x.stem)
@@ -55,7 +55,7 @@ def simulated(test):
 
 def in_child(name, given):
     monitor.attention_map = lambda *_: Figure(figsize=(0.1, 0.1))
-    selector.STEPS = module.TEXTS = 2  # every operator is slow here
+    voting.STEPS = module.TEXTS = 2  # every operator is slow here
     inspect.unwrap(globals()[name])(**given | {"tmp_path": Path(given["tmp_path"])})
 
 

@@ -102,7 +102,7 @@ class SFC(SFCSettings, Evaluator):
     def exam(self) -> MMLU | None:
         if not self.mmlu:
             return None
-        subjects = None if self.mmlu == ["all"] else self.mmlu
+        subjects = None if isinstance(self.mmlu, str) else self.mmlu
         return MMLU(
             subjects=subjects,
             num_fewshot=self.mmlu_shots,

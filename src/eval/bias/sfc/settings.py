@@ -60,7 +60,7 @@ class SFCSettings(TaskSettings):
     data: LocalPath | None = None
     text: LocalPath | None = None
     text_windows: int = 16
-    mmlu: list[str] | None = None
+    mmlu: list[str] | Literal["all"] | None = None
     mmlu_shots: int = 5
     mmlu_data: LocalPath | None = None
     mmlu_limit: int | None = None

@@ -32,9 +32,9 @@ from tam.training.extension.data import LongTextData
 from tam.training.extension.heads import HeadChoice
 from tam.training.extension.lessons import Lessons
 from tam.training.extension.reading import Reading
-from tam.training.extension.selector import TEXTS, fit_selector
 from tam.training.extension.start import start_of
 from tam.training.extension.validation import LABELS, Validation, table
+from tam.training.extension.voting import TEXTS, fit_selector
 from tam.training.extension.whitening import WhitenedAdam, query_moments, whiteners
 from tam.training.held_out import HeldOutRecord, Scores
 from tam.training.hosted import HostedModule
