@@ -4,11 +4,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from eval.callback import EvaluatorCallback
+    from eval.commands.chat.conversation import Conversation
     from eval.core.parsing import evaluator
 
-__all__ = ["EvaluatorCallback", "evaluator"]
+__all__ = ["Conversation", "EvaluatorCallback", "evaluator"]
 
-_HOMES = {"EvaluatorCallback": "eval.callback", "evaluator": "eval.core.parsing"}
+_HOMES = {
+    "Conversation": "eval.commands.chat.conversation",
+    "EvaluatorCallback": "eval.callback",
+    "evaluator": "eval.core.parsing",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,9 +1,9 @@
-"""The flags of `bias`, `chat` and `export`."""
+"""The flags of `bias` and `export`."""
 
 from dataclasses import dataclass, field
 
 from eval.core.settings import CommandSettings, LocalPath
-from tam.support.errors import TamError, check_nonnegative, check_whole
+from tam.support.errors import TamError
 
 
 @dataclass(kw_only=True)
@@ -29,38 +29,6 @@ class BiasSettings(CommandSettings):
         self.check_counts("top_heads", "top_layers")
         if not self.folders:
             raise TamError("bias needs a folder of results: bias DIR.")
-
-
-@dataclass(kw_only=True)
-class ChatSettings(CommandSettings):
-    """Chat with a model or checkpoint. Ctrl-C or the end of input leaves.
-
-    Args:
-        system: A system prompt. It is always sent.
-        history: Send earlier turns too. False makes each turn independent.
-        window: How many recent messages to send at most, counting the new one.
-        max_new_tokens: The longest reply, in tokens. At most half of `max_length` is used.
-        max_length: The token limit of messages plus reply. None: the model's context length.
-        temperature: 0 always takes the likeliest token.
-        seed: Seed of the sampling.
-    """
-
-    system: str | None = None
-    history: bool = True
-    window: int = 10
-    max_new_tokens: int = 256
-    max_length: int | None = None
-    temperature: float = 0.0
-    seed: int = 0
-
-    takes_model = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.check_counts("window", "max_new_tokens")
-        self.check_counts("max_length", minimum=2)
-        check_whole("--seed", self.seed, 0)
-        check_nonnegative("--temperature", self.temperature)
 
 
 @dataclass(kw_only=True)

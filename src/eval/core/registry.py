@@ -57,7 +57,7 @@ COMMANDS = {
         "One page of all results, beside their controls",
     ),
     "export": ("eval.commands.export.Export", "Write a converted model as a Hugging Face folder"),
-    "chat": ("eval.commands.chat.Chat", "Try a model by hand"),
+    "chat": ("eval.commands.chat.command.Chat", "Talk to a model, or ask it about a document"),
     "benchmark": (
         "eval.commands.benchmark.command.Benchmark",
         "Time and memory of each attention backend",

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from eval.scoring.reading import (
+    PIECE,
     Track,
     finite,
     logits_at,
@@ -19,6 +20,7 @@ from eval.scoring.reading import (
     untracked,
 )
 from tam.hosts.caches import BoundedCache, rewind
+from tam.support import signals
 
 Tokens = Sequence[int]
 
@@ -69,7 +71,7 @@ class SharedText:
         score_text: bool = False,
         track: Track = untracked,
     ) -> None:
-        self.model, self.text, self.track = model, [int(token) for token in text], track
+        self.model, self.text = model, [int(token) for token in text]
         self.cache, self.logprobs = None, torch.zeros(0)
         continues = reads_in_pieces(model, len(text) + room)
         if self.text and (continues or score_text):
@@ -90,13 +92,17 @@ class SharedText:
     ) -> list[tuple[Answer, list[int]]]:
         """Return each branch's score, and its greedy tokens after the prompt until `is_done`."""
         found = []
-        for branch in self.track(branches, "Answering"):
+        for branch in branches:
             answer, logits = self._score(branch)
-            output = [_likeliest(logits[0])]
+            output = [int(finite(logits[0]).argmax())]
             while len(output) < max_new_tokens and not is_done(output):
-                output.append(_likeliest(self._logits([*branch.prompt, *output], 1)[0]))
+                output.append(int(self.next_logits([*branch.prompt, *output]).argmax()))
             found.append((answer, output))
         return found
+
+    def next_logits(self, tokens: list[int]) -> Tensor:
+        """Return the logits after these tokens. Those that the last call had are not read again."""
+        return finite(self._logits(tokens, 1)[0])
 
     def _score(self, branch: Branch) -> tuple[Answer, Tensor]:
         logits = self._logits(branch.inputs, len(branch.answer))
@@ -104,6 +110,7 @@ class SharedText:
         loss = -float(logprobs_of(logits[None], targets[None]).mean())
         return Answer(loss, bool((logits.argmax(-1) == targets).all())), logits
 
+    @signals.uninterrupted()  # half a pass would leave the layers' caches at odds
     def _logits(self, tokens: list[int], count: int) -> Tensor:
         """Return the logits after the last `count` of these tokens, which follow the text."""
         if self.cache is None:
@@ -117,9 +124,8 @@ class SharedText:
                 rewind(self._branched, len(self._branch) - kept)
             new, self._branch = tokens[kept:], tokens
         ids = torch.tensor([new], device=self.model.device)
-        last = torch.arange(len(new) - count, len(new), device=ids.device)
+        if self.cache is not None and len(new) > max(PIECE, count):
+            read(self.model, ids[:, :-count], self._branched)
+            ids = ids[:, -count:]
+        last = torch.arange(ids.shape[1] - count, ids.shape[1], device=ids.device)
         return logits_at(self.model, ids, last, self._branched)[0][0]
-
-
-def _likeliest(logits: Tensor) -> int:
-    return int(finite(logits).argmax())

@@ -44,6 +44,25 @@ def stopping() -> Iterator[None]:
         _received.clear()
 
 
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put off a Ctrl-C until this block ends. A second one does not wait."""
+    pressed: list[int] = []
+
+    def note(number: int, _: Any) -> None:
+        if pressed:
+            raise KeyboardInterrupt
+        pressed.append(number)
+
+    previous = _handle(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        _handle(signal.SIGINT, previous)
+    if pressed:
+        signal.raise_signal(signal.SIGINT)
+
+
 def defer() -> None:
     """Only record signals from now on, except a second Ctrl-C. Lightning restores the handlers."""
     _received.clear()

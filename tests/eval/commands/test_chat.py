@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import tiny
-from eval import cli
-from eval.commands import chat
+from eval import Conversation, cli
+from eval.commands.chat.command import Chat
+from eval.scoring.branches import SharedText
 
 
 def conversation(monkeypatch, lines, tokenizer=None, **settings):
@@ -14,10 +15,10 @@ def conversation(monkeypatch, lines, tokenizer=None, **settings):
     tokenizer, sent = tokenizer or tiny.chat_tokenizer(), []
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
     monkeypatch.setattr(
-        chat.Chat, "reply", lambda _, m, t, ids, *__: sent.append(t.decode(ids)) or ["ok"]
+        Conversation, "_reply", lambda _, ids, __: sent.append(tokenizer.decode(ids)) or ["ok"]
     )
     with pytest.raises(EOFError):
-        chat.Chat(**{"max_new_tokens": 8, **settings}).converse(tiny.model(), tokenizer)
+        Chat().converse(Conversation(tiny.model(), tokenizer, **{"max_new_tokens": 8, **settings}))
     return sent
 
 
@@ -48,8 +49,8 @@ def test_an_overlong_message_is_refused_and_forgotten(monkeypatch, capsys):
 
 def test_a_reply_streams_whole_characters_and_stops_at_the_next_turn(monkeypatch):
     script = iter(tiny.tokenizer()(" é\nUse it\nUser: more").input_ids)
-    monkeypatch.setattr(chat.Reader, "next_logits", lambda _: torch.eye(tiny.VOCAB)[[next(script)]])
-    pieces = list(chat.Chat().reply(tiny.model(), tiny.tokenizer(), [1], 50, None))
+    monkeypatch.setattr(SharedText, "next_logits", lambda *_: torch.eye(tiny.VOCAB)[next(script)])
+    pieces = list(Conversation(tiny.model(), tiny.tokenizer(), max_new_tokens=50).stream("hi"))
     assert pieces[0] == "é"
     assert "".join(pieces) == "é\nUse it"
 

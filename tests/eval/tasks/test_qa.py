@@ -18,6 +18,7 @@ from eval.tasks.qa.readings import Reader
 from tam.data.learned import Learned
 from tam.data.squad import HALVES
 from tam.hosts.caches import CACHE, cache_bytes
+from tam.hosts.conversions import tori
 from tam.models.opening import training_record
 
 SMALL = {"lengths": [400], "documents": 2, "shots": 0, "max_new_tokens": 3, "far": 200}
@@ -63,14 +64,18 @@ def test_texts_fill_their_length_share_nothing_and_know_where_each_answer_is(squ
 @pytest.mark.parametrize("rival", RIVALS)
 def test_a_rival_gets_the_same_questions_and_its_own_part_of_the_text(squad, rival):
     whole, parts = readings(squad), readings(squad, passage_words=13, **{rival: 80})
-    assert sorted(one for x in parts for one in x.asked) == sorted(
-        one for x in whole for one in x.asked
+    assert sorted(one._replace(position=None) for x in parts for one in x.asked) == sorted(
+        one._replace(position=None) for x in whole for one in x.asked
     )
     assert max(len(x.tokens) for x in parts) <= 80
     for part in parts:
         for one in part.asked:
             is_there = one.question.answers[0] in seen(part)
             assert is_there == (rival != "truncate" or one.distance <= 80)
+            assert is_there == (one.position is not None)
+            if is_there:
+                found = tiny.tokenizer().decode(part.tokens[one.position :])
+                assert found.lstrip().startswith(one.question.answers[0])
     if rival == "reference":
         assert max(len(x.asked) for x in parts) > 1
 
@@ -199,3 +204,34 @@ def test_the_shipped_checkpoint_knows_its_articles():
     record = training_record(runs.ROOT / "checkpoints/extended/phi-1_5.ckpt")
     assert Learned.of(None, record).articles == set(HALVES["tuning"])
     assert not set(HALVES["tuning"]) & set(HALVES["test"])
+
+
+@pytest.mark.parametrize("reader", ["whole", "truncate", "retrieval", "reference", "sectors"])
+def test_each_answer_records_whether_it_was_in_what_was_read(squad, reader):
+    model = tam.extend(tiny.with_sectors() if reader == "sectors" else tiny.model(), 2000)
+    settings = {"data": squad, "lengths": [700], "documents": 1, "shots": 0, "max_new_tokens": 1}
+    settings |= {} if reader in ("whole", "sectors") else {reader: 150}
+    result = evaluator("qa", **settings).run(model, tiny.tokenizer())
+    assert len(result.records) > 5
+    for answer in result.records:
+        want = {"truncate": answer["distance"] <= 150}.get(reader, True)
+        if reader == "sectors":
+            at = result.samples[0]["tokens"] - answer["distance"]
+            blocks = [[*map(int, x.split("-"))] for x in answer["blocks"].split()]
+            config, cue = tori(model)[0].config, f"\n\nQuestion: {answer['question']}\nAnswer:"
+            assert len(blocks) == config.sectors
+            is_near = answer["distance"] + len(tiny.tokenizer()(cue).input_ids) <= config.collar
+            want = is_near or at < config.anchors or any(a <= at <= b for a, b in blocks)
+        assert answer["answer_read"] == 100 * want
+    assert (result.metrics["answer_read_700"] < 100) == (reader in ("truncate", "sectors"))
+
+
+def test_questions_in_other_words_are_scored_apart(tmp_path):
+    (tmp_path / "t.txt").write_text("Owls hunt mice. Anna built the mill in 1887. It burned.")
+    rows = ["question,answer", "When was the mill built?,1887", "Who founded that factory?,Anna"]
+    (tmp_path / "q.csv").write_text("\n".join(rows))
+    task = evaluator("qa", text=tmp_path / "t.txt", data=tmp_path / "q.csv", shots=0)
+    result = task.run(tiny.model(), tiny.tokenizer())
+    assert [answer["shared_words"] for answer in result.records] == [1, 0]
+    (name,) = (x for x in result.metrics if x.startswith("loss_few_words"))
+    assert result.metrics[name] == result.records[1]["loss"]

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Container
 from functools import cache, cached_property
+from itertools import accumulate
 
 import bm25s
 import numpy as np
@@ -12,6 +13,7 @@ from Stemmer import Stemmer
 
 from tam.data.words import WORD, search_terms
 
+LONGEST_SENTENCE = 1000  # characters
 _STEMMER = Stemmer("english")
 _SENTENCE_END = re.compile(r"[.!?][\"'”’)]*\s+|[。！？]|\n\s*")
 
@@ -41,7 +43,7 @@ class Retriever:
 
     def __init__(self, text: str, words: int, count_tokens: Callable[[str], int]) -> None:
         self.passages, self.count_tokens = passages(text, words), cache(count_tokens)
-        self.words, self.unmatched = words, 0
+        self.text, self.words, self.unmatched = text, words, 0
         self.index = _index([_terms(x) for x in self.passages])
 
     @cached_property
@@ -50,23 +52,40 @@ class Retriever:
 
     def best(self, query: str, budget: int) -> str:
         """Return the best passages that fit in `budget` tokens, joined in the text's order."""
+        return self.joined(self.spans(query, budget))
+
+    def joined(self, spans: list[tuple[int, int]]) -> str:
+        return "\n\n".join(self.text[start:stop].rstrip() for start, stop in spans)
+
+    def spans(self, query: str, budget: int) -> list[tuple[int, int]]:
+        """Return where those passages start and stop, in characters. Neighbours are one span."""
         scores = self.index.get_scores(_terms(query) or ["?"])
         if not scores.any():  # as for "What is IT?"
             scores = self._index_with_stop_words.get_scores(_terms(query, stop_words=()) or ["?"])
         self.unmatched += not scores.any()
         order = np.argsort(-scores, kind="stable").tolist()
+        ends = [0, *accumulate(map(len, self.passages))]
         if self.count_tokens((top := self.passages[order[0]]).rstrip()) > budget and self.words > 1:
-            return Retriever(top, self.words * 3 // 4, self.count_tokens).best(query, budget)
+            inside = Retriever(top, self.words * 3 // 4, self.count_tokens).spans(query, budget)
+            return [(ends[order[0]] + start, ends[order[0]] + stop) for start, stop in inside]
         chosen: set[int] = set()
         for index in order:
             if (budget := budget - self.count_tokens(self.passages[index] + "\n\n")) < 0 and chosen:
                 break
             chosen.add(index)
-        runs = (
-            self.passages[i] if i + 1 in chosen else self.passages[i].rstrip() + "\n\n"
-            for i in sorted(chosen)
-        )
-        return "".join(runs).rstrip()
+        starts = [ends[i] for i in sorted(chosen) if i - 1 not in chosen]
+        stops = [ends[i + 1] for i in sorted(chosen) if i + 1 not in chosen]
+        return list(zip(starts, stops, strict=True))
+
+
+def shared_words(question: str, text: str, at: int) -> float:
+    """Return the share of a question's search terms that are in the text's sentence at `at`."""
+    start = max(0, at - LONGEST_SENTENCE)
+    ends = [match.end() for match in _SENTENCE_END.finditer(text, start, at + LONGEST_SENTENCE)]
+    start = max((end for end in ends if end <= at), default=start)
+    stop = min((end for end in ends if end > at), default=at + LONGEST_SENTENCE)
+    asked = set(_terms(question))
+    return len(asked & set(_terms(text[start:stop]))) / max(1, len(asked))
 
 
 def warn_of_unmatched(count: int) -> None:

@@ -27,12 +27,13 @@ from tam.data.words import answer_words
 from tam.hosts.architectures import is_supported
 from tam.hosts.caches import cache_bytes
 from tam.hosts.context import trained_length
+from tam.hosts.sectors import is_visible, recording_choices
 from tam.models.lengths import check_positions, length_limit
 from tam.models.opening import training_record
 from tam.support.digests import digest_of
 from tam.support.errors import TamError
 
-AT_LENGTH = re.compile(r"(f1|exact|loss)(_far)?_(\d+)")
+AT_LENGTH = re.compile(r"(f1|exact|loss|answer_read)(_far|_few_words)?_(\d+)")
 
 
 class QA(QASettings, Evaluator):
@@ -42,8 +43,9 @@ class QA(QASettings, Evaluator):
         "f1": Metric("F1 of answers to questions", "higher", bounds=PERCENT),
         "exact": Metric("exact match of answers to questions", "higher", bounds=PERCENT),
         "loss": Metric("loss on answers to questions", "lower", bounds=POSITIVE),
+        "answer_read": Metric("share of answers that are in what is read", bounds=PERCENT),
     }
-    headline = tuple(declared)
+    headline = ("f1", "exact", "loss")
 
     @cached_property
     def given(self) -> list[Article]:
@@ -178,13 +180,16 @@ class QA(QASettings, Evaluator):
             if text.cache is None or not is_supported(model.config)
             else cache_bytes(text.cache)
         )
-        found = text.answer(
-            branches,
-            new_tokens,
-            lambda tokens: tokens[-1] in ends or "\n" in decoded(tokens),
-        )
         answers, words = [], squad_words if self.is_squad else answer_words
-        for one, (scored, output) in zip(reading.asked, found, strict=True):
+        for one in journal.track(reading.asked, "Answering"):
+            with recording_choices(model) as passes:
+                ((scored, output),) = text.answer(
+                    [one.branch], new_tokens, lambda x: x[-1] in ends or "\n" in decoded(x)
+                )
+            # The first pass ends with the right answer, so count back to the question's last token.
+            blocks = passes[0].blocks(-len(one.branch.answer)) if passes else []
+            asked_at = len(reading.tokens) + len(one.branch.prompt) - 1
+            is_read = one.position is not None and is_visible(model, one.position, asked_at, blocks)
             said, right = decoded(output).partition("\n")[0].strip(), one.question.answers
             answers.append(
                 {
@@ -197,6 +202,9 @@ class QA(QASettings, Evaluator):
                     "f1": 100 * max(token_f1(said, x, words) for x in right),
                     "exact": 100 * max(exact_match(said, x, words) for x in right),
                     "loss": scored.loss,
+                    "answer_read": None if one.distance is None else 100 * is_read,
+                    "blocks": " ".join(f"{x.start}-{x.stop - 1}" for x in blocks),
+                    "shared_words": one.shared_words,
                 }
             )
         row = {"length": reading.length, "tokens": len(reading.tokens), "answers": answers}
@@ -217,20 +225,22 @@ class QA(QASettings, Evaluator):
     @staticmethod
     def pairs(rows: list[Row]) -> Pairs:
         """Pair by answer within a length, and by question when all lengths are pooled."""
-        return {
+        pairs = {
             f"{measure}{group.ending}": unit_means(
                 answers, "id" if group.length else "question", measure
             )
             for group, answers in groups.grouped(rows).items()
             for measure in groups.MEASURES
         }
+        return {name: units for name, units in pairs.items() if units}
 
     @classmethod
     def metric(cls, name: str) -> Metric:
-        pooled = cls.declared.get(name.partition("_")[0])
-        if pooled is None or not (match := AT_LENGTH.fullmatch(name)):
+        if not (match := AT_LENGTH.fullmatch(name)):
             return super().metric(name)
-        where = f"{' from far back' * bool(match[2])} at {int(match[3]):,} tokens"
+        pooled = cls.declared[match[1]]
+        kind = {None: "", "_far": " from far back", "_few_words": " in other words"}[match[2]]
+        where = f"{kind} at {int(match[3]):,} tokens"
         return pooled._replace(words=pooled.words + where)
 
     @classmethod

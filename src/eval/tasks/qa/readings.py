@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from eval.scoring.branches import Branch
 from eval.scoring.prompts import encode
-from eval.tasks.longcontext.retrieval import Retriever
+from eval.tasks.longcontext.retrieval import Retriever, shared_words
 from eval.tasks.qa.settings import SHOTS, QASettings
 from tam.data.questions import BREAK, Article, Passage, Question, joined
 from tam.data.tokens import encode_following
@@ -24,6 +24,8 @@ class Asked(NamedTuple):
     question: Question
     branch: Branch  # its tokens, and those of its first answer
     distance: int | None  # in tokens, from the answer to the question, in the whole text
+    shared_words: float | None = None  # the share of its words that the answer's sentence has
+    position: int | None = None  # of the answer's first token in its `Reading`, if that holds it
 
 
 class Reading(NamedTuple):
@@ -40,16 +42,15 @@ class Reader:
         self.tokenizer, self.settings, self.unmatched = tokenizer, settings, 0
         longest = max((len(self.branch(x).answer) for x in must_fit), default=0)
         self.max_new_tokens = settings.max_new_tokens or max(NEW_TOKENS, longest + 2)
-        shots = "".join(f"\n\n{_cue(asked)} {answer}" for asked, answer in SHOTS[: settings.shots])
         self.opening = encode(tokenizer, "")
-        self.closing = self.plain(f"{BREAK}{INSTRUCTION}{shots}" if shots else "")
+        self.closing = self.plain(closing_text(settings.shots))
 
     def plain(self, text: str) -> list[int]:
         return encode_following(self.tokenizer, text)
 
     def branch(self, question: Question) -> Branch:
-        cue = BREAK + _cue(question.text)
-        prompt, whole = self.plain(cue), self.plain(f"{cue} {question.answers[0]}")
+        asked = cue(question.text)
+        prompt, whole = self.plain(asked), self.plain(f"{asked} {question.answers[0]}")
         return Branch(prompt, whole[len(prompt) :])
 
     def room(self, questions: Sequence[Question]) -> int:
@@ -95,7 +96,10 @@ class Reader:
             start = question.start
             back = None if start is None else len(ids) - int(ends.searchsorted(start, "right"))
             distance = back and back + len(self.closing)
-            asked.append(Asked(f"{name}/{number}", question, self.branch(question), distance))
+            shared = None if start is None else shared_words(question.text, text.text, start)
+            asked.append(
+                Asked(f"{name}/{number}", question, self.branch(question), distance, shared)
+            )
 
         parts: Iterator[tuple[list[int], list[Asked]]]
         if settings.retrieval:
@@ -103,8 +107,18 @@ class Reader:
         elif settings.reference:
             parts = self._windows(ids, asked, settings.reference)
         else:
-            parts = iter([(ids[-(settings.truncate or len(ids)) :], asked)])
+            kept = ids[-(settings.truncate or len(ids)) :]
+            parts = iter([(kept, self._placed(asked, len(kept), len(kept)))])
         return (Reading(length, [*self.opening, *x, *self.closing], own) for x, own in parts)
+
+    def _placed(self, asked: list[Asked], back: int, size: int) -> list[Asked]:
+        """Locate the answers in `size` tokens of the text, which begin `back` before its end."""
+        places = (
+            (x, -1 if x.distance is None else back + len(self.closing) - x.distance) for x in asked
+        )
+        return [
+            x._replace(position=len(self.opening) + at) if 0 <= at < size else x for x, at in places
+        ]
 
     def _retrieved(
         self, text: str, asked: list[Asked], budget: int
@@ -113,7 +127,13 @@ class Reader:
         retriever = Retriever(text, self.settings.passage_words, lambda x: len(start(x)))
         by_passages: dict[str, list[Asked]] = {}
         for one in asked:
-            by_passages.setdefault(retriever.best(one.question.text, budget), []).append(one)
+            spans, at, before = retriever.spans(one.question.text, budget), one.question.start, ""
+            for number, (first, stop) in enumerate(spans):
+                if at is not None and first <= at < stop:
+                    before = retriever.joined([*spans[:number], (first, at + 1)])
+            if 0 < len(start(before)) <= budget:
+                one = one._replace(position=len(self.opening) + len(start(before)) - 1)
+            by_passages.setdefault(retriever.joined(spans), []).append(one)
         self.unmatched += retriever.unmatched
         return ((start(passages)[:budget], own) for passages, own in by_passages.items())
 
@@ -135,11 +155,19 @@ class Reader:
             if not windows or needed > windows[-1][0] + size:
                 windows.append((max(0, min(place - size // 8, len(ids) - size)), []))
             windows[-1][1].append(one)
-        return ((ids[start : start + size], own) for start, own in windows)
+        return (
+            (ids[at : at + size], self._placed(own, len(ids) - at, size)) for at, own in windows
+        )
 
 
-def _cue(question: str) -> str:
-    return f"Question: {question}\nAnswer:"
+def cue(question: str) -> str:
+    return f"{BREAK}Question: {question}\nAnswer:"
+
+
+def closing_text(shots: int) -> str:
+    """Return the instruction and the worked examples that follow a text."""
+    examples = "".join(f"{cue(asked)} {answer}" for asked, answer in SHOTS[:shots])
+    return f"{BREAK}{INSTRUCTION}{examples}" if examples else ""
 
 
 def _sample(text: Passage, count: int, rng: np.random.Generator) -> Passage:

@@ -18,6 +18,7 @@ All of this is causal, so the choice does not depend on how a text is cut into c
 parameters are fitted to questions by `tam.training.ContextExtension`, with the base model frozen.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -94,6 +95,9 @@ class BlockSelector(nn.Module):
 
     Args:
         width: The width of a token's values, in all KV heads together.
+
+    Attributes:
+        on_choice: If set, it is shown each result of `choose`.
     """
 
     def __init__(self, width: int) -> None:
@@ -105,6 +109,7 @@ class BlockSelector(nn.Module):
         self.bias = nn.Parameter(F.pad(torch.tensor([3.0]), (INDEX_WIDTH + 1, 0)))
         self.log_sharpness = nn.Parameter(torch.tensor([2.0]))  # log τ
         self.spread = nn.Parameter(F.pad(torch.full((2, 1), 0.3), (SPREAD // 2, SPREAD // 2)))
+        self.on_choice: Callable[[Tensor], None] | None = None
 
     @torch.no_grad()
     def forward(self, v: Tensor) -> Tensor:
@@ -141,6 +146,8 @@ class BlockSelector(nn.Module):
                 sums = vote_weights(entries[earliest:stop], is_voter) @ votes
                 best = _best(sums, (i - top.gap) // top.size + 1, top.k)
                 chosen[row, rows, : best.shape[1]] = best
+        if self.on_choice is not None:
+            self.on_choice(chosen)
         return chosen
 
     def _votes_of(

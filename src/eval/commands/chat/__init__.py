@@ -1,0 +1,1 @@
+"""Talking to a model, or asking it about a document."""

@@ -1,0 +1,249 @@
+"""A conversation with a model, which keeps its KV cache from turn to turn."""
+
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from eval.commands.chat.document import Document, Passage, check_text
+from eval.commands.chat.settings import ConversationSettings
+from eval.core.journal import Journal
+from eval.core.memory import reading_bytes, require_memory
+from eval.scoring.branches import SharedText
+from eval.scoring.generation import Reader, end_tokens
+from eval.scoring.prompts import encode
+from eval.scoring.reading import reads_in_pieces, shared_length
+from eval.tasks.longcontext.retrieval import Retriever
+from eval.tasks.qa.readings import closing_text, cue
+from eval.tasks.qa.settings import SHOTS
+from tam.data.templates import Template
+from tam.data.tokens import encode_following
+from tam.hosts.sectors import recording_choices
+from tam.models.lengths import length_limit
+from tam.support.errors import TamError
+from tam.support.text import check_decoded
+
+Message = dict[str, str]
+NEXT_TURN = "\nUser:"  # where a model with no chat template starts to speak for the user
+PLACE = "\U000f0000"  # stands for the document while a chat template is rendered
+INSTRUCTION = "Answer from the text above."
+PASSAGE_WORDS = 50
+QUESTION_ROOM = 64  # the tokens that must be left for a question
+
+
+class Reply(NamedTuple):
+    text: str
+    passages: list[Passage]  # those of the document that the model, or retrieval, chose
+
+
+class Conversation:
+    """Talk to a model, or ask it about a `text`, which it reads once, here.
+
+    The keyword arguments are the flags of `evaluate.py chat`, such as `retrieval` and
+    `max_new_tokens`. `progress` shows a bar while the text is read.
+
+    Attributes:
+        passages: Those that were chosen for the last reply.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        text: str | None = None,
+        *,
+        progress: bool = False,
+        **settings: Any,
+    ) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        self.settings = own = ConversationSettings(**settings)
+        self.messages: list[Message] = []
+        self.passages: list[Passage] = []
+        limit = length_limit(model, own.max_length)
+        self._new_tokens = min(own.max_new_tokens, limit // 2) if limit else own.max_new_tokens
+        self._budget = limit and limit - self._new_tokens
+        self._rng, self._day = torch.Generator().manual_seed(own.seed), datetime.now()
+        self._track = Journal(quiet=not progress).track
+        self._shared: SharedText | None = None
+        self._document = self._retriever = None
+        check_decoded(own.system or "", "--system")
+        if text is not None and own.retrieval:
+            self._text = check_text(text)
+            self._retriever = Retriever(text, PASSAGE_WORDS, lambda x: len(self._encode(x)))
+            self._document = Document(tokenizer, ".")  # each question brings its own
+        elif text is not None:
+            self._document = Document(tokenizer, check_text(text))
+        elif own.retrieval:
+            raise TamError("--retrieval needs a --text to search.")
+        self._check_room()
+        if text is not None and not own.retrieval:
+            self._read_opening()
+
+    def ask(self, message: str) -> Reply:
+        """Return the model's whole reply."""
+        return Reply("".join(self.stream(message)).strip(), self.passages)
+
+    def stream(self, message: str) -> Iterator[str]:
+        """Return the reply in pieces. A turn that fails or is not read to its end is forgotten."""
+        check_decoded(message, "That message")
+        self.passages = []
+        if self._retriever is not None:
+            self._retrieve(self._retriever, message)
+        asked = [*self.messages, {"role": "user", "content": message}]
+        return self._turn(asked, self._fitting_prompt(asked))
+
+    def _retrieve(self, retriever: Retriever, message: str) -> None:
+        unmatched, spans = (
+            retriever.unmatched,
+            retriever.spans(message, self.settings.retrieval or 0),
+        )
+        if retriever.unmatched > unmatched:
+            raise TamError("No word of that question is in the text. Ask in other words.")
+        self.passages = [Passage.of(self._text, *span) for span in spans]
+        self._document = Document(self.tokenizer, "\n\n".join(x.text for x in self.passages))
+
+    def _turn(self, asked: list[Message], prompt: list[int]) -> Iterator[str]:
+        reply = ""
+        choices: list[list[range]] = []
+        for piece in self._reply(prompt, choices):
+            reply += piece
+            yield piece
+        self.messages = [*asked, {"role": "assistant", "content": reply.strip()}]
+        if self._document is not None and self._retriever is None:
+            first = len(self._around_document(asked[-1:])[0])
+            own = ([range(x.start - first, x.stop - first) for x in blocks] for blocks in choices)
+            self.passages = self._document.most_chosen(own, self.settings.passages)
+
+    def _check_room(self) -> None:
+        """Raise if the system prompt, the template or the document would make every turn fail."""
+        needed, budget = len(self._prompt([{"role": "user", "content": "?"}])), self._budget
+        if self._document is not None:
+            needed += QUESTION_ROOM + (self.settings.retrieval or 0)
+        if budget is not None and needed > budget:
+            what = "--system" if self.settings.system else "The chat template"
+            advice = "Shorten it, or lower --max_new_tokens."
+            if self._retriever is not None:
+                what, advice = "A question with its passages", "Lower --retrieval."
+            elif self._document is not None:
+                length = -(-(needed + self.settings.max_new_tokens) // 1024) * 1024
+                what, advice = (
+                    "The text with a question",
+                    f"Give --extend {length}, or --retrieval 300.",
+                )
+            raise TamError(
+                f"{what} takes {needed:,} tokens, and {budget:,} fit beside the reply. {advice}"
+            )
+        longest = needed + self._new_tokens
+        require_memory(
+            self.model, reading_bytes(self.model, longest), f"A text of {longest:,} tokens"
+        )
+
+    def _read_opening(self) -> None:
+        """Read all that comes before the first message, which every prompt then starts with."""
+        one, other = (self._prompt([{"role": "user", "content": x}]) for x in "a?")
+        opening = one[: max(1, shared_length([one, other]) - 1)]  # its last token could merge
+        room = (self._budget or len(one)) + self._new_tokens - len(opening)
+        with torch.no_grad():
+            self._shared = SharedText(self.model, opening, room, track=self._track)
+
+    def _fitting_prompt(self, messages: list[Message]) -> list[int]:
+        """Encode the recent messages that fit, starting at a user's."""
+        recent = messages[-self.settings.window if self.settings.history else -1 :]
+        for start in (i for i, message in enumerate(recent) if message["role"] == "user"):
+            ids = self._prompt(recent[start:])
+            if self._budget is None or len(ids) <= self._budget:
+                return ids
+        raise TamError(
+            f"That message makes a prompt of {len(ids)} tokens, and {self._budget} fit beside the "
+            "reply. Shorten it, or lower --max_new_tokens."
+        )
+
+    def _prompt(self, messages: list[Message]) -> list[int]:
+        if self._document is None:
+            return self._encode(self._rendered(messages), opens=True)
+        before, after = self._around_document(messages)
+        return [*before, *self._document.tokens, *after]
+
+    def _around_document(self, messages: list[Message]) -> tuple[list[int], list[int]]:
+        """Return the tokens before and after the document, which opens the first message."""
+        if self.tokenizer.chat_template:
+            first = f"{PLACE}\n\n{INSTRUCTION}\n\n{messages[0]['content']}"
+            text = self._rendered([{"role": "user", "content": first}, *messages[1:]])
+        else:  # a base model gets the prompt of `qa`, in which the shipped checkpoints were trained
+            turns = (
+                cue(x["content"]) if x["role"] == "user" else f" {x['content']}" for x in messages
+            )
+            system = f"{self.settings.system}\n\n" if self.settings.system else ""
+            text = system + PLACE + closing_text(len(SHOTS)) + "".join(turns)
+        before, _, after = text.partition(PLACE)
+        return self._encode(before, opens=True), encode_following(self.tokenizer, after)
+
+    def _rendered(self, messages: list[Message]) -> str:
+        system = self.settings.system
+        messages = [{"role": "system", "content": system}, *messages] if system else messages
+        if self.tokenizer.chat_template:
+            return Template(self.tokenizer, {}, self._day).render(messages, for_reply=True)
+        return "\n".join(
+            [*(f"{x['role'].title()}: {x['content']}" for x in messages), "Assistant:"]
+        )
+
+    def _encode(self, text: str, opens: bool = False) -> list[int]:
+        return encode(self.tokenizer, text, special=opens and not self.tokenizer.chat_template)
+
+    def _predictor(self, prompt: list[int]) -> Callable[[list[int]], Tensor]:
+        """Return the function from the reply so far to the next token's logits."""
+        if not reads_in_pieces(self.model, len(prompt) + self._new_tokens):
+            reader = Reader(self.model, [prompt])  # such a cache cannot go back to an earlier turn
+
+            def next_logits(reply: list[int]) -> Tensor:
+                if reply:
+                    reader.append(torch.tensor(reply[-1:], device=self.model.device))
+                return reader.next_logits()[0]
+
+            return next_logits
+        shared = self._shared
+        if shared is None or shared.cache is None or prompt[:-1][: len(shared.text)] != shared.text:
+            shared = self._shared = SharedText(self.model, prompt[:1], self._new_tokens)
+        return lambda reply: shared.next_logits([*prompt[len(shared.text) :], *reply])
+
+    @torch.no_grad()
+    def _reply(self, prompt: list[int], choices: list[list[range]]) -> Iterator[str]:
+        """Yield the reply in pieces, each as soon as later tokens cannot change it.
+
+        `choices` gets, for each of its tokens, the blocks of the prompt that the model chose.
+        """
+        predict, stop = self._predictor(prompt), end_tokens(self.model, self.tokenizer)
+        ending = "" if self.tokenizer.chat_template else "\n" if self._document else NEXT_TURN
+        tokens: list[int] = []
+        text, shown = "", 0
+        for _ in range(self._new_tokens):
+            with recording_choices(self.model) as passes:
+                token = self._drawn(predict(tokens))
+            if token in stop:
+                break
+            tokens.append(token)
+            text = self.tokenizer.decode(tokens, skip_special_tokens=True).lstrip()
+            if ending and ending in text:
+                text = text.partition(ending)[0]
+                break
+            choices += [own.blocks(-1) for own in passes[-1:]]
+            if (certain := _certain_length(text, ending)) > shown:
+                yield text[shown:certain]
+                shown = certain
+        yield text[shown:]
+
+    def _drawn(self, logits: Tensor) -> int:
+        if not self.settings.temperature:
+            return int(logits.argmax())
+        below_best = logits.cpu().double() - float(logits.max())  # so that none overflows
+        chances = (below_best / self.settings.temperature).softmax(-1)
+        return int(torch.multinomial(chances, 1, generator=self._rng))
+
+
+def _certain_length(text: str, ending: str) -> int:
+    """Return the length of `text` without a half-decoded last character or a start of `ending`."""
+    held = max(n for n in range(len(ending) + 1) if text.endswith(ending[:n]))
+    return len(text[: len(text) - held].rstrip("\N{REPLACEMENT CHARACTER}"))

@@ -1,0 +1,141 @@
+"""Asking a model about a document, from `chat --text` and from Python."""
+
+import io
+import signal
+
+import pytest
+import torch
+
+import tam
+import tiny
+from eval import Conversation, cli
+from eval.commands.chat.document import Document, Passage
+from eval.core import memory
+from eval.scoring.generation import generate
+
+TEXT = (
+    "".join(f"Line {n}: {tiny.prose(6, n).strip()}\n" for n in range(1, 21))
+    + "The okapi eats figs."
+)
+MODELS = {
+    "sectors": lambda: tam.extend(tiny.with_sectors().double(), 4000),
+    "gear": lambda: tam.extend(tiny.model(), 4000),
+    "untouched": lambda: tiny.model(max_position_embeddings=4000),
+    "sliding": lambda: tiny.model("mistral", sliding_window=16, max_position_embeddings=4000),
+    "recurrent": lambda: tiny.model(
+        "mamba", attn_implementation="eager", state_size=4, max_position_embeddings=4000
+    ),
+}
+
+
+def counting(model):
+    """A list that gets the number of tokens in each of the model's passes."""
+    counts = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, x: counts.append(x[0].numel()))
+    return counts
+
+
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("text", [TEXT, None], ids=["document", "plain"])
+def test_each_turn_is_answered_as_if_read_afresh_and_reads_only_what_is_new(kind, text):
+    model, tokenizer = MODELS[kind](), tiny.chat_tokenizer()
+    own, counts = Conversation(model, tokenizer, text, max_new_tokens=4, window=3), counting(model)
+    for turn, question in enumerate(["Who said the ring?" * 5, "And then?", "Why?"]):
+        prompt = own._fitting_prompt([*own.messages, {"role": "user", "content": question}])
+        counts.clear()
+        said = own.ask(question).text
+        if kind != "recurrent" and (text or (turn == 1 and kind != "sliding")):
+            assert sum(counts) < len(prompt) / 2
+        with torch.no_grad():
+            (want,) = generate(model, [prompt], 4, [tokenizer.eos_token_id])
+        assert said == tokenizer.decode(want, skip_special_tokens=True).strip()
+
+
+def test_an_answer_shows_the_chosen_blocks_with_their_lines():
+    reply = Conversation(MODELS["sectors"](), tiny.chat_tokenizer(), TEXT, max_new_tokens=3).ask(
+        "Who?"
+    )
+    assert 1 <= len(reply.passages) <= 3
+    for first, last, text in reply.passages:
+        lines = TEXT.split("\n")[first - 1 : last]
+        assert text in "\n".join(lines)
+        assert text.count("\n") == len(lines) - 1
+
+
+def test_the_most_chosen_blocks_come_first_and_neighbours_are_joined():
+    document = Document(tiny.tokenizer(), "1 2\n3 4\n5 6\n7 8\n9 0")
+    a, b, c, before = range(0, 4), range(4, 8), range(16, 20), range(-4, 0)
+    found = document.most_chosen([[before, c, a], [c, b], [c, a, range(8, 12)]], 3)
+    assert found == [Passage(5, 5, "9 0"), Passage(1, 2, "1 2\n3 4")]
+
+
+def test_a_special_token_in_the_document_stays_text():
+    tokenizer = tiny.tokenizer()
+    assert tokenizer.eos_token_id not in Document(tokenizer, f"a {tokenizer.eos_token} b").tokens
+
+
+def test_retrieval_answers_from_a_text_that_the_model_could_not_read():
+    model = tiny.model(max_position_embeddings=512)
+    own = Conversation(
+        model, tiny.tokenizer(), TEXT * 9 + "\n\nGnus dig.", retrieval=9, max_new_tokens=2
+    )
+    assert own.ask("Do gnus dig?").passages == [Passage(183, 183, "Gnus dig.")]
+    with pytest.raises(tam.TamError, match="No word of that question"):
+        own.ask("zzz")
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("document")
+    tam.extend(tiny.with_sectors(), 4000).save_pretrained(folder / "model")
+    tiny.chat_tokenizer().save_pretrained(folder / "model")
+    (folder / "text.txt").write_text(TEXT.replace("e", "\x1b[31m"))
+    (folder / "empty.txt").write_text(" \n")
+    (folder / "binary.txt").write_bytes(bytes(range(256)))
+    (folder / "long.txt").write_text(TEXT * 40)
+    return folder
+
+
+def test_piped_questions_are_answered_and_ctrl_c_keeps_the_reading(files, monkeypatch, capsys):
+    def chat(questions):
+        monkeypatch.setattr("sys.stdin", io.StringIO(questions))
+        flags = ["--text", str(files / "text.txt"), "--max_new_tokens=3"]
+        cli.main(["chat", "--model", str(files / "model"), *flags])
+        return capsys.readouterr().out
+
+    want = chat("Why?\n")
+    assert ("  line" in want, "\x1b" in want) == (True, False)
+    real, calls = torch.nn.functional.layer_norm, []
+
+    def pressing(x, *args, **kwargs):
+        calls.append(x.shape[1] == 1)
+        if calls[-1] and sum(calls) == 3:  # between two layers, in the first answer
+            signal.raise_signal(signal.SIGINT)
+        return real(x, *args, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "layer_norm", pressing)
+    inherited = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a background job has none
+    try:
+        got = chat("Who?\nWhy?\n")
+    finally:
+        signal.signal(signal.SIGINT, inherited)
+    assert got.partition("(Stopped.)")[2] == want.partition("leaves.")[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("empty", "empty.txt is empty"), ("binary", "Save it as UTF-8"), ("long", "Give --extend")],
+)
+def test_a_file_that_cannot_be_read_gets_one_message(files, refusal, name, words):
+    flags = ["--model", files / "model", "--text", files / f"{name}.txt"]
+    assert words in refusal(cli.main, "chat", *flags)
+
+
+def test_a_text_whose_cache_will_not_fit_is_refused_before_it_is_read(monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 1000)
+    counts = counting(model := MODELS["gear"]())
+    with pytest.raises(tam.TamError, match="needs about"):
+        Conversation(model, tiny.tokenizer(), TEXT)
+    assert counts == []
