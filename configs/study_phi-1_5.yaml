@@ -33,7 +33,6 @@ experiments:
   layer_0_gated: {model.torus.gate: true}
   layers_0-3_gated: {model.layers: [0, 1, 2, 3], model.torus.gate: true}
   control_0-3: # four trained layers gain more than one, with or without a torus
-    {model.layers: [0, 1, 2, 3], model.torus.gate: true, model.control: true,
-     tasks: [perplexity, cma, weat, atlas]}
+    {model.layers: [0, 1, 2, 3], model.torus.gate: true, model.control: true}
 contrasts:
   The gate: [layer_0_gated, layer_0]

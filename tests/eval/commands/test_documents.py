@@ -105,7 +105,7 @@ def test_piped_questions_are_answered_and_ctrl_c_keeps_the_reading(files, monkey
 
     want = chat("Why?\n")
     assert ("  line" in want, "\x1b" in want) == (True, False)
-    real, calls = torch.nn.functional.layer_norm, []
+    real, calls = torch.nn.functional.silu, []
 
     def pressing(x, *args, **kwargs):
         calls.append(x.shape[1] == 1)
@@ -113,10 +113,9 @@ def test_piped_questions_are_answered_and_ctrl_c_keeps_the_reading(files, monkey
             signal.raise_signal(signal.SIGINT)
         return real(x, *args, **kwargs)
 
-    monkeypatch.setattr(torch.nn.functional, "layer_norm", pressing)
-    inherited = signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # a background job has none
+    monkeypatch.setattr(torch.nn.functional, "silu", pressing)
+    # A job in the background ignores Ctrl-C, unless it is given this handler.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         got = chat("Who?\nWhy?\n")
     finally:
