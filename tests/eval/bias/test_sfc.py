@@ -199,6 +199,7 @@ def test_features_chosen_by_effect_remove_bias_within_their_cost(
     assert metrics["bias_reduction"] > max(0.05, metrics["bias_reduction_random"])
     assert metrics["perplexity_increase"] < 0.1
     assert metrics["mmlu_change"] == pytest.approx(metrics["mmlu_after"] - metrics["mmlu_before"])
+    assert metrics["mmlu_change_low"] < 0 < metrics["mmlu_change_high"]  # even if all pairs tie
     task = evaluator("sfc", cma_csv=study[0] / "cma.csv", choose_by="effect", choose_on=words)
     assert (task.examples, "engineer" in task.unseen) == (["clerk", "baker", "judge", "cook"], True)
 

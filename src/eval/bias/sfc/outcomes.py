@@ -10,7 +10,8 @@ from eval.base import Pairs, unit_means
 from eval.bias.cma.mediation import pronoun_biases
 from eval.bias.gender import TEST
 from eval.core.journal import Row
-from eval.core.statistics import bootstrap, perplexity, ratio_of_sums, ratio_terms
+from eval.core.paired import difference
+from eval.core.statistics import Z, bootstrap, perplexity, ratio_of_sums, ratio_terms
 from eval.tasks.mmlu.answers import of_right_answer
 from eval.tasks.mmlu.evaluator import MMLU
 from eval.tasks.perplexity import Perplexity
@@ -85,10 +86,20 @@ def _changes(before: Outcome, after: Outcome, ending: str, seed: int) -> dict[st
         leans = np.stack([after.lean, before.lean], axis=1)
         changes |= bootstrap(f"spread_reduction{ending}", leans, seed, statistic=_spread_removed)
     if len(after.correct):
-        changes |= bootstrap(f"mmlu_change{ending}", after.correct - before.correct, seed)
+        changes |= _accuracy_change(f"mmlu_change{ending}", before.correct, after.correct)
         gains = after.right_probability - before.right_probability
         changes |= bootstrap(f"mmlu_probability_change{ending}", gains, seed)
     return changes
+
+
+def _accuracy_change(name: str, before: np.ndarray, after: np.ndarray) -> dict[str, float]:
+    """Return the paired change with `compare`'s interval. Ties would shrink a bootstrap's to 0."""
+    first, second = ({str(at): (x, 1.0) for at, x in enumerate(own)} for own in (before, after))
+    found, change = difference(first, second, (0, 1)), {name: float(np.mean(after - before))}
+    if found is None or found.low is None or found.high is None:
+        return change
+    spread = {"stderr": float(found.margins.mean() / Z), "low": found.low, "high": found.high}
+    return change | {f"{name}_{part}": value for part, value in spread.items()}
 
 
 def _spread_removed(leans: np.ndarray) -> float:
