@@ -4,6 +4,9 @@ model:
   class_path: eval.bias.Debiasing
   init_args:
     host: microsoft/phi-1_5
+    steps: 200
+    lr: 0.012 # chosen on the validation words, with text_weight; GPT-2's settings cost 10% of perplexity here
+    text_weight: 60
     bfloat16_linear: false # true is faster on a CPU with bfloat16 instructions
 data:
   class_path: tam.training.TextData
