@@ -225,7 +225,9 @@ class Conversation:
             if token in stop:
                 break
             tokens.append(token)
-            text = self.tokenizer.decode(tokens, skip_special_tokens=True).lstrip()
+            text = self.tokenizer.decode(
+                tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            ).lstrip()
             if ending and ending in text:
                 text = text.partition(ending)[0]
                 break
