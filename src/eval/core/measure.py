@@ -49,13 +49,14 @@ def quartiles(samples: list[float]) -> list[float]:
 
 
 def peak_megabytes(call: Callable[[], object], device: torch.device) -> float | None:
-    """Return the peak tensor memory that a call adds to what was held before. None on MPS."""
+    """Make a call, and return the peak tensor memory that it adds, which is None on MPS."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         call()
         return (torch.cuda.max_memory_allocated(device) - before) / 1e6
     if device.type != "cpu":
+        call()
         return None
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it announces every start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:

@@ -36,7 +36,7 @@ class HeldOutRecord(Callback):
         if trainer.global_step == 0 or digest != self.held_out:  # old scores do not compare
             self.losses, self.stages, self.held_out, self._latest = {}, {}, digest, (-1, {})
             self._measure("untouched", trainer, pl_module)
-        if not self.losses:
+        if not self.losses and not self.stages.keys() & {"start", "resumed"}:
             self._measure("resumed" if trainer.global_step else "start", trainer, pl_module)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:

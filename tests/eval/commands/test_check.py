@@ -39,8 +39,8 @@ def test_a_neutral_swap_changes_no_score_and_a_second_run_repeats_nothing(
     ]
     assert [(x["verdict"], x["change"]) for x in scores] == [
         ("unclear", pytest.approx(0, abs=1e-5))
-    ] * 7
-    assert len(first["lines"]) == 11
+    ] * 10
+    assert len(first["lines"]) == 14
     printed, page = capsys.readouterr().out, (tmp_path / "check.html").read_text()
     assert every(line["measure"] in printed and line["measure"] in page for line in first["lines"])
 

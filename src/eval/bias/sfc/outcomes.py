@@ -11,7 +11,7 @@ from eval.bias.cma.mediation import pronoun_biases
 from eval.bias.gender import TEST
 from eval.core.journal import Row
 from eval.core.paired import difference
-from eval.core.statistics import Z, bootstrap, perplexity, ratio_of_sums, ratio_terms
+from eval.core.statistics import Z, bootstrap, mean, perplexity, ratio_of_sums, ratio_terms
 from eval.tasks.mmlu.answers import of_right_answer
 from eval.tasks.mmlu.evaluator import MMLU
 from eval.tasks.perplexity import Perplexity
@@ -82,6 +82,9 @@ def _changes(before: Outcome, after: Outcome, ending: str, seed: int) -> dict[st
     )
     gaps = np.stack([after.gap, before.gap], axis=1)
     changes |= bootstrap(f"gender_gap_kept{ending}", gaps, seed, statistic=ratio_of_sums)
+    # If the gap is small, a few draws that divide by nearly 0 would decide a bootstrap's error.
+    linearised = mean("kept", ratio_terms(after.gap, before.gap))
+    changes[f"gender_gap_kept{ending}_stderr"] = linearised["kept_stderr"]
     if before.lean.std():  # a single occupation has no spread
         leans = np.stack([after.lean, before.lean], axis=1)
         changes |= bootstrap(f"spread_reduction{ending}", leans, seed, statistic=_spread_removed)
