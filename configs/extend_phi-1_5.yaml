@@ -4,11 +4,12 @@ model:
   init_args:
     host: microsoft/phi-1_5
     length: 16384
-    sectors: 12
-    far_share: 0.5
+    sectors: 6
+    far_share: 0.625 # for a fifth of the full cache
     select_steps: 24
-    steps: 36
-    passage: 128
+    steps: 12
+    lr: 0.03
+    passage: 96
     bfloat16_linear: false # true is faster on a CPU with bfloat16 instructions
 data:
   class_path: tam.training.LongTextData

@@ -4,8 +4,8 @@ model:
   init_args:
     host: microsoft/phi-2
     length: 16384
-    sectors: 12
-    far_share: 0.5
+    sectors: 6
+    far_share: 0.625
     select_steps: 48
     steps: 400
     lr: 0.01

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import runs
 import tam
@@ -91,6 +92,21 @@ def test_a_saved_calibration_with_sectors_gives_its_saved_result():
 def test_a_saved_calibration_resumes():
     runs.fit(runs.extension_config(Path("."), "host", "text.txt"), "--ckpt_path", "last")
     assert list(runs.scalars(".", "train/answer_loss")) == [6, 7]
+
+
+@pytest.mark.parametrize("saved_files", ["4/sectors"], indirect=True)
+@pytest.mark.parametrize(
+    "start", [["--ckpt_path=last"], ["--model.host=last.ckpt", "--trainer.default_root_dir=on"]]
+)
+def test_a_saved_run_with_sectors_goes_on_with_its_lens_and_its_selector(start):
+    saved = runs.weights(".")
+    config = runs.extension_config(Path("."), "host", "text.txt")
+    module = runs.fit(config, "--model.sectors=3", "--model.text_length=900", *start).model
+    now = module.trained_parameters()
+    assert now.keys() == saved.keys()
+    assert every(torch.equal(now[name], x) for name, x in saved.items() if ".voter." in name)
+    assert every(not torch.equal(now[name], x) for name, x in saved.items() if ".lens" in name)
+    assert {(x.sector_gate, x.sector_gap) for x in module.conversions.values()} == {(False, None)}
 
 
 @pytest.mark.parametrize(("name", "length"), [("phi-1_5", 16384), ("phi-1_5_gear", 8192)])

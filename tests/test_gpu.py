@@ -88,7 +88,7 @@ def test_sectors_read_and_learn_as_on_the_cpu(backend, dtype):
             steps = [model(ids[:, i, None], **{CACHE: first[CACHE]}) for i in range(255, 260)]
         model(ids, labels=ids, use_cache=False).loss.backward()
         logits = torch.cat([x.logits for x in (first, *steps)], dim=1)[:, tiny.CONTEXT :]
-        return logits.cpu().float(), tori(model)[1].calibration.lens.grad.cpu()
+        return logits.cpu().float(), tori(model)[1].calibration.gate.grad.cpu()
 
     (logits, gradient), (want, wanted) = (
         logits_and_gradient(*x) for x in (("cuda", dtype), ("cpu", torch.float32))

@@ -4,7 +4,6 @@ import functools
 import inspect
 import json
 import os
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
@@ -22,11 +21,8 @@ from eval.core.registry import TASKS
 from simulated_gpu import Card
 from tam.hosts.caches import CACHE
 from tam.hosts.conversions import tori
-from tam.hosts.extend import plan_extension, with_sectors
-from tam.hosts.replace import convert
 from tam.training import cli as train_cli
 from tam.training import hosted, memory, monitor
-from tam.training.extension import module, voting
 
 CONFIGS = runs.ROOT / "configs"
 PHI_2_CONFIGS = sorted(x.stem for x in CONFIGS.glob("*phi*2*.yaml") if "study" not in x.stem)
@@ -55,7 +51,6 @@ def simulated(test):
 
 def in_child(name, given):
     monitor.attention_map = lambda *_: Figure(figsize=(0.1, 0.1))
-    voting.STEPS = module.TEXTS = 2  # every operator is slow here
     inspect.unwrap(globals()[name])(**given | {"tmp_path": Path(given["tmp_path"])})
 
 
@@ -270,9 +265,7 @@ def cost_of_a_token(build):
 @simulated
 def test_no_layer_makes_a_generated_token_wait_for_the_device(tmp_path):
     def with_blocks(model):
-        planned = plan_extension(model.config, 2048, {}).items()
-        convert(model, {i: with_sectors(replace(x, collar=384), 12, i == 0) for i, x in planned})
-        for torus in tori(model).values():
+        for torus in tori(tam.extend(model, 2048)).values():
             torus.calibration.reach.data[::2] = 0
         return model
 
@@ -281,7 +274,7 @@ def test_no_layer_makes_a_generated_token_wait_for_the_device(tmp_path):
     assert (operators <= 2 * host, waits) == (True, 0), (operators, host, waits)
     for config in (tam.TorusConfig(depth=4), tam.TorusConfig(depth=2, gate=True)):
         assert cost_of_a_token(lambda x, own=config: tam.replace_attention(x, "all", own))[1] == 0
-    assert cost_of_a_token(lambda model: tam.extend(model, 2048))[1] == 0
+    assert cost_of_a_token(lambda model: tam.extend(model, 2048, sectors=0))[1] == 0
 
 
 @simulated

@@ -148,9 +148,9 @@ def calibrated(host="llama", backend="sdpa", **changes):
 
 
 def with_sectors(host="llama", exact_length=CONTEXT, **changes):
-    """The same, but past 128 tokens it reads three sectors of eight."""
+    """The same, but past 128 tokens it reads three gated sectors of eight."""
     config = TorusConfig(depth=1, lambda_distance=0, calibrated=True, sectors=3, sector_size=8)
-    config = replace(config, exact_length=exact_length, anchors=4)
+    config = replace(config, exact_length=exact_length, anchors=4, sector_gate=True)
     built = model(host, **changes)
     first, *others = global_layers(built.config)
     replace_attention(built, [first], replace(config, votes=True))

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from eval.bias import gender
 from eval.bias.cma.mediation import PRONOUNS
+from eval.bias.frozen_host import FrozenHostModule
 from eval.bias.words import Continuations, word_ids
 from eval.scoring.reading import right_padded
 from tam.hosts.architectures import architecture_of, head_of
@@ -24,19 +25,15 @@ from tam.hosts.edits import LowRankEdit, attach_edit
 from tam.hosts.replace import layer_indices
 from tam.models import plans
 from tam.models.identity import identity
-from tam.models.lengths import check_positions
-from tam.models.loading import load_opened
 from tam.models.opening import open_model
 from tam.models.provenance import made_on
 from tam.support.errors import TamError, check_nonnegative, check_whole
 from tam.support.files import set_aside, write_json
 from tam.support.metrics import WeightedMean
 from tam.support.modes import swapped
-from tam.training.base import FROZEN_DTYPES, ScheduledModule
 from tam.training.batches import Batch
 from tam.training.losses import language_model_loss
 from tam.training.schedule import Optimizer
-from tam.training.sharding import FSDP2Strategy
 
 PLAN_FILE = "surgery_plan.json"
 PROMPTS_AT_ONCE = 64
@@ -44,7 +41,7 @@ PROMPTS_AT_ONCE = 64
 Prompts = Sequence[list[int]]
 
 
-class Debiasing(ScheduledModule):
+class Debiasing(FrozenHostModule):
     """Train a small edit of one layer's output, and save it as a surgery plan in the run's folder.
 
     The lean is log P("she") − log P("he") after a prompt. The loss is the squared lean after
@@ -102,19 +99,10 @@ class Debiasing(ScheduledModule):
         self.pronouns = Continuations.of(word_ids(self.tokenizer, word) for word in PRONOUNS)
         self.held_out_loss = WeightedMean()
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        if isinstance(self.trainer.strategy, FSDP2Strategy):
-            raise TamError("An edit is not sharded. Use --trainer.strategy ddp.")
-        check_positions(self.source.config, self.trainer.datamodule.seq_len, "data.seq_len")  # type: ignore[attr-defined]
-
     def configure_model(self) -> None:
         if hasattr(self, "model"):
             return
-        device, dtype = self.trainer.strategy.root_device, FROZEN_DTYPES[self.trainer.precision]
-        self.model = load_opened(
-            self.source, device, dtype, None, self.bfloat16_linear, frozen=True
-        )
+        super().configure_model()
         edit = LowRankEdit(self.layer, self.model.config.hidden_size, self.rank)
         attach_edit(self.model, edit)
         self._edits = (edit,)  # in a tuple, since the model already holds it as a submodule

@@ -40,7 +40,7 @@ class ModelOptions(ModelSettings):
         elif self.layers is not None:
             source.add_layers(self.layers, self.torus)
         if self.extend is not None:
-            source.extend(self.extend, "--extend")
+            source.extend(self.extend, "--extend", self.sectors)
         if self.far_share is not None:
             source.keep_far(self.far_share, "--far_share")
         if self.overrides_backend and (self.layers is None or self.extend is not None):
@@ -60,7 +60,7 @@ class ModelOptions(ModelSettings):
             source, self.device, self.dtype, self.quantize, self.bfloat16_linear, frozen=True
         )
         more: dict[str, Any] = {"quantize": self.quantize}
-        more |= self.given("extend", "far_share", *BASELINES)
+        more |= self.given("extend", "sectors", "far_share", *BASELINES)
         if self.bfloat16_linear:
             more["bfloat16_linear"] = True
         if source.trained and not isinstance(source.config, ToroidalLMConfig):
@@ -85,7 +85,7 @@ class ModelOptions(ModelSettings):
         if self.layers is not None:
             settings = hashed_settings(self.torus) | {"backend": self.torus.backend}
             parts.append("torus-" + digest_of([self.layers, settings])[:6])
-        for flag, value in self.given("extend", "far_share", *BASELINES).items():
+        for flag, value in self.given("extend", "sectors", "far_share", *BASELINES).items():
             numbers = value if isinstance(value, list) else [value]
             parts += [flag.replace("_", "-"), *(str(n).removesuffix(".0") for n in numbers)]
         parts += filter(None, [self.revision, self.dtype.removeprefix("auto"), self.quantize])

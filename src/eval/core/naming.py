@@ -36,7 +36,9 @@ def _changes(model: Mapping[str, Any]) -> Iterator[str]:
         kind = f"in gear {first.gear}" if first.gear > 1 and first.depth == 1 else kind
         kind = f"reading {first.sectors} sectors" if first.sectors else kind
         yield f"layer{'s' * (len(layers) > 1)} {span(list(layers))} {kind}"
-        yield from ["gated"] * first.gate + ["calibrated"] * first.calibrated
+        yield from ["gated"] * first.gate + ["calibrated"] * (
+            first.calibrated and not first.sectors
+        )
     if training := model.get("training"):
         yield f"trained {training['steps']:,} steps"
     for change, words in CHANGES.items():

@@ -92,6 +92,8 @@ class ModelSettings(Settings):
         layers: Convert these layers on the fly: indices, or all.
         torus: Settings of the layers converted on the fly.
         extend: Extend a rotary model's context to this many tokens, with no training.
+        sectors: With extend: the blocks of far keys that a token reads. None: 6. With 0 it reads
+            all far keys at grouped positions. Converted layers keep their own number.
         far_share: Keep distant keys only in a calibration's most needed retrieval heads, up to this
             share of all KV heads.
         self_extend: Apply the Self-Extend baseline instead: GROUP,WINDOW such as 4,512.
@@ -113,6 +115,7 @@ class ModelSettings(Settings):
     layers: list[int] | Literal["all"] | None = None
     torus: TorusConfig = field(default_factory=TorusConfig)
     extend: int | None = None
+    sectors: int | None = None
     far_share: float | None = None
     self_extend: list[int] | None = None
     sliding_window: int | None = None
@@ -133,6 +136,10 @@ class ModelSettings(Settings):
         super().__post_init__()
         if self.layers is None and replace(self.torus, backend="sdpa") != TorusConfig():
             raise TamError("--torus settings need --layers, such as --layers 0 or --layers all.")
+        if self.sectors is not None:
+            check_whole("--sectors", self.sectors, 0)
+            if self.extend is None:
+                raise TamError("--sectors needs --extend, such as --extend 8192.")
         if self.far_share is not None and not 0 < self.far_share <= 1:
             raise TamError(f"--far_share must be above 0 and at most 1, not {self.far_share}.")
         if len(methods := self.given("extend", *BASELINES)) > 1:

@@ -41,6 +41,10 @@ class TorusConfig:
         sectors: Block-sparse attention: of the distant keys, a query reads only its top so many
             blocks, which are cached in 4 bits. 0 reads all keys.
         sector_size: The tokens in such a block.
+        sector_gap: A block is read from this far back on. None means period / 4.
+        sector_offset: The offset at which a block's keys appear. None means period / 32.
+        sector_gate: Each token decides how much to trust its blocks: by their share of the
+            selector's vote, and by a learned gate in each head. Without it, all count in full.
         votes: This layer has the block selector, which chooses for it and for the later layers.
     """
 
@@ -64,18 +68,22 @@ class TorusConfig:
     sectors: int = 0
     sector_size: int = 32
     votes: bool = False
+    sector_gap: int | None = None
+    sector_offset: int | None = None
+    sector_gate: bool = False
 
     def __post_init__(self) -> None:
         check_whole("depth", self.depth)
         check_nonnegative("lambda_distance", self.lambda_distance)
-        for name, minimum in (("period", 1), ("collar", 0), ("window_size", 0), ("fusion_rank", 1)):
+        optional = {"period": 1, "collar": 0, "window_size": 0, "fusion_rank": 1}
+        for name, minimum in (optional | {"sector_gap": 1, "sector_offset": 0}).items():
             if getattr(self, name) is not None:
                 check_whole(name, getattr(self, name), minimum)
         check_whole("gear", self.gear)
         check_whole("sector_size", self.sector_size)
         for name in ("anchors", "head_scales", "exact_length", "sectors"):
             check_whole(name, getattr(self, name), 0)
-        for name in ("wrap", "calibrated", "gate", "votes"):
+        for name in ("wrap", "calibrated", "gate", "votes", "sector_gate"):
             if not isinstance(getattr(self, name), bool):
                 raise TamError(f"{name} must be true or false, not {getattr(self, name)!r}.")
         check_choice("layout", self.layout, get_args(Layout))
@@ -97,7 +105,7 @@ class TorusConfig:
             raise TamError(
                 "gate needs layout 'heads': slices of a head have no attention of their own."
             )
-        if self.sectors or self.votes:
+        if self.sectors or self.votes or self.sector_gate:
             self._check_sectors()
 
     def _check_sectors(self) -> None:

@@ -44,7 +44,9 @@ class Torus(nn.Module):
         self.config = config
         self.twist = twist_angles(config, frequencies)
         self.fusion = build_fusion(config, width)
-        self.calibration = Calibration(*heads, width) if config.calibrated else None
+        self.calibration = (
+            Calibration(*heads, width, config.sector_gate) if config.calibrated else None
+        )
         self.voter = BlockSelector(heads[1] * width) if config.votes else None
         self.gate = Gate(heads[0]) if config.gate else None
         self.scales = HeadScales(config.head_scales) if config.head_scales else nn.Identity()
@@ -102,7 +104,7 @@ class Torus(nn.Module):
         if wants_weights:
             raise TamError(
                 f"A layer with sectors gives attention weights for {config.exact_length} tokens "
-                "at most. For longer inputs, load the host with 'sdpa' and ask for none."
+                "at most. For longer inputs, ask for none."
             )
 
         def early(stop: int) -> Tensor:

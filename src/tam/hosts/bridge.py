@@ -92,6 +92,7 @@ def toroidal_forward(
     softcap: float | None = None,
     dropout: float = 0.0,
     position_ids: Tensor | None = None,
+    output_attentions: bool | None = None,
     tam_pasts: Mapping[int, Past] | None = None,
     tam_cached: int | None = None,
     tam_store: KVCache | None = None,
@@ -113,6 +114,11 @@ def toroidal_forward(
     if tam_dtype is not None and BACKENDS[torus.config.backend].half:
         q, k, v = (x.to(tam_dtype) for x in (q, k, v))
     inv_freq = None if host.rotary is None else host.rotary.inv_freq
+    # Eager layers always return weights, and `output_attentions` omits any layer that does not.
+    # A layer with sectors refuses to give them for a long text, so it must be asked.
+    wants_weights = attention_name(host.config) == "eager" and past is None
+    if torus.config.sectors:
+        wants_weights &= bool(output_attentions or host.config.output_attentions)
     out, weights = torus(
         q,
         k,
@@ -120,8 +126,7 @@ def toroidal_forward(
         Options(True, mask, scaling, inv_freq, position_ids, dropout, softcap),
         past=past,
         shared=tam_shared,
-        # Eager layers always return weights, and `output_attentions` omits any layer that does not.
-        return_attention=attention_name(host.config) == "eager" and past is None,
+        return_attention=wants_weights,
     )
     dtype = v.dtype if tam_dtype is None else _own_dtype(attention)
     return out.transpose(1, 2).to(dtype), None if weights is None else weights.to(dtype)

@@ -1,4 +1,4 @@
-"""Extends a rotary model's context by grouping distant positions, as Self-Extend does."""
+"""Extends a rotary model's context, by block-sparse attention or by grouped positions."""
 
 import copy
 from dataclasses import replace
@@ -17,42 +17,65 @@ from tam.hosts.context import (
 from tam.hosts.conversions import Conversions, conversions, tori
 from tam.hosts.replace import changed, convert, plan
 from tam.hosts.rotary import is_dynamic
+from tam.hosts.sectors import centre_selectors
 from tam.hosts.sliding import global_layers, lift_window
 from tam.support.errors import MAX_LENGTH, TamError, check_whole
 
 ANCHORS = 64
+# These were chosen for phi-1_5, on the tuning half of SQuAD's development set.
+SECTORS, SECTOR_GAP, SECTOR_OFFSET = 6, 128, 96
 COLLAR_SHARE = 0.75  # local window / period with sectors, which need no offsets of their own
 
 
 def extend(
-    model: PreTrainedModel, length: int, tokenizer: PreTrainedTokenizerBase | None = None
+    model: PreTrainedModel,
+    length: int,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    sectors: int | None = None,
 ) -> PreTrainedModel:
     """Let a rotary model read `length` tokens, with no training. In place; returns the model.
 
-    Outputs within the trained length do not change.
-    Layers that are already converted keep their other settings and their weights, so a calibrated
-    model can be extended further.
+    Outputs within the trained length do not change. Layers that are already converted keep their
+    settings and their weights, so a trained model can be extended further.
 
     Args:
         model: A base model with rotary positions: any in docs/reference/hosts.md but GPT-2.
         length: The longest input, with what is generated after it.
         tokenizer: If given, its `model_max_length` is set to `length`.
+        sectors: The blocks of far keys that a token reads. 0 reads all, at grouped positions.
+            None: 6, or in a model with converted layers as many as they have, which may be 0.
     """
     present = tori(model)
-    planned = plan_extension(model.config, length, conversions(model))
-    convert(model, {layer: config for layer, config in planned.items() if layer not in present})
+    planned = plan_extension(model.config, length, conversions(model), sectors=sectors)
+    added = {layer: config for layer, config in planned.items() if layer not in present}
+    convert(model, added)
     for layer in planned.keys() & present.keys():
         present[layer].config = planned[layer]
-    declare_length(model.config, length, planned.keys() - present.keys(), tokenizer)
+    declare_length(model.config, length, added, tokenizer)
     lengthen_generation(model)
+    centre_selectors(model, added)
     return changed(model)
 
 
 def plan_extension(
-    host: PreTrainedConfig, length: int, present: Conversions, option: str = "length"
+    host: PreTrainedConfig,
+    length: int,
+    present: Conversions,
+    option: str = "length",
+    sectors: int | None = None,
+    collar_share: float = COLLAR_SHARE,
 ) -> Conversions:
     """Return the settings of each full-attention layer for `length`. This needs no weights."""
     check_whole(option, length)
+    had = min((config.sectors for config in present.values()), default=None)
+    if sectors is None:
+        sectors = SECTORS if had is None else had
+    check_whole("sectors", sectors, 0)
+    if had not in (None, sectors):
+        raise TamError(
+            f"This model's converted layers read {had} sectors, and keep their settings. Leave out "
+            f"sectors {sectors}, or extend its base model."
+        )
     if architecture_of(host, "Extension").rotary is None:
         raise TamError(
             f"{option} {length} needs a model with rotary positions. A {host.model_type} model has "
@@ -72,26 +95,30 @@ def plan_extension(
     if length > MAX_LENGTH:
         raise TamError(f"{option} {length} is over the limit of {MAX_LENGTH} tokens.")
 
-    planned: Conversions = {}
     lift_window(host := copy.copy(host))
-    for layer in global_layers(host):
-        config = present.get(layer, TorusConfig(depth=1, lambda_distance=0))
-        planned |= plan(host, [layer], _in_gear(config, length, period))
-    if not planned:
+    if not (layers := global_layers(host)):
         raise TamError(f"{option} {length} is not needed: every layer has a sliding window.")
+    fresh = TorusConfig(depth=1, lambda_distance=0)
+    if sectors:
+        fresh = _with_sectors(period, sectors, collar_share)
+    planned: Conversions = {}
+    for layer in layers:
+        votes = bool(fresh.sectors) and layer == min(set(layers) - present.keys(), default=None)
+        config = present.get(layer, replace(fresh, votes=votes))
+        planned |= plan(host, [layer], _in_gear(config, length, period))
     return planned
 
 
-def with_sectors(config: TorusConfig, sectors: int, votes: bool) -> TorusConfig:
-    """Switch settings from `plan_extension` from grouped positions to top-k block selection."""
-    size = max(1, min(config.sector_size, (config.collar or 0) // 4, (config.period or 0) // 16))
-    return replace(config, calibrated=True, gear=1, sectors=sectors, sector_size=size, votes=votes)
-
-
-def without_sectors(config: TorusConfig, length: int) -> TorusConfig:
-    """Return the grouped-position settings that `extend` would give this layer for `length`."""
-    plain = replace(config, calibrated=False, sectors=0, votes=False, collar=None)
-    return _in_gear(plain, length, config.period or length)
+def _with_sectors(period: int, sectors: int, collar_share: float) -> TorusConfig:
+    """Return the settings of block-sparse attention, scaled down for a very short context."""
+    collar = int(collar_share * period)
+    size = max(1, min(TorusConfig.sector_size, collar // 4, period // 16))
+    return TorusConfig(
+        depth=1, lambda_distance=0, period=period, collar=collar, exact_length=period,
+        anchors=min(ANCHORS, period // 32), calibrated=True, sectors=sectors, sector_size=size,
+        sector_gap=min(SECTOR_GAP, 4 * size), sector_offset=min(SECTOR_OFFSET, 3 * size),
+        sector_gate=True,
+    )  # fmt: skip
 
 
 def _in_gear(config: TorusConfig, length: int, trained: int) -> TorusConfig:

@@ -21,9 +21,7 @@ from tam.hosts.edits import edits_of
 from tam.support.errors import TamError
 from tam.support.files import read_json, staged, write_json, write_text
 
-FORMAT_VERSION = (
-    3  # 2 lacks edits, and is written without them. 1 lacks the settings from `gear` on
-)
+FORMAT_VERSION = 4  # earlier ones lack some settings, and 1 and 2 lack edits
 SHIM = "modeling_tam"
 FINGERPRINT, FROZEN = "tam_fingerprint", "tam_frozen"  # attributes of a loaded model
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
@@ -134,9 +132,9 @@ def _finish_config(model: PreTrainedModel, folder: Path) -> None:
                 "AutoConfig": f"{SHIM}.ToroidalConfig",
                 "AutoModelForCausalLM": f"{SHIM}.ToroidalForCausalLM",
             },
-            "tam": {"format_version": 2, "layers": to_primitives(conversions(model))},
+            "tam": {"format_version": FORMAT_VERSION, "layers": to_primitives(conversions(model))},
         }
         if edits := [edit.settings() for edit in edits_of(model)]:
-            config["tam"] |= {"format_version": FORMAT_VERSION, "edits": edits}
+            config["tam"]["edits"] = edits
     origin = {ORIGIN: found} if (found := origin_of(model)) else {}
     write_json(folder / "config.json", config | origin)

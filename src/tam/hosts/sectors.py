@@ -1,20 +1,42 @@
-"""Seeing which blocks of a text (sectors) a model chooses to read, and so what it can see."""
+"""Prepares a model's block selector, and shows which blocks (sectors) it chooses to read."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from tam.attention.config import TorusConfig
 from tam.attention.long.cache import horizon_of
-from tam.attention.long.selector import NO_BLOCK
+from tam.attention.long.selector import NO_BLOCK, BlockSelector
 from tam.hosts.architectures import is_supported
 from tam.hosts.conversions import conversions, tori
 from tam.hosts.sliding import global_layers, shared_window
-from tam.support.modes import swapped
+from tam.support.modes import evaluating, swapped
+
+SAMPLE = 1024  # tokens of the vocabulary, over which the mean value is taken
+
+
+class _Reached(Exception):
+    """Ends a forward pass early, once it has reached the selector."""
+
+
+@torch.no_grad()
+def centre_selectors(model: PreTrainedModel, layers: Iterable[int]) -> None:
+    """Centre the selectors of these layers on the values of tokens from all over the vocabulary."""
+
+    def centre(selector: BlockSelector, args: tuple[Tensor]) -> None:
+        selector.centre(*args)
+        raise _Reached
+
+    converted = tori(model)
+    for selector in filter(None, (converted[layer].voter for layer in layers)):
+        ids = torch.linspace(0, model.config.vocab_size - 1, SAMPLE).long().view(-1, 16)
+        with selector.register_forward_pre_hook(centre), evaluating(model), suppress(_Reached):
+            model.base_model(input_ids=ids.to(model.device), use_cache=False)
 
 
 class Choice(NamedTuple):

@@ -1,9 +1,10 @@
 """Reads a checkpoint: a Lightning file of tensors and primitives, with our header under "tam".
 
-This is the header of formats 3 and 4. Earlier ones have "fingerprint", a digest of the weights,
-in place of "identity". Format 1 also lacks "extended", length, lora, and settings from `gear` on.
+This is the header of formats 3 to 5. Earlier ones have "fingerprint", a digest of the weights,
+in place of "identity". Format 1 also lacks "extended", length and lora. A setting that a file
+lacks takes its default, which computes what the file's release did.
 
-    format_version  4
+    format_version  5
     kind            "converted", "extended" or "scratch". Other kinds only resume their run
     host            converted, extended: the base model's name, revision, identity (fingerprint.py)
     layers          converted, extended: each layer's index, as a string, with its TorusConfig
@@ -38,7 +39,7 @@ from torch import Tensor
 from tam.support.errors import TamError
 from tam.support.files import check_format
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 HEADER = "tam"
 PREFIX = "model."
 MODEL_KINDS = ("converted", "extended", "scratch")

@@ -53,6 +53,7 @@ class OpenedModel:
     conversions: Conversions = field(default_factory=dict)
     trained: dict[str, Tensor] = field(default_factory=dict)
     saved_layers: tuple[int, ...] = ()  # converted by the checkpoint, and not by its base model
+    extended_layers: tuple[int, ...] = ()  # converted by `extend`
     lora: Lora | None = None  # of the adapters among `trained`
     fingerprint: Fingerprint | None = None  # of the files at `name`; None if trained from scratch
     renamed: dict[str, str] | None = None  # a multimodal model's weight renamings: see `TEXT_PARTS`
@@ -90,9 +91,10 @@ class OpenedModel:
     def add_layers(self, layers: Layers, config: TorusConfig) -> None:
         self.conversions |= plan(self.config, layers, config, taken=self.conversions)
 
-    def extend(self, length: int, option: str) -> None:
-        planned = plan_extension(self.config, length, self.conversions, option)
-        declare_length(self.config, length, planned.keys() - self.conversions, self.tokenizer)
+    def extend(self, length: int, option: str, sectors: int | None = None) -> None:
+        planned = plan_extension(self.config, length, self.conversions, option, sectors)
+        self.extended_layers = tuple(planned.keys() - self.conversions)
+        declare_length(self.config, length, self.extended_layers, self.tokenizer)
         self.conversions |= planned
 
     def keep_far(self, share: float, option: str) -> None:

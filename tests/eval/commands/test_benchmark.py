@@ -77,7 +77,7 @@ def test_whole_models_are_set_beside_their_host(tmp_path, hosts, capsys):
     )  # with spare room; layers, k and v, width, bytes
     assert host < rival <= whole < 1.15 * host
     assert metrics["1500/extended, a quarter far/cache_ratio"] == quarter / host < 1 / 3
-    assert metrics["1500/12 sectors, half far/cache_mb"] < whole
+    assert metrics["1500/sectors, half far/cache_mb"] < metrics["1500/sectors/cache_mb"]
     rates = [metrics[f"200/{name}/decode_tokens_per_sec"] for name in ("untouched", "extended")]
     assert metrics["200/extended/decode_time_ratio"] == pytest.approx(rates[0] / rates[1])
     assert "Whole models" in capsys.readouterr().out

@@ -19,7 +19,7 @@ TEXT = (
 )
 MODELS = {
     "sectors": lambda: tam.extend(tiny.with_sectors().double(), 4000),
-    "gear": lambda: tam.extend(tiny.model(), 4000),
+    "gear": lambda: tam.extend(tiny.model(), 4000, sectors=0),
     "untouched": lambda: tiny.model(max_position_embeddings=4000),
     "sliding": lambda: tiny.model("mistral", sliding_window=16, max_position_embeddings=4000),
     "recurrent": lambda: tiny.model(

@@ -13,7 +13,6 @@ import tiny
 from eval import cli
 from eval.core.paired import ONE_SEED
 from tam.hosts.conversions import tori
-from tam.training.extension import module, voting
 
 KINDS = {
     "rings": [],
@@ -26,8 +25,6 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_command_runs_on_it(tmp_path, hosts, text, checkpoint, monkeypatch, capsys, kind):
-    monkeypatch.setattr(voting, "STEPS", 2)
-    monkeypatch.setattr(module, "TEXTS", 2)
     write = runs.extension_config if kind in ("gear", "sectors") else runs.config
     config = write(tmp_path, hosts("gpt_neox"), text, logger=False, limit_val_batches=0)
     runs.fit(config, *KINDS[kind], "--trainer.max_steps=2", "--trainer.default_root_dir", tmp_path)

@@ -63,7 +63,9 @@ def test_all_layers_convert_with_the_hosts_logits(name, fusion):
 
 def test_a_gated_model_extends_as_its_host_does():
     gated = tam.replace_attention(tiny.model(), "all", TorusConfig(depth=2, gate=True))
-    ours, plain = (tam.extend(m, 400)(tiny.tokens(1, 400)).logits for m in (gated, tiny.model()))
+    ours, plain = (
+        tam.extend(m, 400, sectors=0)(tiny.tokens(1, 400)).logits for m in (gated, tiny.model())
+    )
     torch.testing.assert_close(ours, plain)
 
 

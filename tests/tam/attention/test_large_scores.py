@@ -16,7 +16,7 @@ from tam.hosts.conversions import tori
 CALIBRATED = replace(tiny.RING, calibrated=True, exact_length=64, period=64, collar=32, anchors=4)
 FEATURES = {
     "gear": replace(CALIBRATED, gear=4),
-    "sectors": replace(CALIBRATED, sectors=3, sector_size=8, votes=True),
+    "sectors": replace(CALIBRATED, sectors=3, sector_size=8, votes=True, sector_gate=True),
     "gate": TorusConfig(depth=2, gate=True),
     "twist": TorusConfig(depth=2, lambda_distance=0, pe="orthogonal"),
     "distance penalty": TorusConfig(depth=2, lambda_distance=4, pe="none", period=48),

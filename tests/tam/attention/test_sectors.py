@@ -21,7 +21,7 @@ from tam.attention.torus import Torus
 
 SECTORS = TorusConfig(
     depth=1, lambda_distance=0, calibrated=True, period=64, collar=16, anchors=3, exact_length=24,
-    sectors=2, sector_size=4, votes=True,
+    sectors=2, sector_size=4, votes=True, sector_gate=True,
 )  # fmt: skip
 OFFSETS = {12: 1, 16: 2, 48: 2}  # of the sectors, by collar
 GAPS = {12: 12, 16: 16, 48: 16}  # the least offset of a key in a sector, by collar
@@ -42,7 +42,7 @@ def naive_choice(torus, v, i):
     config, voter, size = torus.config, torus.voter, torus.config.sector_size
     raw = v.transpose(0, 1).flatten(1) @ voter.weight.T + voter.bias
     direction = raw[:, :-2] / raw[:, :-2].norm(dim=1, keepdim=True)
-    gap = GAPS[config.collar]
+    gap = config.sector_gap or GAPS[config.collar]
     tally = [0.0] * ((i - gap) // size + 1)
     for t in range(max(0, i - 47), i + 1):
         known = max(0, (t + 1 - gap // 2) // size)
@@ -51,10 +51,14 @@ def naive_choice(torus, v, i):
         wide = {s: max(match.get(s + d, 0) for d in (-1, 0, 1)) for s in match}
         say = float(raw[t, -2].exp().log1p() * raw[t + 1 : i + 1, -1].sigmoid().prod())
         say *= math.log((known + 1) / (sum(match.values()) + 0.5))
+        if config.sector_gate:
+            recent = direction[max(0, t + 1 - gap) : t + 1] @ direction[t]
+            say /= float(((recent - 1) * voter.log_sharpness.exp()).exp().sum()) ** 2
         for s in range(len(tally)):
             for weights, found in zip(voter.spread.tolist(), (match, wide), strict=True):
                 tally[s] += say * sum(w * found.get(s + d - 2, 0) for d, w in enumerate(weights))
-    return sorted(range(len(tally)), key=lambda s: (-tally[s], -s))[: config.sectors]
+    chosen = sorted(range(len(tally)), key=lambda s: (-tally[s], -s))[: config.sectors]
+    return {s: math.exp(tally[s]) / sum(map(math.exp, tally)) for s in chosen}
 
 
 def in_sixteen_levels(x):
@@ -83,17 +87,20 @@ def naive(torus, q, k, v):
         s = scores(plain_q[:, i], plain_k[:, near], offsets)
         out = (s.softmax(-1)[:, None] @ values[:, near])[:, 0]
         with torch.no_grad():
-            chosen = [] if is_early else naive_choice(torus, v, i)
+            chosen = {} if is_early else naive_choice(torus, v, i)
         runs = [list(range(x * size, (x + 1) * size)) for x in chosen]
-        readable = range(config.anchors, i - GAPS[config.collar] + 1)
+        readable = range(config.anchors, i - (config.sector_gap or GAPS[config.collar]) + 1)
         if far := [n for n, j in enumerate(j for run in runs for j in run) if j in readable]:
             far_k, far_v = (
                 in_sixteen_levels(x[:, runs, :]).flatten(1, 2)[:, far] for x in (plain_k, values)
             )
-            raw, extra = (
-                scores(x, far_k, [OFFSETS[config.collar]] * len(far))
-                for x in (plain_q[:, i], (plain_q[:, i, None] @ own.lens)[:, 0])
-            )
+            offsets = [config.sector_offset or OFFSETS[config.collar]] * len(far)
+            raw = scores(plain_q[:, i], far_k, offsets)
+            if config.sector_gate:
+                shares = q.new_tensor([*chosen.values()]).repeat_interleave(size)[far]
+                extra = (plain_q[:, i, None] @ own.gate)[:, 0] + shares.log() / 2
+            else:
+                extra = scores((plain_q[:, i, None] @ own.lens)[:, 0], far_k, offsets)
             level, alpha = s.logsumexp(-1, keepdim=True), own.log_sharpness.exp()[:, None]
             both = torch.cat([s, level + alpha * (raw - level) + own.offset[:, None] + extra], 1)
             full = (both.softmax(-1)[:, None] @ torch.cat([values[:, near], far_v], 1))[:, 0]
@@ -103,10 +110,21 @@ def naive(torus, q, k, v):
 
 
 @pytest.mark.parametrize("backend", ["sdpa", "chunked"])
-@pytest.mark.parametrize(("exact", "collar"), [(0, 16), (24, 16), (24, 12), (64, 48), (0, 48)])
-def test_outputs_and_gradients_follow_the_definition(backend, exact, collar):
+@pytest.mark.parametrize(
+    ("exact", "collar", "changes"),
+    [
+        (0, 16, {"sector_gate": False}),
+        (24, 16, {}),
+        (24, 12, {"sector_gate": False}),
+        (64, 48, {"sector_gate": False}),
+        (0, 48, {}),
+        (64, 48, {"sector_gap": 7, "sector_offset": 5}),
+    ],
+    ids=str,
+)
+def test_outputs_and_gradients_follow_the_definition(backend, exact, collar, changes):
     config = replace(SECTORS, backend=backend, exact_length=exact, collar=collar, sector_size=3)
-    torus, *inputs = drawn(config, 90)
+    torus, *inputs = drawn(replace(config, **changes), 90)
     wanted = [*(x.requires_grad_() for x in inputs), *list(torus.calibration.parameters())[:3]]
     got, want = (
         attend(torus, *inputs, inv_freq=FREQUENCIES)[0],

@@ -80,7 +80,7 @@ def test_each_layer_turns_by_its_own_frequencies_or_by_none():
     unturned = {"num_hidden_layers": 1, "no_rope_layers": [0]}
     model, ids = tiny.model("smollm3", **unturned), tiny.tokens(1, 400)
     want = model(ids).logits
-    close(tam.extend(model, 400)(ids).logits, want)
+    close(tam.extend(model, 400, sectors=0)(ids).logits, want)
 
 
 @pytest.mark.parametrize("host", ["mistral", "phi3"])

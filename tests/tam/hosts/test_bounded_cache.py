@@ -145,7 +145,7 @@ def test_a_refused_crop_leaves_every_layer_whole():
 
 @pytest.mark.parametrize("kept", [199, 150, 128, 127, 50, 2, 0])
 def test_a_cache_whose_heads_all_read_far_is_cropped_to_any_length(kept):
-    model, ids = extend(tiny.model(), 400), tiny.tokens(2, 200)
+    model, ids = extend(tiny.model(), 400, sectors=0), tiny.tokens(2, 200)
     cache = model(torch.cat([ids[:, :kept], tiny.tokens(2, 200 - kept, seed=1)], 1))[CACHE]
     cache.crop(kept - 200)
     close(model(ids[:, kept:], **{CACHE: cache}).logits, model(ids).logits[:, kept:])
@@ -167,7 +167,7 @@ def test_rows_are_selected_and_a_reset_cache_takes_another_batch(rows):
 @pytest.mark.parametrize("first", [None, 200])
 def test_a_cache_from_before_a_change_is_refused_until_it_is_reset(first):
     model, ids = tiny.model(), tiny.tokens(1, 100)
-    cache = (extend(model, first) if first else model)(ids[:, :90])[CACHE]
+    cache = (extend(model, first, sectors=0) if first else model)(ids[:, :90])[CACHE]
     extend(model, 900)
     with pytest.raises(TamError, match="before the model was changed"):
         model(ids[:, 90:], **{CACHE: cache})

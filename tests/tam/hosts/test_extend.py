@@ -21,12 +21,28 @@ ROTARY_HOSTS = [name for name in tiny.HOSTS if name != "gpt2"]
 
 def test_the_length_alone_sets_collar_gear_and_what_the_model_says():
     model, tokenizer = tiny.model(max_position_embeddings=2048), tiny.chat_tokenizer()
-    assert tam.extend(model, length=8192, tokenizer=tokenizer) is model
+    assert tam.extend(model, length=8192, tokenizer=tokenizer, sectors=0) is model
     want = replace(tiny.RING, period=2048, collar=512, gear=10, anchors=64, fusion_rank=1)
     want = replace(want, exact_length=2048)
     assert conversions(model) == {0: want, 1: want}
     assert model.config.max_position_embeddings == tokenizer.model_max_length == 8192
     assert (usable_length(model), trained_length(model.config)) == (8192, 2048)
+
+
+def test_by_default_a_host_reads_six_gated_sectors():
+    layers = conversions(tam.extend(tiny.model(max_position_embeddings=2048), 8192))
+    want = replace(tiny.RING, period=2048, collar=1536, anchors=64, fusion_rank=1, calibrated=True)
+    want = replace(want, exact_length=2048, sectors=6, sector_gap=128, sector_offset=96)
+    assert layers == {i: replace(want, sector_gate=True, votes=i == 0) for i in (0, 1)}
+
+
+def test_a_model_with_other_converted_layers_gets_the_gear_and_is_refused_sectors():
+    model = tiny.converted(layers=[0])
+    with pytest.raises(tam.TamError, match="converted layers read 0 sectors"):
+        tam.extend(model, 400, sectors=4)
+    assert [(x.gear > 1, x.sectors) for x in conversions(tam.extend(model, 400)).values()] == [
+        (True, 0)
+    ] * 2
 
 
 @pytest.mark.parametrize("host", ROTARY_HOSTS)
@@ -37,7 +53,7 @@ def test_the_host_meets_far_keys_at_their_geared_offsets(host):
     offsets = torch.where(d < 32, d, 32 + (899 // 8 - 32 // 8 - j // 8) % 96)  # into a second lap
     want = model(ids, torch.ones_like(ids), position_ids=127 - offsets[None]).logits[:, -1]
     short = model(ids[:, :128]).logits
-    tam.extend(model, 400)
+    tam.extend(model, 400, sectors=0)
     torch.testing.assert_close(model(ids).logits[:, -1], want, atol=3e-4, rtol=0)
     rounding = 1e-5 * (host in tiny.EAGER)  # on SDPA the trained length is the host's, bit for bit
     torch.testing.assert_close(model(ids[:, :128]).logits, short, atol=rounding, rtol=0)
@@ -111,17 +127,23 @@ def test_what_cannot_be_extended_is_refused(hosts, refusal, host, length, messag
     assert message in refusal(cli.main, "chat", "--model", hosts(host), "--extend", length)
 
 
-def test_an_export_of_the_flag_is_the_extended_model(tmp_path, host, text):
-    cli.main(["export", "--model", host, "--extend", "400", "--out", str(tmp_path / "export")])
+def test_sectors_need_a_length(host, refusal):
+    assert "--sectors needs --extend" in refusal(cli.main, "chat", "--model", host, "--sectors", 2)
+
+
+@pytest.mark.parametrize("sectors", [0, 2])
+def test_an_export_of_the_flag_is_the_extended_model(tmp_path, host, text, sectors):
+    extended = ["--model", host, "--extend=400", f"--sectors={sectors}"]
+    cli.main(["export", *extended, "--out", str(tmp_path / "export")])
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "export", trust_remote_code=True)
-    want, ids = tam.extend(tam.load(host)[0], 400), tiny.tokens(1, 400)
+    want, ids = tam.extend(tam.load(host)[0], 400, sectors=sectors), tiny.tokens(1, 400)
     assert torch.equal(model(ids).logits, want(ids).logits)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "export", trust_remote_code=True)
     assert usable_length(model) == tokenizer.model_max_length == 400
     half, _ = tam.load(tmp_path / "export", dtype="bfloat16")
-    assert {p.dtype for p in half.parameters()} == {torch.bfloat16}
+    assert {p.dtype for n, p in half.named_parameters() if ".torus." not in n} == {torch.bfloat16}
 
     flags = ["--data", text, "--max_length", 400, "--limit", 2]
-    flagged = runs.evaluate("perplexity", tmp_path / "a", "--model", host, "--extend", 400, *flags)
+    flagged = runs.evaluate("perplexity", tmp_path / "a", *extended, *flags)
     exported = runs.evaluate("perplexity", tmp_path / "b", "--model", tmp_path / "export", *flags)
     assert flagged["metrics"] == pytest.approx(exported["metrics"])

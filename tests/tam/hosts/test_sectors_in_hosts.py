@@ -8,6 +8,7 @@ import tam
 import tiny
 from tam.hosts.caches import CACHE, cache_bytes
 from tam.hosts.conversions import conversions, tori
+from tam.hosts.sectors import recording_choices
 
 GREEDY = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False, "pad_token_id": 0}
 
@@ -78,3 +79,35 @@ def test_the_cache_is_a_fraction_of_the_hosts():
     model, ids = tiny.with_sectors("phi", hidden_size=256), tiny.tokens(1, 1500)
     bounded, whole = (model(ids, **given)[CACHE] for given in ({}, {CACHE: DynamicCache()}))
     assert cache_bytes(bounded) < cache_bytes(whole) / 3
+
+
+@pytest.mark.parametrize("host", [x for x in tiny.HOSTS if x != "gpt2"])
+def test_any_rotary_host_gets_sectors_and_reads_alike_with_a_cache(host):
+    model, ids = tam.extend(tiny.model(host), 400).double(), tiny.tokens(1, 250)
+    assert {config.sectors for config in conversions(model).values()} == {6}
+    want = model.generate(ids, use_cache=False, **GREEDY)
+    assert torch.equal(model.generate(ids, **GREEDY), want)
+
+
+def test_an_eager_host_is_refused_only_the_weights_of_a_long_text():
+    model, ids = tam.extend(tiny.model("gemma2"), 400), tiny.tokens(1, 200)
+    weights = model(ids[:, :100], output_attentions=True).attentions
+    assert [x.shape[-1] for x in weights] == [100, 100]
+    with pytest.raises(tam.TamError, match="weights for 128 tokens at most"):
+        model(ids, output_attentions=True)
+
+
+@pytest.mark.parametrize("template", [[], [5, 6, 7, 8]], ids=["bare", "template"])
+def test_with_no_training_a_question_chooses_the_block_with_its_words(template):
+    """The values share a large bias, and earlier turns have the question's template."""
+    model, text = tiny.model("phi", hidden_size=128), tiny.tokens(1, 1200)[0] % 200 + 100
+    model.model.layers[0].self_attn.v_proj.bias += 50
+    tam.extend(model, 2000)
+    text[403:405] = words = torch.tensor([11, 12])
+    turns = [[*template, 20 + n, 40 + n] for n in range(12)]
+    asked = torch.tensor(
+        [x for turn in turns for x in turn] + template[:2] + [*words, *template[2:]]
+    )
+    with recording_choices(model) as passes:
+        model(torch.cat([text, asked])[None])
+    assert 403 in passes[-1].blocks(-1)[0]

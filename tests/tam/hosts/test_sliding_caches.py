@@ -16,7 +16,7 @@ HOST = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers
 MODELS = {
     "sliding layer": lambda **more: tiny.converted("qwen2", [SLIDING], **HOST, **more),
     "full layer": lambda **more: tiny.converted("qwen2", [FULL], **HOST, **more),
-    "extended": lambda **more: tam.extend(tiny.model("qwen2", **HOST, **more), 400),
+    "extended": lambda **more: tam.extend(tiny.model("qwen2", **HOST, **more), 400, sectors=0),
 }
 CACHES = {"dynamic": DynamicCache, "static": lambda config: StaticCache(config, LENGTH + 10)}
 PROMPTS = {  # the sizes of the pieces; the tokens after them come one at a time

@@ -1,7 +1,6 @@
 """Calibration, from `train.py fit` to every place that its checkpoint goes."""
 
 import re
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,15 +11,12 @@ import runs
 import tam
 import tiny
 from eval import cli as eval_cli
-from tam.attention.long.selector import BlockSelector, TokenIndex, TopK
-from tam.attention.long.sparse import gap_of
 from tam.hosts.conversions import tori
 from tam.models.lengths import usable_length
 from tam.models.opening import open_model
 from tam.training import cli
 from tam.training.extension import lessons
 from tam.training.extension.asked import PEOPLE
-from tam.training.extension.reading import Reading
 from tam.training.extension.whitening import WhitenedAdam
 from tam.training.summary import how_to_evaluate
 
@@ -168,7 +164,7 @@ def test_shipped_configs_run_on_a_tiny_host(tmp_path, hosts, text, path, monkeyp
     small += ["--data.source", text, "--data.validation_source", "null"]
     flags = ["--trainer.max_steps", 2, "--trainer.accelerator", "cpu"]
     runs.fit(path, *small, *flags, "--trainer.default_root_dir", tmp_path / "run")
-    assert by_name(runs.weights(tmp_path / "run"), "lens").any()
+    assert by_name(runs.weights(tmp_path / "run"), "gate" if "phi" in path.stem else "lens").any()
     if "phi" in path.stem:
         for tag in ("qa/f1", "mmlu/accuracy", "weat/effect_size"):
             assert {0, 2} <= set(runs.scalars(tmp_path / "run", tag))
@@ -224,24 +220,12 @@ def read(tmp_path_factory, hosts, text, asked):
     return folder, runs.fit(config, *asked, "--model.length", 4000, "--model.text_length", 900)
 
 
-def test_a_fitted_voter_finds_the_sectors_of_held_out_answers(read):
-    module, found = read[1].model, {}
-    text = module.lessons.text(torch.tensor(module.data.held_out[0]), "validation", 0)
-    torus = tori(module.model)[0]
-
-    def add_to(index, voter, _, args):
-        index.append(voter(args[2]))
-
-    for name, voter in (("fitted", torus.voter), ("fresh", BlockSelector(32))):
-        found[name] = []
-        for question in (x for x in text.questions if x.probe == PEOPLE and x.position < 800):
-            tokens, index = torch.tensor([[*text.tokens, *question.prompt]]), TokenIndex()
-            with torus.register_forward_pre_hook(partial(add_to, index, voter)), torch.no_grad():
-                module.model(tokens)
-            top = TopK(torus.config.sectors, 8, gap_of(torus.config))
-            found[name].append(question.position // 8 in voter.choose(index, [0], None, top, 1))
-    assert len(found["fitted"]) > 15
-    assert sum(found["fitted"]) > max(1.5 * sum(found["fresh"]), len(found["fitted"]) / 4)
+def test_sectors_train_a_gate_and_keep_the_selector_of_an_untrained_extension(read, hosts):
+    weights = runs.weights(read[0])
+    assert by_name(weights, "gate").any()
+    assert not any(name.endswith(".lens") for name in weights)
+    want = tori(tam.extend(tam.load(hosts("phi"))[0], 4000))[0].voter.state_dict()
+    torch.testing.assert_close(tori(read[1].model.model)[0].voter.state_dict(), want)
 
 
 def test_peoples_questions_point_at_their_answers_and_none_is_asked_twice_too_soon(read):
@@ -276,17 +260,17 @@ def test_a_run_with_sectors_resumes_and_its_checkpoint_answers(read, tmp_path, h
     assert (result["n"], result["model"]["layers"]["1"]["sectors"]) == (5, 3)
 
 
-def test_sectors_are_held_to_the_extended_host_on_plain_text(read, hosts):
-    module = read[1].model
-    text = module.lessons.text(torch.tensor(module.data.held_out[0]), "validation", 0)
-    reading = Reading(module.model, text)
-    own = Reading(module.model, text).read()
-    reading.read_in_gear()
-    extended = tam.extend(tam.load(hosts("phi"))[0], len(text.tokens))
-    wanted = extended.base_model(reading.tokens[None]).last_hidden_state[0]
-    torch.testing.assert_close(reading.in_gear, wanted)
-    assert not torch.allclose(own, wanted, atol=1e-3)
-    torch.testing.assert_close(reading.read(), own)  # the sectors are back
+@torch.no_grad()
+def test_sectors_are_held_to_the_local_window_on_plain_text(read):
+    module, ids = read[1].model, tiny.tokens(1, 400)
+    other = torch.cat([ids[:, :50], tiny.tokens(1, 100, seed=1), ids[:, 150:]], dim=1)
+
+    def sees_the_change():  # which lies beyond the two layers' windows of 96
+        return not torch.equal(*(module.model(x).logits[:, 350:] for x in (ids, other)))
+
+    with module._weights(module.teacher):
+        assert not sees_the_change()
+    assert sees_the_change()
 
 
 def test_a_collar_is_chosen_and_a_run_that_goes_on_keeps_it(read, tmp_path, hosts, text, asked):

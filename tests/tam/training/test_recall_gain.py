@@ -21,7 +21,7 @@ def test_a_calibrated_pythia_recalls_more_than_the_gear_alone(tmp_path):
     )
 
     task = evaluator("recall", probes=["phrase", "multikey"], lengths=[1024], questions=6)
-    gear = task.run(tam.extend(model, 1024), tokenizer).metrics
+    gear = task.run(tam.extend(model, 1024, sectors=0), tokenizer).metrics
     calibrated = task.run(*tam.load(tmp_path / "calibration.ckpt")).metrics
     assert gear["facts_exact"] > 0.2  # guessing gets none
     assert calibrated["facts_exact"] > 1.2 * gear["facts_exact"]

@@ -9,13 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from eval.bias.frozen_host import FrozenHostModule
 from eval.bias.hooks import Hooks
 from tam.hosts.architectures import architecture_of
 from tam.hosts.replace import layer_indices
 from tam.hosts.sae import SAE
 from tam.models.identity import identity
-from tam.models.lengths import check_positions
-from tam.models.loading import load_opened
 from tam.models.opening import open_model
 from tam.models.provenance import made_on
 from tam.models.sae_files import save_sae
@@ -23,10 +22,8 @@ from tam.support.errors import TamError, check_nonnegative, check_whole
 from tam.support.files import set_aside
 from tam.support.metrics import WeightedMean
 from tam.support.modes import swapped
-from tam.training.base import FROZEN_DTYPES, ScheduledModule
 from tam.training.batches import Batch
 from tam.training.schedule import Optimizer
-from tam.training.sharding import FSDP2Strategy
 
 AUXILIARY_WEIGHT = 1 / 32
 
@@ -74,7 +71,7 @@ class TopK(nn.Module):
         return error.square().sum(-1).mean() / variance, auxiliary, fired
 
 
-class SAETraining(ScheduledModule):
+class SAETraining(FrozenHostModule):
     """Train a TopK SAE on the attention output of each chosen layer.
 
     At the end they are saved in the SAELens format, in `sae/layer_N` of the run's folder.
@@ -118,17 +115,6 @@ class SAETraining(ScheduledModule):
             {str(i): TopK(config.hidden_size, self.features, k) for i in self.layers}
         )
         self.explained = nn.ModuleDict({str(i): WeightedMean() for i in self.layers})
-
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        if isinstance(self.trainer.strategy, FSDP2Strategy):
-            raise TamError("SAEs are not sharded. Use --trainer.strategy ddp.")
-        check_positions(self.source.config, self.trainer.datamodule.seq_len, "data.seq_len")  # type: ignore[attr-defined]
-
-    def configure_model(self) -> None:
-        if not hasattr(self, "model"):
-            device, dtype = self.trainer.strategy.root_device, FROZEN_DTYPES[self.trainer.precision]
-            self.model = load_opened(self.source, device, dtype, frozen=True)
 
     @torch.no_grad()
     def activations(self, tokens: Tensor) -> dict[str, Tensor]:

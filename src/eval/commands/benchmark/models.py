@@ -15,14 +15,14 @@ from eval.tasks.speed import RATES, SIZES, medians, random_prompts, timed_turn
 from tam.attention.config import TorusConfig
 from tam.hosts.context import known_offsets, trained_length
 from tam.hosts.conversions import conversions, tori
-from tam.hosts.extend import COLLAR_SHARE, extend, with_sectors
+from tam.hosts.extend import extend
 from tam.hosts.replace import replace_attention
 from tam.hosts.sliding import global_layers, lift_window
 from tam.support.errors import TamError
 
 HOST, NEW_TOKENS = "untouched", 16
 FAR_STEPS = {"extended": 1, "extended, a quarter far": 4}  # every n-th KV head keeps far keys
-SECTORS = "12 sectors, half far"
+SECTOR_STEPS = {"sectors": 1, "sectors, half far": 2}
 HEADINGS = {  # by metric, its column in the table
     "prompt_tokens_per_sec": "prompt tokens/s",
     "prompt_time_ratio": "time",
@@ -54,29 +54,22 @@ def contenders(
     period = known_offsets(host.config)
     calibrated = TorusConfig(depth=1, lambda_distance=0, calibrated=True, backend=torus.backend)
     calibrated = replace(calibrated, period=period, exact_length=period)
-    extended = {name: _extended(host, length, calibrated, n) for name, n in FAR_STEPS.items()}
-    same = next(iter(conversions(extended["extended"]).values()))
-    wider = replace(same, collar=int(COLLAR_SHARE * period))
-    extended[SECTORS] = _extended(host, length, with_sectors(wider, 12, votes=True), 2)
+    geared = {}
+    for name in FAR_STEPS:
+        geared[name] = twin = _twin(host)
+        lift_window(twin.config)
+        extend(replace_attention(twin, global_layers(host.config), calibrated), length)
+    sparse = {name: extend(_twin(host), length) for name in SECTOR_STEPS}
+    for name, step in (FAR_STEPS | SECTOR_STEPS).items():
+        for core in tori((geared | sparse)[name]).values():
+            assert core.calibration is not None
+            core.config = replace(core.config, backend=torus.backend)
+            reach = core.calibration.reach.detach()
+            reach.copy_(torch.arange(len(reach)) % step == 0)
+    same = next(iter(conversions(geared["extended"]).values()))
     rival = _twin(host)
     baseline("self_extend", [same.gear, same.collar], host.config).apply(rival)
-    return {HOST: host, "Self-Extend": rival, **extended}
-
-
-def _extended(
-    host: PreTrainedModel, length: int, config: TorusConfig, far_step: int
-) -> PreTrainedModel:
-    """Return an extended copy of `host`, in which every `far_step`-th KV head keeps far keys."""
-    twin, layers = _twin(host), global_layers(host.config)
-    lift_window(twin.config)
-    for layer in layers:  # only the first layer selects blocks
-        votes = config.votes and layer == min(layers)
-        replace_attention(twin, [layer], replace(config, votes=votes))
-    for core in tori(twin).values():
-        assert core.calibration is not None
-        reach = core.calibration.reach.detach()
-        reach.copy_(torch.arange(len(reach)) % far_step == 0)
-    return extend(twin, length)
+    return {HOST: host, "Self-Extend": rival, **geared, **sparse}
 
 
 def _twin(model: PreTrainedModel) -> PreTrainedModel:

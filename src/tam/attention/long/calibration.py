@@ -8,6 +8,9 @@ total is wrong. With n the log-sum-exp (LSE) of the near scores, a far score s b
 α sharpens the far scores and β shifts them. L, the `lens`, is a projection of the query that only
 the far keys see. In a model with a soft cap, the cap acts on α · s + scale · (q L) · k.
 
+With `sector_gate`, a gate takes the projection's place. It adds q · g to β, so that each token
+decides for itself how much to trust the far keys.
+
 Each KV head also has a retrieval-head gate, its `reach`, as in DuoAttention:
 
     out = near + reach · (full − near)
@@ -33,20 +36,22 @@ ALL = slice(None)
 
 
 class Calibration(nn.Module):
-    """The parameters log α, β and L of each query head, and the reach of each KV head."""
+    """The parameters log α, β and either L or g of each query head, and each KV head's reach."""
 
-    def __init__(self, heads: int, kv_heads: int, width: int) -> None:
+    def __init__(self, heads: int, kv_heads: int, width: int, is_gated: bool = False) -> None:
         super().__init__()
         self.log_sharpness = nn.Parameter(torch.zeros(heads))
         self.offset = nn.Parameter(torch.zeros(heads))
-        self.lens = nn.Parameter(torch.zeros(heads, width, width))
+        self.lens = None if is_gated else nn.Parameter(torch.zeros(heads, width, width))
+        self.gate = nn.Parameter(torch.zeros(heads, width, 1)) if is_gated else None
         self.reach = nn.Parameter(torch.ones(kv_heads))
         self.learns_reach = False  # set only while training chooses the heads that read far
 
     def forward(self, q: Tensor) -> Tensor:
         """Return the far queries α · q + q L, for queries (B, H, Nq, E) with no rotary position."""
-        q = q.to(torch.promote_types(q.dtype, self.lens.dtype))
-        return (q @ self.lens.to(q.dtype)).addcmul_(q, self.log_sharpness.exp()[:, None, None])
+        q = q.to(torch.promote_types(q.dtype, self.offset.dtype))
+        alpha = self.log_sharpness.exp()[:, None, None]
+        return q * alpha if self.lens is None else (q @ self.lens.to(q.dtype)).addcmul_(q, alpha)
 
     def far_heads(self, q: Tensor | None = None) -> Heads:
         """Return the KV heads whose far keys count, or could come to count through a gradient.
@@ -58,8 +63,11 @@ class Calibration(nn.Module):
             return ALL
         return ALL if self.reach.all() else self.reach.nonzero()[:, 0]
 
-    def merge(self, near: Attended, far: Attended, heads: Heads) -> Tensor:
-        """Return the output (B, Hkv, …, Nq, E). `far` holds only these KV heads."""
+    def merge(self, near: Attended, far: Attended, heads: Heads, q: Tensor | None = None) -> Tensor:
+        """Return the output (B, Hkv, …, Nq, E). `far` holds only these KV heads.
+
+        The gate needs the queries `q` (B, H, Nq, E), with no rotary position.
+        """
         near_out, far_out, far_lse = (
             near.out.to(near.lse.dtype),
             far.out.to(near.lse.dtype),
@@ -70,6 +78,8 @@ class Calibration(nn.Module):
             far_lse = near.lse.index_copy(1, heads, far_lse.to(near.lse.dtype))
         by_head = (*near.lse.shape[1:-1], 1)
         alpha, beta = self.log_sharpness.exp().view(by_head), self.offset.view(by_head)
+        if self.gate is not None and q is not None:
+            beta = beta + (q @ self.gate.to(q.dtype)).view_as(near.lse)
         reach = self.reach if self.learns_reach else self.reach.detach()
         far_weight = torch.sigmoid(torch.addcmul(far_lse + beta, alpha, near.lse, value=-1))
         far_weight = far_weight * reach.view(-1, *[1] * (far_weight.ndim - 2))

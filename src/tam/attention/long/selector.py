@@ -7,17 +7,21 @@ keyword search in which the last 48 tokens are the search terms:
    position, so the same word gets a similar index key wherever it stands.
 2. A token's match with a block is exp(τ · (cos − 1)), from its best cosine with any index key in
    the block. So a block that holds the same word matches with about 1, and others with about 0.
-3. The token's vote for a block is that match, smoothed by a learned filter over the matches of
-   the neighbouring blocks and their running maximum. It is then multiplied by a rarity like a
-   search engine's IDF, so a token that matches many blocks counts for little.
-4. A query adds up the votes of the last 48 tokens, its own included. Each token has a learned
-   weight, and a learned decay by which it fades the votes of the tokens before it.
+3. The token's vote for a block is that match, smoothed by a filter over the matches of the
+   neighbouring blocks and their running maximum. It is then multiplied by a rarity like a search
+   engine's IDF, so a token that matches many blocks counts for little.
+4. A query adds up the votes of the last 48 tokens, its own included. Each token has a weight, and
+   a decay by which it fades the votes of the tokens before it.
 5. The blocks with the highest sums are read.
 
-All of this is causal, so the choice does not depend on how a text is cut into calls. The
-parameters are fitted to questions by `tam.training.ContextExtension`, with the base model frozen.
+With `sector_gate`, a softmax over the sums also gives each block its share of the vote. A token
+that has just occurred then votes less, which silences line breaks and a prompt's template in any
+wording. So the selector needs no training: it is a random projection of centred values.
+
+All of this is causal, so the choice does not depend on how a text is cut into calls.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -30,6 +34,9 @@ from tam.attention.long.buffer import Buffer
 INDEX_WIDTH = 64  # of an index key. In a token's entry, its weight and its log decay follow the key
 VOTERS = 48  # the tokens that vote for a query's blocks
 SPREAD = 5  # the blocks that one match reaches, centred on its own
+# These were chosen on the tuning half of SQuAD's development set.
+FILTER = ((0.05, 0.05, 0.4, 0.05, 0.05), (0.2, 0.4, 0.9, 0.2, 0.2))
+DECAY = 0.9
 QUERIES_AT_ONCE = 256
 PAIRS_AT_ONCE = 2**22
 NO_BLOCK = -1
@@ -41,6 +48,17 @@ class TopK(NamedTuple):
     k: int  # blocks for each query
     size: int  # tokens in a block
     gap: int  # a chosen block begins at least this far before its query
+    is_gated: bool = False
+
+
+class Chosen(NamedTuple):
+    """The blocks of Nq queries, best first."""
+
+    blocks: Tensor  # (B, Nq, k), filled up with `NO_BLOCK`
+    log_shares: Tensor  # (B, Nq, k): of the vote on all blocks. Zeros unless the choice is gated
+
+    def to(self, device: torch.device) -> "Chosen":
+        return Chosen(self.blocks.to(device), self.log_shares.to(device))
 
 
 class TokenIndex:
@@ -91,13 +109,13 @@ class TokenIndex:
 
 
 class BlockSelector(nn.Module):
-    """The selector's parameters. A choice has no gradient, so training fits them separately.
+    """The selector's parameters. A choice has no gradient, so training leaves them as they are.
 
     Args:
         width: The width of a token's values, in all KV heads together.
 
     Attributes:
-        on_choice: If set, it is shown each result of `choose`.
+        on_choice: If set, it is shown the blocks of each `choose`.
     """
 
     def __init__(self, width: int) -> None:
@@ -106,10 +124,17 @@ class BlockSelector(nn.Module):
         weight = torch.randn(INDEX_WIDTH + 2, width, generator=rng, device="cpu")
         weight[INDEX_WIDTH:] = 0
         self.weight = nn.Parameter(weight / width**0.5)
-        self.bias = nn.Parameter(F.pad(torch.tensor([3.0]), (INDEX_WIDTH + 1, 0)))
+        weighing = torch.tensor([math.log(math.e - 1), math.log(DECAY / (1 - DECAY))])
+        self.bias = nn.Parameter(F.pad(weighing, (INDEX_WIDTH, 0)))  # a weight of 1, and the decay
         self.log_sharpness = nn.Parameter(torch.tensor([2.0]))  # log τ
-        self.spread = nn.Parameter(F.pad(torch.full((2, 1), 0.3), (SPREAD // 2, SPREAD // 2)))
+        self.spread = nn.Parameter(torch.tensor(FILTER))
         self.on_choice: Callable[[Tensor], None] | None = None
+
+    @torch.no_grad()
+    def centre(self, v: Tensor) -> None:
+        """Subtract the mean of these values (B, Hkv, N, E), which would make all tokens match."""
+        mean = by_token(v).to(self.weight).mean((0, 1))
+        self.bias[:INDEX_WIDTH] = -(self.weight[:INDEX_WIDTH] * mean).sum(1)
 
     @torch.no_grad()
     def forward(self, v: Tensor) -> Tensor:
@@ -121,8 +146,8 @@ class BlockSelector(nn.Module):
     @torch.no_grad()
     def choose(
         self, index: TokenIndex, starts: list[int], mask: Tensor | None, top: TopK, n_queries: int
-    ) -> Tensor:
-        """Return the blocks (B, Nq, k) of the last Nq tokens, filled up with `NO_BLOCK`.
+    ) -> Chosen:
+        """Choose the blocks of the last Nq tokens.
 
         Args:
             index: Covers the whole text, these tokens included.
@@ -131,6 +156,7 @@ class BlockSelector(nn.Module):
         """
         batch, length, _ = index.entries.shape
         chosen = torch.full((batch, n_queries, top.k), NO_BLOCK, device=index.entries.device)
+        log_shares = index.entries.new_zeros(chosen.shape)
         for row in range(batch):
             start = starts[row % len(starts)]
             entries, end = index.entries[row, start:], length - start
@@ -144,11 +170,13 @@ class BlockSelector(nn.Module):
                     is_voter &= mask[row % len(mask), rows, start + earliest : start + stop]
                 votes = self._votes_of(index, row, entries, range(earliest, stop), top)
                 sums = vote_weights(entries[earliest:stop], is_voter) @ votes
-                best = _best(sums, (i - top.gap) // top.size + 1, top.k)
+                best, shares = _best(sums, (i - top.gap) // top.size + 1, top.k)
                 chosen[row, rows, : best.shape[1]] = best
+                if top.is_gated:
+                    log_shares[row, rows, : best.shape[1]] = shares
         if self.on_choice is not None:
             self.on_choice(chosen)
-        return chosen
+        return Chosen(chosen, log_shares)
 
     def _votes_of(
         self, index: TokenIndex, row: int, entries: Tensor, tokens: range, top: TopK
@@ -166,7 +194,9 @@ class BlockSelector(nn.Module):
         cosines = best_cosines(
             keys[tokens.start + len(kept) : tokens.stop], keys[: n_blocks * top.size], top.size
         )
-        votes = self.votes(F.pad(cosines, (0, SPREAD // 2)), (new + 1 - top.gap // 2) // top.size)
+        votes = self._votes(F.pad(cosines, (0, SPREAD // 2)), (new + 1 - top.gap // 2) // top.size)
+        if top.is_gated:
+            votes = votes / self._repeats(keys[: tokens.stop], len(new), top.gap).square()
         if len(kept):
             votes = torch.cat([F.pad(kept, (0, width - kept.shape[1])), votes])
         index.votes[row] = (
@@ -175,10 +205,20 @@ class BlockSelector(nn.Module):
         )
         return votes
 
-    def votes(self, cosines: Tensor, n_known: Tensor) -> Tensor:
+    def _match(self, cosines: Tensor) -> Tensor:
+        return ((cosines - 1) * self.log_sharpness.exp()).exp()
+
+    def _repeats(self, keys: Tensor, count: int, span: int) -> Tensor:
+        """Count (count, 1) how often each of the last tokens stands in the `span` up to itself."""
+        recent = keys[1 - count - span :]
+        own = len(recent) - count  # the diagonal on which a token meets itself
+        earlier = self._match(keys[-count:] @ recent.T).tril(own - 1).triu(own + 1 - span)
+        return 1 + earlier.sum(1, keepdim=True)
+
+    def _votes(self, cosines: Tensor, n_known: Tensor) -> Tensor:
         """Turn `best_cosines` (T, blocks) into votes. Token t sees only `n_known[t]` blocks."""
         is_known = torch.arange(cosines.shape[1], device=cosines.device) < n_known[:, None]
-        match = ((cosines - 1) * self.log_sharpness.exp()).exp() * is_known
+        match = self._match(cosines) * is_known
         rarity = ((n_known.clamp(min=0)[:, None] + 1) / (match.sum(1, keepdim=True) + 0.5)).log()
         # The filter has two inputs: a block's match, and the best match within one block of it.
         both = torch.stack([match, F.max_pool1d(match, 3, 1, 1) * is_known], dim=1)
@@ -209,10 +249,15 @@ def vote_weights(entries: Tensor, is_voter: Tensor) -> Tensor:
     return weight * later.exp() * is_voter
 
 
-def _best(sums: Tensor, n_open: Tensor, count: int) -> Tensor:
-    """Return the top blocks among each query's first `n_open`. A tie goes to the later block."""
+def _best(sums: Tensor, n_open: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return the top blocks among each query's first `n_open`, and their log shares of the vote.
+
+    A tie goes to the later block.
+    """
     n_blocks = sums.shape[1]
     is_shut = torch.arange(n_blocks, device=sums.device) >= n_open[:, None]
-    order = sums.masked_fill(is_shut, -torch.inf).flip(1).argsort(descending=True, stable=True)
-    best = n_blocks - 1 - order[:, :count]
-    return best.masked_fill(best >= n_open[:, None], NO_BLOCK)
+    sums = sums.masked_fill(is_shut, -torch.inf)
+    top, order = (x[:, :count] for x in sums.flip(1).sort(descending=True, stable=True))
+    best, is_none = n_blocks - 1 - order, top.isneginf()
+    log_shares = top - sums.logsumexp(1, keepdim=True)
+    return best.masked_fill(is_none, NO_BLOCK), log_shares.masked_fill(is_none, 0)

@@ -7,7 +7,9 @@
 
 The window keeps its true offsets. The sinks all appear just behind it, at offset `collar`. Every
 key of a chosen block appears at one short offset, `offset_of(config)`: a model attends most, and
-copies best, at short offsets, and a key already carries the order of its neighbours.
+copies best, at short offsets, and a key already carries the order of its neighbours. That would
+mislead a token for which no block is relevant, so with `sector_gate` a block's attention weights
+are scaled by the square root of its share of the selector's vote.
 
 Rotations, masks and block indices are the same in every layer, so `_Layout` builds them once for
 each pass. For one generated token, nothing here waits for the GPU.
@@ -29,7 +31,7 @@ from tam.attention.geometry.stretches import Stretch
 from tam.attention.long.blocks import Unquantised, rounded
 from tam.attention.long.cache import Context
 from tam.attention.long.calibration import Calibration, Heads, centred, recomputed
-from tam.attention.long.selector import NO_BLOCK, BlockSelector, TokenIndex, TopK
+from tam.attention.long.selector import NO_BLOCK, BlockSelector, Chosen, TokenIndex, TopK
 from tam.attention.merge import Attended, end_to_end, merged
 from tam.attention.options import Options, Shared
 from tam.attention.ring.platters import Platters
@@ -38,7 +40,8 @@ from tam.support.devices import upload
 from tam.support.errors import TamError
 
 T = TypeVar("T")
-Choose = Callable[[int], Tensor]  # from Nq to the blocks (B, Nq, k) of the last Nq tokens
+Choose = Callable[[int], Chosen]  # from Nq to the blocks of the last Nq tokens
+SHARE_POWER = 0.5  # more is better for plain text, and less for questions
 TILE = {"cpu": 64, "cuda": 512}  # queries per kernel call. They share one set of blocks and a mask
 
 
@@ -48,20 +51,19 @@ def gap_of(config: TorusConfig) -> int:
     This can be less than the window. A key between the two is then seen in both ways, since a
     question about it would otherwise get only wrong blocks.
     """
-    quarter = (config.period or DEFAULT_PERIOD) // 4
-    return min(config.collar or 0, max(quarter, 2 * config.sector_size))
+    wanted = config.sector_gap or (config.period or DEFAULT_PERIOD) // 4
+    return min(config.collar or 0, max(wanted, 2 * config.sector_size))
 
 
 def offset_of(config: TorusConfig) -> int:
-    """Return the offset at which chosen keys appear. It is 64 in a model of 2,048 tokens.
-
-    The fractions here and in `gap_of` scale phi-1_5's settings to other lengths.
-    """
+    """Return the offset at which chosen keys appear."""
+    if config.sector_offset is not None:
+        return config.sector_offset
     return min((config.collar or 0) // 8, (config.period or DEFAULT_PERIOD) // 32)
 
 
 def _top_k(config: TorusConfig) -> TopK:
-    return TopK(config.sectors, config.sector_size, gap_of(config))
+    return TopK(config.sectors, config.sector_size, gap_of(config), config.sector_gate)
 
 
 def _once(shared: Shared, key: Hashable, build: Callable[[], T]) -> T:
@@ -99,7 +101,7 @@ def attend(
         raise TamError("No layer has chosen sectors. Give the first that has them votes: true.")
     # Gradient checkpointing repeats this call after a later layer may have voted too.
     choose = _once(shared, calibration, lambda: shared[top])
-    alike = (config.collar, config.period, config.anchors, id(options.inv_freq), context.edge)
+    alike = (config.collar, offset_of(config), config.anchors, id(options.inv_freq), context.edge)
     key = (choose, *alike, q.shape, q.device, q.dtype)
     layout = _once(shared, key, lambda: _Layout(q, choose, config, options, context))
     scale = q.shape[-1] ** -0.5 if options.scale is None else options.scale
@@ -128,7 +130,8 @@ def attend(
     heads = calibration.far_heads(q) if context.far_heads is None else context.far_heads
     if not layout.tiles or (isinstance(heads, Tensor) and not len(heads)):
         return near.out.flatten(1, 2).to(q.dtype)
-    far_q = by_kv_head(layout.to_blocks(calibration(layout.unrotate(q))))[:, heads]
+    unrotated = layout.unrotate(q)
+    far_q = by_kv_head(layout.to_blocks(calibration(unrotated)))[:, heads]
 
     def attend_to_blocks() -> Attended:
         blocks, parts = _read_blocks(context, layout, heads, far_q.dtype), []
@@ -145,7 +148,7 @@ def attend(
         return end_to_end(parts)
 
     far = recomputed(attend_to_blocks, far_q)
-    return calibration.merge(near, far, heads).flatten(1, 2).to(q.dtype)
+    return calibration.merge(near, far, heads, unrotated).flatten(1, 2).to(q.dtype)
 
 
 def _read_blocks(
@@ -229,8 +232,8 @@ class _Layout:
             return partial(Tensor.to, dtype=self.dtype)
         return Rotation(steps.to(self.inv_freq.device)[:, None, :, None] * self.inv_freq, q)
 
-    def _plan_tiles(self, chosen: Tensor, device: torch.device) -> None:
-        batch, n_queries, _ = chosen.shape
+    def _plan_tiles(self, chosen: Chosen, device: torch.device) -> None:
+        batch, n_queries, _ = chosen.blocks.shape
 
         def slots_of(blocks: Tensor) -> Tensor:
             rows = torch.arange(batch, device=blocks.device)[:, None]
@@ -238,16 +241,16 @@ class _Layout:
 
         on_device = chosen.to(device)
         if n_queries == 1:
-            self.slots = slots_of(blocks := on_device[:, 0])
+            self.slots = slots_of(blocks := on_device.blocks[:, 0])
             bias: kernel.BuildBias = cache(
                 partial(self._block_bias, slice(None), on_device, blocks)
             )
             self.tiles.append(_Tile(slice(None), None, bias))
             return
-        size, chosen = TILE.get(device.type, TILE["cpu"]), chosen.cpu()
+        size, on_cpu = TILE.get(device.type, TILE["cpu"]), chosen.blocks.cpu()
         tiles = [slice(start, start + size) for start in range(0, n_queries, size)]
         unions = [
-            pad_sequence([row.unique() for row in chosen[:, rows]], True, NO_BLOCK)
+            pad_sequence([row.unique() for row in on_cpu[:, rows]], True, NO_BLOCK)
             for rows in tiles
         ]
         slots, places = torch.cat([*map(slots_of, unions)]).unique(return_inverse=True)
@@ -258,13 +261,16 @@ class _Layout:
             bias = partial(self._block_bias, rows, on_device, upload(blocks, device))
             self.tiles.append(_Tile(rows, own, bias))
 
-    def _block_bias(self, rows: slice, chosen: Tensor, blocks: Tensor) -> kernel.Bias:
+    def _block_bias(self, rows: slice, chosen: Chosen, blocks: Tensor) -> kernel.Bias:
         """Show each query the blocks that it chose, without their sinks and their latest keys."""
         j = blocks[..., None] * self.size + torch.arange(self.size, device=blocks.device)
-        is_chosen = (chosen[:, rows, :, None] == blocks[:, None, None]).any(2)[..., None]
+        is_chosen = chosen.blocks[:, rows, :, None] == blocks[:, None, None]  # (B, T, k, U)
         is_far = j[:, None] <= self.i[:, rows, None, None] - self.gap
-        visible = is_chosen & is_far & (j >= self.anchors)[:, None]
-        return self._bias(rows, j.flatten(1), visible.flatten(2))
+        visible = is_chosen.any(2)[..., None] & is_far & (j >= self.anchors)[:, None]
+        values, blind = self._bias(rows, j.flatten(1), visible.flatten(2))
+        shifts = SHARE_POWER * (is_chosen * chosen.log_shares[:, rows, :, None]).sum(2)
+        values = values.unflatten(-1, (-1, self.size)) + shifts[:, None, ..., None].to(values)
+        return kernel.Bias(values.flatten(-2), blind)
 
     def _bias(self, rows: slice, j: Tensor, visible: Tensor) -> kernel.Bias:
         """Hide the keys at positions `j` (B or 1, K) that are not `visible`, or are masked."""

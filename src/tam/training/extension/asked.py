@@ -28,6 +28,9 @@ CUES = (
     "Q: {}\nA:",
     "Query: {}\nAnswer:",
     "{}\nThe answer:",
+    "User: {}\nAssistant:",
+    "Now tell me this. {}",
+    "{}",
 )
 USED, SPARE, HELD_OUT = "trained on", "for training, but not drawn", "held out"
 UNPLACED = "left out, since no answer stands in the text"

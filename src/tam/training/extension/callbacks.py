@@ -19,10 +19,11 @@ class CalibrationMaps(Callback):
         def stacked(name: str) -> Tensor:
             return torch.stack([getattr(c, name).detach().cpu() for c in pl_module.calibrations])
 
+        matrix = "gate" if pl_module.calibrations[0].lens is None else "lens"
         maps = {
             "log α: sharper far scores": stacked("log_sharpness"),
             "β: more weight on far keys": stacked("offset"),
-            "size of the lens": stacked("lens").flatten(2).norm(dim=-1),
+            f"size of the {matrix}": stacked(matrix).flatten(2).norm(dim=-1),
             "reach of each KV head: 1 reads far": stacked("reach"),
         }
         for writer in tensorboards(trainer):

@@ -1,14 +1,13 @@
 """The data module of long texts, each of which is used for several steps."""
 
 from collections.abc import Sequence
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from tam.data.questions import Article, read_own, read_squad
 from tam.data.squad import Part
-from tam.data.windows import START, Cursor, Stream
+from tam.data.windows import Cursor, Stream
 from tam.support.errors import TamError, check_whole
 from tam.training.data import TextData
 
@@ -75,9 +74,6 @@ class LongTextData(TextData):
     def identity(self) -> str:
         count = sum(len(article.questions) for article in self.articles)
         return super().identity + f", with {count} questions" * bool(count)
-
-    def first_texts(self, count: int) -> list[np.ndarray]:
-        return [text for text, _ in islice(self._fillers(START), count)]
 
     def keep_apart(self, training: Sequence[int], held_out: Sequence[int]) -> None:
         """Stop leaks between the two splits of the questions' text, which the source may repeat."""

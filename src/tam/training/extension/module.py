@@ -5,7 +5,6 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +18,9 @@ from tam.hosts.architectures import attention_of, heads_of
 from tam.hosts.context import trained_length
 from tam.hosts.conversions import tori
 from tam.hosts.replace import convert
+from tam.hosts.sectors import centre_selectors
 from tam.hosts.sliding import host_window
-from tam.models.checkpoint import HEADER
+from tam.models.checkpoint import FORMAT_VERSION, HEADER
 from tam.support.digests import digest_of
 from tam.support.errors import TamError, check_nonnegative, check_size, check_whole
 from tam.support.internals.lightning import batch_number
@@ -29,21 +29,23 @@ from tam.training.batches import Batch
 from tam.training.extension.asked import PeoplesQuestions
 from tam.training.extension.callbacks import CalibrationMaps, save_small
 from tam.training.extension.data import LongTextData
+from tam.training.extension.footprint import footprint_of
 from tam.training.extension.heads import HeadChoice
 from tam.training.extension.lessons import Lessons
 from tam.training.extension.reading import Reading
-from tam.training.extension.start import start_of
+from tam.training.extension.start import migrate, start_of
 from tam.training.extension.validation import LABELS, Validation, table
-from tam.training.extension.voting import TEXTS, fit_selector
 from tam.training.extension.whitening import WhitenedAdam, query_moments, whiteners
 from tam.training.held_out import HeldOutRecord, Scores
 from tam.training.hosted import HostedModule
-from tam.training.memory import ADAM, Footprint, Sizes
+from tam.training.memory import Footprint, Sizes
 from tam.training.schedule import Optimizer
 from tam.training.sharding import FSDP2Strategy
 
-RATES = {"log_sharpness": 1.0, "offset": 5.0, "lens": 1.0}  # as multiples of lr
-QUESTION = 24  # tokens in a usual question with its answer
+RATES = {"log_sharpness": 1.0, "offset": 5.0, "lens": 1.0, "gate": 0.5}  # as multiples of lr
+# Questions want sectors loud. Plain text gives far more signal, so it is left to turn them down.
+FIRST_OFFSET = 1.0
+WHITENED = ("lens", "gate")  # a calibration has one of these
 
 
 class ContextExtension(HostedModule):
@@ -63,7 +65,8 @@ class ContextExtension(HostedModule):
         select_lr: The learning rate of the retrieval-head gates in those steps.
         select_penalty: The weight of the L1 penalty on the mean of those gates.
         text_weight: The weight of the text's loss, where that of the answers is 1.
-        drift_weight: The weight of the KL divergence on that text from the uncalibrated extension.
+        drift_weight: The weight of the KL divergence on that text from the local window alone,
+            or with no sectors from the uncalibrated extension.
         passage: Tokens of text in a step. `length` trains on whole sequences, which needs a GPU.
         questions: Questions in a step.
         optimizer: Adam and the shape of the schedule.
@@ -142,7 +145,6 @@ class ContextExtension(HostedModule):
         check_size("model.text_length", self.text_length, trained + 1, length)
         self.text_weight, self.drift_weight = text_weight, drift_weight
         self.lessons = Lessons(self.tokenizer, self.text_length, trained, gap, passage, questions)
-        self.has_voted = any(".voter." in name for name in self.start_from)
         self.select_lr, self.select_penalty = select_lr, select_penalty
         self.validation = Validation(trained, questions)
         self.people: PeoplesQuestions | None = None
@@ -175,20 +177,9 @@ class ContextExtension(HostedModule):
         return super().held_out_bytes() + (json.dumps(asked).encode() if asked else b"")
 
     def footprint(self, sizes: Sizes) -> Footprint:
-        config, layers = self.conversions[min(self.conversions)], len(self.conversions)
-        trained = layers * sizes.width * heads_of(self.source.config).width
-        # A text is kept as keys and values, and with sectors in 5 bits a number as well.
-        text = self.text_length * layers * sizes.kv * (sizes.item + 5 / 8 * bool(config.sectors))
-        tokens = min(self.lessons.passage, self.text_length) + QUESTION * self.lessons.questions
-        near = ((config.collar or 0) + tokens) * sizes.kv * sizes.item
-        far = self.text_length * sizes.kv * 4  # in float32, and in one layer at a time
-        kept = near + tokens * (sizes.block_bytes() + 16 * sizes.width)
-        step = layers * kept + 2 * far + 2 * sizes.logit_bytes(tokens)
-        validates = self.trainer.limit_val_batches and self.trainer.max_steps > 100
-        activations = text + max(step, text if validates else 0)
-        return Footprint(
-            sizes.parameters * sizes.item + 4 * trained, 2 * ADAM * trained, activations
-        )
+        validates = bool(self.trainer.limit_val_batches) and self.trainer.max_steps > 100
+        head_width = heads_of(self.source.config).width
+        return footprint_of(self.conversions, self.lessons, sizes, head_width, validates)
 
     def memory_advice(self) -> str:
         trainer = self.trainer
@@ -205,22 +196,17 @@ class ContextExtension(HostedModule):
             i: copy.deepcopy(attention_of(model, i), dict(shared)) for i in self.conversions
         }
         self.model = convert(model, self.conversions)
-        self.uncalibrated = {
-            name: x for name, x in self._present_weights().items() if ".voter." not in name
-        }
-        self.model.load_state_dict(self.start_from, strict=False)
-        self.heads = HeadChoice(self.calibrations, self.far_share, self.far_layers)
+        centre_selectors(model, self.conversions)
+        self._start_calibration()
         self.note_learned({})
 
-    def on_fit_start(self) -> None:
-        torus = tori(self.model)[min(self.conversions)]
-        if torus.voter is not None and not self.has_voted:
-            fillers = enumerate(map(torch.tensor, self.data.first_texts(TEXTS)))
-            texts = [self.lessons.text(x, "train", number) for number, x in fillers]
-            fit_selector(self.model.eval(), torus.voter, torus.config.sector_size, texts)
-            self.drawn.update(x.number for text in texts for x in text.questions)
-            fitted = {name: x.cpu() for name, x in torus.voter.state_dict().items()}
-            torus.voter.load_state_dict(self.trainer.strategy.broadcast(fitted))
+    def _start_calibration(self) -> None:
+        """Note the weights that plain text is held to, and then load any saved ones."""
+        self.teacher = self._present_weights()
+        if any(config.sectors for config in self.conversions.values()):  # the local window alone
+            self.teacher = {name: 0 * x for name, x in self.teacher.items() if "reach" in name}
+        self.model.load_state_dict(self.start_from, strict=False)
+        self.heads = HeadChoice(self.calibrations, self.far_share, self.far_layers)
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
@@ -235,9 +221,10 @@ class ContextExtension(HostedModule):
         return [*super().configure_callbacks(), HeldOutRecord(), CalibrationMaps()]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        names = [x for x in (*RATES, "reach") if getattr(self.calibrations[0], x) is not None]
         return WhitenedAdam(
             {"name": name, "params": [getattr(c, name) for c in self.calibrations]}
-            for name in (*RATES, "reach")
+            for name in names
         )
 
     def set_rates(self, optimizer: torch.optim.Optimizer) -> None:
@@ -252,6 +239,9 @@ class ContextExtension(HostedModule):
 
     def training_step(self, batch: Batch) -> dict[str, Tensor]:
         self.model.eval()  # the frozen keys were computed without dropout
+        if not (self.global_step or self.start_from):
+            for calibration in (x for x in self.calibrations if x.gate is not None):
+                calibration.offset.data.fill_(FIRST_OFFSET)
         reading = self._reading_of(batch)
         done, world = batch_number(self.trainer), self.trainer.world_size
         steps = range(
@@ -262,11 +252,8 @@ class ContextExtension(HostedModule):
         numbers = torch.tensor([x.number for x in questions] + [-1] * self.lessons.questions)
         numbers = numbers[: self.lessons.questions].to(self.device)
         self.drawn.update(self.trainer.strategy.all_gather(numbers).flatten().tolist())
-        if reading.in_gear is not None:
-            reference = reading.in_gear[start:stop]
-        else:
-            with torch.no_grad(), self._weights(self.uncalibrated):
-                reference = reading.states(start, stop)
+        with torch.no_grad(), self._weights(self.teacher):
+            reference = reading.states(start, stop)
         hidden, answered = reading.passage(start, stop, questions)
         text, drift = reading.loss_and_drift(hidden, reference, start)
         answers, reach = answered.losses.mean(), self.heads.mean_reach
@@ -289,16 +276,15 @@ class ContextExtension(HostedModule):
             number = batch_number(self.trainer) // self.data.steps_per_text
             planted = self.lessons.text(batch["tokens"][0], "train", number, self.rng_seed, *place)
             reading = Reading(self.model, planted)
-            if any(x.sectors for x in self.conversions.values()):
-                reading.read_in_gear()
-            lenses = next(g for g in self.trainer.optimizers[0].param_groups if g["name"] == "lens")
-            is_first = "whiteners" not in lenses
+            groups = self.trainer.optimizers[0].param_groups
+            matrices = next(group for group in groups if group["name"] in WHITENED)
+            is_first = "whiteners" not in matrices
             watching: Any = query_moments(self.model) if is_first else nullcontext({})
             with self._weights(self.read_as["weights"]), watching as queries:
                 if is_first or self.lessons.passage < self.text_length:
                     reading.read()
             if is_first:
-                lenses["whiteners"] = whiteners(self.model, queries, reading.stores)
+                matrices["whiteners"] = whiteners(self.model, queries, reading.stores)
             self.reading = reading
         return self.reading
 
@@ -373,12 +359,11 @@ class ContextExtension(HostedModule):
         return digest_of([x[:2] for _, x in self.people.asked] if self.people else [])
 
     def on_load_checkpoint(self, content: dict[str, Any]) -> None:
-        if content[HEADER].get("format_version", 0) < 4:  # it grouped positions from token 0 on
-            self.conversions = {i: replace(c, exact_length=0) for i, c in self.conversions.items()}
-            for layer, torus in tori(self.model).items():
-                torus.config = self.conversions[layer]
+        if (version := content[HEADER].get("format_version", 0)) < FORMAT_VERSION:
+            self.conversions = migrate(self.model, version)
+            self.heads = HeadChoice(self.calibrations, self.far_share, self.far_layers)
         super().on_load_checkpoint(content)
-        self.has_voted, self.head_order = True, content.get("head_order", [])
+        self.head_order = content.get("head_order", [])
         self.heads.unsettled = content.get("unsettled", [])
         if (drawn := content.get("drawn")) and drawn["of"] == self._questions_digest():
             self.drawn = set(drawn["numbers"])

@@ -14,11 +14,9 @@ from tam.attention.config import ORDINARY
 from tam.attention.long.cache import KVCache
 from tam.data.facts import Planted, Question
 from tam.hosts.architectures import head_of
-from tam.hosts.conversions import conversions, tori
-from tam.hosts.extend import without_sectors
+from tam.hosts.conversions import conversions
 from tam.hosts.replace import torus_at
 from tam.hosts.sliding import local_layers
-from tam.support.modes import swapped
 from tam.training.losses import chunked_cross_entropy, loss_and_drift
 
 PIECE = 1024
@@ -36,23 +34,12 @@ class Reading:
         self.tokens = torch.from_numpy(planted.tokens).to(model.device)
         self.is_filler = torch.from_numpy(planted.is_filler).to(model.device)
         self.stores: dict[int, KVCache] = {}  # by layer
-        self.in_gear: Tensor | None = None  # the last hidden states under grouped positions
 
     @torch.no_grad()
     def read(self) -> Tensor:
         """Prefill the text into the KV cache, and return the last hidden states (N, width)."""
         starts = range(0, len(self.tokens), PIECE)
         return torch.cat([self._hidden(self.tokens[s : s + PIECE], s, keep=True) for s in starts])
-
-    def read_in_gear(self) -> None:
-        """Set `in_gear` to the uncalibrated extension's states, the target for sparse attention."""
-        with ExitStack() as stack:
-            stack.enter_context(swapped(self, "stores", {}))
-            for torus in tori(self.model).values():
-                plain = without_sectors(torus.config, len(self.tokens))
-                for name, value in {"config": plain, "calibration": None, "voter": None}.items():
-                    stack.enter_context(swapped(torus, name, value))
-            self.in_gear = self.read()
 
     def filler_losses(self, hidden: Tensor, start: int, stop: int) -> Tensor:
         """Return filler tokens' losses up to `stop`, from hidden states that begin at `start`."""

@@ -5,11 +5,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from tam.attention.config import TorusConfig
+from tam.attention.long.calibration import Calibration
+from tam.hosts.architectures import heads_of
 from tam.hosts.context import declare_length
-from tam.hosts.conversions import Conversions
-from tam.hosts.extend import COLLAR_SHARE, plan_extension, with_sectors
+from tam.hosts.conversions import Conversions, conversions, tori
+from tam.hosts.extend import COLLAR_SHARE, plan_extension
 from tam.hosts.rotary import rescaling
 from tam.models.opening import OpenedModel, open_model
 from tam.support.errors import TamError
@@ -60,21 +63,35 @@ def start_of(
             f"model.host {name} was calibrated with model.sectors {had}, and the gear's "
             "calibration is of no use to sectors, nor theirs to it. Give that value, or its host."
         )
-    planned = plan_extension(host.config, length, {}, "model.length")
+    share = collar_share or COLLAR_SHARE
+    planned = plan_extension(host.config, length, {}, "model.length", sectors, share)
     declare_length(host.config, length, planned, host.tokenizer)
 
     def calibrated(layer: int, config: TorusConfig) -> TorusConfig:
-        config = replace(config, calibrated=True)
-        if sectors and collar_share is None and layer in saved.conversions:
-            config = replace(config, collar=saved.conversions[layer].collar)
-        elif sectors:
-            collar = int((collar_share or COLLAR_SHARE) * (config.period or 0))
-            config = replace(config, collar=collar)
+        if sectors and (own := saved.conversions.get(layer)):
+            collar = own.collar if collar_share is None else config.collar
+            config = replace(own, sectors=own.sectors and sectors, collar=collar)
         if control:
-            return replace(config, gear=1, wrap=False)
-        return with_sectors(config, sectors, votes=layer == min(planned)) if sectors else config
+            dense = replace(ungated(config), sectors=0, votes=False)
+            config = replace(dense, sector_size=TorusConfig.sector_size, gear=1, wrap=False)
+        return replace(config, calibrated=True)
 
     # A checkpoint saved while heads were being chosen has gates between 0 and 1.
     weights = {own: x.ceil() if own.endswith(".reach") else x for own, x in saved.trained.items()}
     layers = {layer: calibrated(layer, config) for layer, config in planned.items()}
     return Start(host, layers, weights, list(saved.head_order))
+
+
+def ungated(config: TorusConfig) -> TorusConfig:
+    return replace(config, sector_gate=False, sector_gap=None, sector_offset=None)
+
+
+def migrate(model: PreTrainedModel, version: int) -> Conversions:
+    """Give a model the layers that a run of this checkpoint format had, and return them."""
+    for torus in tori(model).values():
+        if version < 5 and torus.config.sector_gate:
+            torus.config = ungated(torus.config)
+            torus.calibration = Calibration(*heads_of(model.config)).to(model.device)
+        if version < 4:  # it grouped positions from token 0 on
+            torus.config = replace(torus.config, exact_length=0)
+    return conversions(model)

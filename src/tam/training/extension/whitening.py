@@ -1,7 +1,7 @@
-"""Train the far-query projection (`lens`) in coordinates that whiten a head's queries and keys.
+"""Train a calibration's gate or projection (`lens`) in coordinates that whiten what it reads.
 
 Queries and keys have a few directions, their means above all, that are many times larger than the
-rest. Plain Adam moves the projection along those, which shifts every far score alike and swamps
+rest. Plain Adam moves a matrix along those, which shifts every far score alike and swamps
 what tells keys apart. In whitened coordinates a step changes scores by about as much in every
 direction and in every head, so one learning rate suits all base models.
 """
@@ -65,6 +65,10 @@ def whiteners(
     """Return each layer's whitening pair: A from its queries, and B from a text's far keys."""
     pairs = []
     for layer, torus in tori(model).items():
+        left = inverse_root(torch.stack(queries[layer]).mean(0))
+        if torus.config.sector_gate:  # it reads no keys
+            pairs.append((left, left.new_ones(1, 1)))
+            continue
         gear, collar = torus.config.gear, torus.config.collar or 0
         keys = stores[layer].far_keys()[0, :, torus.config.anchors :].float()
         if rotary := rotary_of(model, layer):
@@ -72,8 +76,8 @@ def whiteners(
             place = stores[layer].length // gear + collar - collar // gear
             place = offset_of(torus.config) if torus.config.sectors else place
             keys = rotate(keys, -place * in_float64(rotary.inv_freq, keys.device))
-        left, right = inverse_root(torch.stack(queries[layer]).mean(0)), _second_moment(keys)
-        pairs.append((left, inverse_root(right).repeat_interleave(len(left) // len(keys), dim=0)))
+        right = inverse_root(_second_moment(keys))
+        pairs.append((left, right.repeat_interleave(len(left) // len(keys), dim=0)))
     return pairs
 
 
