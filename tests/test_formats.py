@@ -80,17 +80,22 @@ def test_a_saved_extension_gives_its_saved_result(model):
     assert now["metrics"] == pytest.approx(saved.metrics, 1e-4)
 
 
-@pytest.mark.parametrize("saved_files", ["4/sectors"], indirect=True)
-def test_a_saved_calibration_with_sectors_gives_its_saved_result():
+@pytest.mark.parametrize(
+    ("saved_files", "model"),
+    [("4/sectors", "calibration.ckpt"), (6, "calibration.ckpt"), (6, "export")],
+    indirect=["saved_files"],
+)
+def test_a_saved_calibration_with_sectors_gives_its_saved_result(model):
     saved = read_results(Path("results"))["perplexity"]
     flags = ["--data", "text.txt", "--max_length", 600, "--limit", 2, "--device", "cpu"]
-    now = runs.evaluate("perplexity", "now", "--model", "calibration.ckpt", *flags)
+    now = runs.evaluate("perplexity", "now", "--model", model, *flags)
     assert now["metrics"]["loss"] == pytest.approx(saved.metrics["loss"], 1e-5)
 
 
-@pytest.mark.parametrize("saved_files", [2], indirect=True)
-def test_a_saved_calibration_resumes():
-    runs.fit(runs.extension_config(Path("."), "host", "text.txt"), "--ckpt_path", "last")
+@pytest.mark.parametrize(("saved_files", "sectors"), [(2, 0), (6, 3)], indirect=["saved_files"])
+def test_a_saved_calibration_resumes(sectors):
+    config = runs.extension_config(Path("."), "host", "text.txt")
+    runs.fit(config, "--ckpt_path=last", f"--model.sectors={sectors}", "--model.text_length=900")
     assert list(runs.scalars(".", "train/answer_loss")) == [6, 7]
 
 
@@ -109,15 +114,19 @@ def test_a_saved_run_with_sectors_goes_on_with_its_lens_and_its_selector(start):
     assert {(x.sector_gate, x.sector_gap) for x in module.conversions.values()} == {(False, None)}
 
 
-@pytest.mark.parametrize(("name", "length"), [("phi-1_5", 16384), ("phi-1_5_gear", 8192)])
-def test_a_shipped_calibration_is_small_and_covers_all_of_phi(name, length):
+@pytest.mark.parametrize(
+    ("name", "length", "matrix", "columns"),
+    [("phi-1_5", 16384, ".gate", 1), ("phi-1_5_gear", 8192, ".lens", 64)],
+)
+def test_a_shipped_calibration_is_small_and_covers_all_of_phi(name, length, matrix, columns):
     path = runs.ROOT / f"checkpoints/extended/{name}.ckpt"
     content = read_checkpoint(path)
     header, weights = content[HEADER], trained_state(content)
     assert path.stat().st_size <= 8e6
     assert (header["host"]["name"], header["length"]) == ("microsoft/phi-1_5", length)
-    lenses = [x for name, x in weights.items() if name.endswith(".lens")]
-    assert [x.shape for x in lenses] == [(32, 64, 64)] * 24
+    assert [x.shape for name, x in weights.items() if name.endswith(matrix)] == [
+        (32, 64, columns)
+    ] * 24
     assert every(x.isfinite().all() and x.any() for x in weights.values())
 
 
