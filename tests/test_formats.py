@@ -110,7 +110,8 @@ def test_a_saved_run_with_sectors_goes_on_with_its_lens_and_its_selector(start):
     now = module.trained_parameters()
     assert now.keys() == saved.keys()
     assert every(torch.equal(now[name], x) for name, x in saved.items() if ".voter." in name)
-    assert every(not torch.equal(now[name], x) for name, x in saved.items() if ".lens" in name)
+    reading = [n.replace(".reach", ".lens") for n, x in saved.items() if "reach" in n and x.any()]
+    assert every(not torch.equal(now[name], saved[name]) for name in reading)
     assert {(x.sector_gate, x.sector_gap) for x in module.conversions.values()} == {(False, None)}
 
 

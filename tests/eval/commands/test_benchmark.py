@@ -87,7 +87,7 @@ def test_the_contenders_share_the_host_s_weights_and_leave_it_as_it_was():
     host = tiny.model("phi")
     models = contenders(host, 500, TorusConfig())
     assert {id(model.lm_head.weight) for model in models.values()} == {id(host.lm_head.weight)}
-    assert [bool(tori(model)) for model in models.values()] == [False, True, True, True, True]
+    assert [bool(tori(model)) for model in models.values()] == [False] + [True] * 5
     assert host.config.max_position_embeddings == tiny.CONTEXT
 
 

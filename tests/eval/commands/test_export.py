@@ -72,7 +72,7 @@ def test_an_export_of_a_later_format_is_refused(tmp_path, host, refusal):
     assert "no converted layer" in refusal(cli.main, "export", "--model", host, "--out", tmp_path)
     cli.main(["export", "--model", host, "--layers", "0", "--out", str(tmp_path)])
     path = tmp_path / "config.json"
-    path.write_text(path.read_text().replace('"format_version": 2', '"format_version": 9'))
+    path.write_text(path.read_text().replace('"format_version": 4', '"format_version": 9'))
     with pytest.raises(tam.TamError, match="format version 9"):
         tam.load(tmp_path)
 
@@ -158,7 +158,7 @@ def test_a_second_export_to_the_same_folder_is_refused(tmp_path, host, refusal, 
 def test_the_model_card_names_the_host_its_licence_and_the_changes(tmp_path):
     host = tiny.save(tmp_path / "my-host")
     (tmp_path / "my-host/README.md").write_text("---\nlicense: mit\n---\n")
-    cli.main(["export", "--model", host, "--extend=200", "--out", str(tmp_path / "a")])
+    cli.main(["export", "--model", host, "--extend=200", "--sectors=0", f"--out={tmp_path}/a"])
     card = ModelCard.load(tmp_path / "a/README.md")
     assert card.data.license == "mit"
     for words in (

@@ -208,7 +208,7 @@ def test_the_shipped_checkpoint_knows_its_articles():
 
 @pytest.mark.parametrize("reader", ["whole", "truncate", "retrieval", "reference", "sectors"])
 def test_each_answer_records_whether_it_was_in_what_was_read(squad, reader):
-    model = tam.extend(tiny.with_sectors() if reader == "sectors" else tiny.model(), 2000)
+    model = tam.extend(tiny.with_sectors() if reader == "sectors" else tiny.calibrated(), 2000)
     settings = {"data": squad, "lengths": [700], "documents": 1, "shots": 0, "max_new_tokens": 1}
     settings |= {} if reader in ("whole", "sectors") else {reader: 150}
     result = evaluator("qa", **settings).run(model, tiny.tokenizer())
