@@ -4,6 +4,7 @@ import csv
 import json
 import random
 import shlex
+from itertools import islice
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import tiny
 from checks import every
 from eval import cli as eval_cli
 from tam.data.learned import Learned
+from tam.data.windows import START
 from tam.training.extension.asked import HELD_OUT, SEEN, SPARE, UNPLACED, USED
 from tam.training.summary import how_to_evaluate
 
@@ -81,7 +83,8 @@ def test_the_held_out_text_never_comes_back_as_filler(tmp_path, hosts):
     module = fit(tmp_path, hosts("phi"), *flags, source="doc.txt").model
     decode = module.tokenizer.decode
     held_out = "".join(decode(run.tokens) for run in module.people.held_out)
-    filler = "".join(map(decode, module.data.first_texts(12)))
+    batches = islice(module.data.stream(START), 12 * module.data.steps_per_text)
+    filler = "".join({decode(text) for text, _ in batches})
     facts = [line[line.index("Room") :] for line in LINES]
     assert every(fact not in filler for fact in facts if fact in held_out)
     assert sum(fact in filler for fact in facts) > 60

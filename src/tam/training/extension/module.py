@@ -43,7 +43,7 @@ from tam.training.schedule import Optimizer
 from tam.training.sharding import FSDP2Strategy
 
 RATES = {"log_sharpness": 1.0, "offset": 5.0, "lens": 1.0, "gate": 0.5}  # as multiples of lr
-# Questions want sectors loud. Plain text gives far more signal, so it is left to turn them down.
+# Questions want sectors loud, so β starts high, and the loss on plain text turns them down.
 FIRST_OFFSET = 1.0
 WHITENED = ("lens", "gate")  # a calibration has one of these
 
@@ -197,16 +197,12 @@ class ContextExtension(HostedModule):
         }
         self.model = convert(model, self.conversions)
         centre_selectors(model, self.conversions)
-        self._start_calibration()
-        self.note_learned({})
-
-    def _start_calibration(self) -> None:
-        """Note the weights that plain text is held to, and then load any saved ones."""
-        self.teacher = self._present_weights()
+        self.teacher = self._present_weights()  # the weights that plain text is held to
         if any(config.sectors for config in self.conversions.values()):  # the local window alone
             self.teacher = {name: 0 * x for name, x in self.teacher.items() if "reach" in name}
         self.model.load_state_dict(self.start_from, strict=False)
         self.heads = HeadChoice(self.calibrations, self.far_share, self.far_layers)
+        self.note_learned({})
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
