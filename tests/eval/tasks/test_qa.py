@@ -202,7 +202,10 @@ def test_no_space_appears_where_the_parts_of_a_prompt_meet(squad):
 
 def test_the_shipped_checkpoint_knows_its_articles():
     record = training_record(runs.ROOT / "checkpoints/extended/phi-1_5.ckpt")
-    assert Learned.of(None, record).articles == set(HALVES["tuning"])
+    # The run held out the last fifth of the text, which begins within the article on the Yuan.
+    held_out = {"Yuan_dynasty", "Chloroplast", "Scottish_Parliament", "United_Methodist_Church"}
+    assert Learned.of(None, record).articles == set(HALVES["tuning"]) - held_out
+    assert len(record["questions"]) == 201  # those of that article's first part
     assert not set(HALVES["tuning"]) & set(HALVES["test"])
 
 
