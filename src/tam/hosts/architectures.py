@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tam.support.errors import TamError
+from tam.support.modes import swapped
 
 EXPORT_PREFIX = "tam_"  # prefixed to the base model's model_type in an exported folder
 ORIGIN = "tam_host"  # config key of an export: its base model's name, revision and fingerprint
@@ -167,6 +168,13 @@ def head_of(model: PreTrainedModel) -> Head:
 
 def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
     return getattr(model.base_model, architecture_of(model.config).blocks)
+
+
+def read_up_to(model: PreTrainedModel, layer: int, ids: Tensor) -> None:
+    """Run the blocks up to this one and no later one, for hooks to watch."""
+    name = architecture_of(model.config).blocks
+    with swapped(model.base_model, name, blocks_of(model)[: layer + 1]):
+        model.base_model(input_ids=ids, use_cache=False)
 
 
 def attention_of(model: PreTrainedModel, layer: int) -> nn.Module:

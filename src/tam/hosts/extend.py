@@ -17,13 +17,14 @@ from tam.hosts.context import (
 from tam.hosts.conversions import Conversions, conversions, tori
 from tam.hosts.replace import changed, convert, plan
 from tam.hosts.rotary import is_dynamic
-from tam.hosts.sectors import centre_selectors
+from tam.hosts.sectors import prepare_selectors
 from tam.hosts.sliding import global_layers, lift_window
 from tam.support.errors import MAX_LENGTH, TamError, check_whole
 
 ANCHORS = 64
 # These were chosen for phi-1_5, on the tuning half of SQuAD's development set.
-SECTORS, SECTOR_GAP, SECTOR_OFFSET = 6, 128, 96
+SECTORS = 6
+GAP_BLOCKS, OFFSET_BLOCKS = 4, 3  # `sector_gap` and `sector_offset`, in blocks
 COLLAR_SHARE = 0.75  # local window / period with sectors, which need no offsets of their own
 
 
@@ -41,7 +42,8 @@ def extend(
     Args:
         model: A base model with rotary positions: any in docs/reference/hosts.md but GPT-2.
         length: The longest input, with what is generated after it.
-        tokenizer: If given, its `model_max_length` is set to `length`.
+        tokenizer: If given, its `model_max_length` is set to `length`. Give an instruct model's,
+            so that the selector can ignore the tokens of its chat template.
         sectors: The blocks of far keys that a token reads. 0 reads all, at grouped positions.
             None: 6, or in a model with converted layers as many as they have, which may be 0.
     """
@@ -53,7 +55,7 @@ def extend(
         present[layer].config = planned[layer]
     declare_length(model.config, length, added, tokenizer)
     lengthen_generation(model)
-    centre_selectors(model, added)
+    prepare_selectors(model, added, tokenizer)
     return changed(model)
 
 
@@ -116,8 +118,7 @@ def _with_sectors(period: int, sectors: int, collar_share: float) -> TorusConfig
     return TorusConfig(
         depth=1, lambda_distance=0, period=period, collar=collar, exact_length=period,
         anchors=min(ANCHORS, period // 32), calibrated=True, sectors=sectors, sector_size=size,
-        sector_gap=min(SECTOR_GAP, 4 * size), sector_offset=min(SECTOR_OFFSET, 3 * size),
-        sector_gate=True,
+        sector_gap=GAP_BLOCKS * size, sector_offset=OFFSET_BLOCKS * size, sector_gate=True,
     )  # fmt: skip
 
 

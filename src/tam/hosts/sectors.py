@@ -1,42 +1,61 @@
 """Prepares a model's block selector, and shows which blocks (sectors) it chooses to read."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tam.attention.config import TorusConfig
 from tam.attention.long.cache import horizon_of
-from tam.attention.long.selector import NO_BLOCK, BlockSelector
-from tam.hosts.architectures import is_supported
+from tam.attention.long.selector import NO_BLOCK
+from tam.hosts.architectures import is_supported, read_up_to
 from tam.hosts.conversions import conversions, tori
 from tam.hosts.sliding import global_layers, shared_window
 from tam.support.modes import evaluating, swapped
 
 SAMPLE = 1024  # tokens of the vocabulary, over which the mean value is taken
+OPENER = "It is so"  # what follows this in a rendered conversation is full stops and the template
 
 
-class _Reached(Exception):
-    """Ends a forward pass early, once it has reached the selector."""
+def prepare_selectors(
+    model: PreTrainedModel, layers: Iterable[int], tokenizer: PreTrainedTokenizerBase | None
+) -> None:
+    """Fit the new selectors of these layers to the model's vocabulary and its chat template.
 
-
-@torch.no_grad()
-def centre_selectors(model: PreTrainedModel, layers: Iterable[int]) -> None:
-    """Centre the selectors of these layers on the values of tokens from all over the vocabulary."""
-
-    def centre(selector: BlockSelector, args: tuple[Tensor]) -> None:
-        selector.centre(*args)
-        raise _Reached
-
+    A template's tokens end every question, and are rare in the text, so they would draw the
+    selector to the prompt's opening. They get the index key of a full stop, which counts for little.
+    """
     converted = tori(model)
-    for selector in filter(None, (converted[layer].voter for layer in layers)):
-        ids = torch.linspace(0, model.config.vocab_size - 1, SAMPLE).long().view(-1, 16)
-        with selector.register_forward_pre_hook(centre), evaluating(model), suppress(_Reached):
-            model.base_model(input_ids=ids.to(model.device), use_cache=False)
+    for layer in layers:
+        if (selector := converted[layer].voter) is None:
+            continue
+        if tokenizer is not None and tokenizer.chat_template:
+            selector.equate(_values(model, layer, _between_turns(tokenizer))[:, :, 1:])
+        sample = torch.linspace(0, model.config.vocab_size - 1, SAMPLE).long().view(-1, 16)
+        selector.centre(_values(model, layer, sample))
+
+
+def _between_turns(tokenizer: PreTrainedTokenizerBase) -> Tensor:
+    """Return the ids (1, N) of one word, and then of turns that each say only a full stop."""
+    turns = (("user", f"{OPENER}."), ("assistant", "."), ("user", "."))
+    messages = [{"role": role, "content": content} for role, content in turns]
+    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    parts = tokenizer([OPENER, str(text).partition(OPENER)[2]], add_special_tokens=False)
+    word, template = parts["input_ids"]
+    return torch.tensor([[word[0], *template]])
+
+
+def _values(model: PreTrainedModel, layer: int, ids: Tensor) -> Tensor:
+    """Return the values (B, Hkv, N, E) that a layer's selector gets for these tokens."""
+    selector, seen = tori(model)[layer].voter, []
+    assert selector is not None
+    with selector.register_forward_pre_hook(lambda _, args: seen.extend(args)), evaluating(model):
+        read_up_to(model, layer, ids.to(model.device))
+    return seen[0]
 
 
 class Choice(NamedTuple):

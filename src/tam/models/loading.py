@@ -27,7 +27,7 @@ from tam.hosts.context import HOST_LAYERS, declare_length, declared_length, leng
 from tam.hosts.conversions import conversions, tori
 from tam.hosts.replace import convert
 from tam.hosts.saving import FINGERPRINT, disown, refuse_saving
-from tam.hosts.sectors import centre_selectors
+from tam.hosts.sectors import prepare_selectors
 from tam.models import adapters, checkpoint, linear, precision, saved_adapters
 from tam.models.failures import check_weights, explained, guard_embedding, without_load_report
 from tam.models.opening import OpenedModel, open_model
@@ -116,7 +116,7 @@ def load_opened(
         rounded = linear.linear_layers(model).keys() - _spared(model, source) if packs_int8 else ()
         linear.pack_frozen(model, rounded)
     model = model if quantization_of(model.config) else model.to(device)
-    centre_selectors(model, source.extended_layers)
+    prepare_selectors(model, source.extended_layers, source.tokenizer)
     return model.eval()
 
 

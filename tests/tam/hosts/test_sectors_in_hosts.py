@@ -111,3 +111,24 @@ def test_with_no_training_a_question_chooses_the_block_with_its_words(template):
     with recording_choices(model) as passes:
         model(torch.cat([text, asked])[None])
     assert 403 in passes[-1].blocks(-1)[0]
+
+
+@pytest.mark.parametrize("way", ["extend", "load"])
+def test_a_chat_template_does_not_draw_the_selector_to_the_opening(tmp_path, way):
+    tokenizer = tiny.chat_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}[#{{ m.content }}]{% endfor %}[#"
+    model = tiny.model("llama", hidden_size=256, max_position_embeddings=512)
+    if way == "load":
+        for part in (model, tokenizer):
+            part.save_pretrained(tmp_path)
+        model, _ = tam.load(tmp_path, extend=2048)
+    else:
+        tam.extend(model, 2048, tokenizer)
+    filler = "so it is. " * 40
+    text = tokenizer.apply_chat_template(
+        [{"role": "user", "content": x} for x in ("system", f"{filler}QZ{filler}QZ")],
+        tokenize=False,
+    )
+    with recording_choices(model) as passes:
+        model(torch.tensor([tokenizer(text).input_ids]))
+    assert text.index("QZ") in passes[-1].blocks(-1)[0]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from eval.bias.frozen_host import FrozenHostModule
 from eval.bias.hooks import Hooks
-from tam.hosts.architectures import architecture_of
+from tam.hosts.architectures import architecture_of, read_up_to
 from tam.hosts.replace import layer_indices
 from tam.hosts.sae import SAE
 from tam.models.identity import identity
@@ -21,7 +21,6 @@ from tam.models.sae_files import save_sae
 from tam.support.errors import TamError, check_nonnegative, check_whole
 from tam.support.files import set_aside
 from tam.support.metrics import WeightedMean
-from tam.support.modes import swapped
 from tam.training.batches import Batch
 from tam.training.schedule import Optimizer
 
@@ -120,12 +119,10 @@ class SAETraining(FrozenHostModule):
     def activations(self, tokens: Tensor) -> dict[str, Tensor]:
         """Return each chosen layer's attention output (B, N, width), running no later layer."""
         seen: dict[str, Tensor] = {}
-        base = self.model.eval().base_model
-        with Hooks(self.model) as hooks:
+        with Hooks(self.model.eval()) as hooks:
             for layer in self.layers:
                 hooks.attention_output(layer, partial(seen.__setitem__, str(layer)))
-            with swapped(base, hooks.names.blocks, hooks.blocks[: self.layers[-1] + 1]):
-                base(input_ids=tokens[:, :-1], use_cache=False)
+            read_up_to(self.model, self.layers[-1], tokens[:, :-1])
         return {layer: x.float() for layer, x in seen.items()}
 
     def training_step(self, batch: Batch) -> dict[str, Tensor]:

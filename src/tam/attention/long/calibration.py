@@ -78,7 +78,8 @@ class Calibration(nn.Module):
             far_lse = near.lse.index_copy(1, heads, far_lse.to(near.lse.dtype))
         by_head = (*near.lse.shape[1:-1], 1)
         alpha, beta = self.log_sharpness.exp().view(by_head), self.offset.view(by_head)
-        if self.gate is not None and q is not None:
+        if self.gate is not None:
+            assert q is not None
             beta = beta + (q @ self.gate.to(q.dtype)).view_as(near.lse)
         reach = self.reach if self.learns_reach else self.reach.detach()
         far_weight = torch.sigmoid(torch.addcmul(far_lse + beta, alpha, near.lse, value=-1))

@@ -131,6 +131,13 @@ class BlockSelector(nn.Module):
         self.on_choice: Callable[[Tensor], None] | None = None
 
     @torch.no_grad()
+    def equate(self, v: Tensor) -> None:
+        """Give the tokens with these values one index key, by projecting out what they differ in."""
+        values, weight = (x.cpu().double() for x in (by_token(v).flatten(0, 1), self.weight))
+        differences = values - values[:1]
+        self.weight.copy_(weight - weight @ torch.linalg.pinv(differences, rtol=1e-3) @ differences)
+
+    @torch.no_grad()
     def centre(self, v: Tensor) -> None:
         """Subtract the mean of these values (B, Hkv, N, E), which would make all tokens match."""
         mean = by_token(v).to(self.weight).mean((0, 1))

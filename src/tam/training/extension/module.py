@@ -18,7 +18,7 @@ from tam.hosts.architectures import attention_of, heads_of
 from tam.hosts.context import trained_length
 from tam.hosts.conversions import tori
 from tam.hosts.replace import convert
-from tam.hosts.sectors import centre_selectors
+from tam.hosts.sectors import prepare_selectors
 from tam.hosts.sliding import host_window
 from tam.models.checkpoint import FORMAT_VERSION, HEADER
 from tam.support.digests import digest_of
@@ -196,7 +196,8 @@ class ContextExtension(HostedModule):
             i: copy.deepcopy(attention_of(model, i), dict(shared)) for i in self.conversions
         }
         self.model = convert(model, self.conversions)
-        centre_selectors(model, self.conversions)
+        if not self.start_from:
+            prepare_selectors(model, self.conversions, self.tokenizer)
         self.teacher = self._present_weights()  # the weights that plain text is held to
         if any(config.sectors for config in self.conversions.values()):  # the local window alone
             self.teacher = {name: 0 * x for name, x in self.teacher.items() if "reach" in name}
