@@ -27,7 +27,7 @@ def prepare_selectors(
     """Fit the new selectors of these layers to the model's vocabulary and its chat template.
 
     A template's tokens end every question, and are rare in the text, so they would draw the
-    selector to the prompt's opening. They get the index key of a full stop, which counts for little.
+    selector to the prompt's opening. They get the index key of a full stop, which is common.
     """
     converted = tori(model)
     for layer in layers:

@@ -9,6 +9,8 @@ import tiny
 from tam.hosts.caches import CACHE, cache_bytes
 from tam.hosts.conversions import conversions, tori
 from tam.hosts.sectors import recording_choices
+from tam.models.loading import load_opened
+from tam.models.opening import open_model
 
 GREEDY = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False, "pad_token_id": 0}
 
@@ -113,22 +115,21 @@ def test_with_no_training_a_question_chooses_the_block_with_its_words(template):
     assert 403 in passes[-1].blocks(-1)[0]
 
 
-@pytest.mark.parametrize("way", ["extend", "load"])
+@pytest.mark.parametrize("way", ["function", "flag"])
 def test_a_chat_template_does_not_draw_the_selector_to_the_opening(tmp_path, way):
     tokenizer = tiny.chat_tokenizer()
     tokenizer.chat_template = "{% for m in messages %}[#{{ m.content }}]{% endfor %}[#"
     model = tiny.model("llama", hidden_size=256, max_position_embeddings=512)
-    if way == "load":
+    if way == "flag":
         for part in (model, tokenizer):
             part.save_pretrained(tmp_path)
-        model, _ = tam.load(tmp_path, extend=2048)
+        (source := open_model(str(tmp_path))).extend(2048, "--extend")
+        model = load_opened(source)
     else:
         tam.extend(model, 2048, tokenizer)
-    filler = "so it is. " * 40
-    text = tokenizer.apply_chat_template(
-        [{"role": "user", "content": x} for x in ("system", f"{filler}QZ{filler}QZ")],
-        tokenize=False,
-    )
+    turns = ("", ("so it is. " * 60 + "Q") * 2)
+    messages = [{"role": "user", "content": x} for x in turns]
+    ids = tokenizer.apply_chat_template(messages, return_dict=False)
     with recording_choices(model) as passes:
-        model(torch.tensor([tokenizer(text).input_ids]))
-    assert text.index("QZ") in passes[-1].blocks(-1)[0]
+        model(torch.tensor([ids]))
+    assert ids.index(tokenizer.convert_tokens_to_ids("Q")) in passes[-1].blocks(-1)[0]

@@ -132,7 +132,7 @@ class BlockSelector(nn.Module):
 
     @torch.no_grad()
     def equate(self, v: Tensor) -> None:
-        """Give the tokens with these values one index key, by projecting out what they differ in."""
+        """Give the tokens with these values one index key, by projecting out their differences."""
         values, weight = (x.cpu().double() for x in (by_token(v).flatten(0, 1), self.weight))
         differences = values - values[:1]
         self.weight.copy_(weight - weight @ torch.linalg.pinv(differences, rtol=1e-3) @ differences)
