@@ -17,6 +17,7 @@ from tam.models.opening import open_model
 from tam.training import cli
 from tam.training.extension import lessons
 from tam.training.extension.asked import PEOPLE
+from tam.training.extension.prefill import using
 from tam.training.extension.whitening import WhitenedAdam
 from tam.training.summary import how_to_evaluate
 
@@ -268,7 +269,7 @@ def test_sectors_are_held_to_the_local_window_on_plain_text(read):
     def sees_the_change():  # which lies beyond the two layers' windows of 96
         return not torch.equal(*(module.model(x).logits[:, 350:] for x in (ids, other)))
 
-    with module._weights(module.teacher):
+    with using(module, module.teacher):
         assert not sees_the_change()
     assert sees_the_change()
 

@@ -21,8 +21,12 @@ from tam.hosts.sliding import global_layers, lift_window
 from tam.support.errors import TamError
 
 HOST, NEW_TOKENS = "untouched", 16
-FAR_STEPS = {"extended": 1, "extended, a quarter far": 4}  # every n-th KV head keeps far keys
-SECTOR_STEPS = {"sectors": 1, "sectors, half far": 2}
+EXTENDED = {  # by name: whether it reads sectors, and n where every n-th KV head keeps far keys
+    "extended": (False, 1),
+    "extended, a quarter far": (False, 4),
+    "sectors": (True, 1),
+    "sectors, half far": (True, 2),
+}
 HEADINGS = {  # by metric, its column in the table
     "prompt_tokens_per_sec": "prompt tokens/s",
     "prompt_time_ratio": "time",
@@ -52,24 +56,21 @@ def contenders(
         raise TamError("--suite models extends the model itself. Give one with no converted layer.")
     length = max(length, 2 * (trained_length(host.config) or 0))
     period = known_offsets(host.config)
-    calibrated = TorusConfig(depth=1, lambda_distance=0, calibrated=True, backend=torus.backend)
-    calibrated = replace(calibrated, period=period, exact_length=period)
-    geared = {}
-    for name in FAR_STEPS:
-        geared[name] = twin = _twin(host)
-        lift_window(twin.config)
-        extend(replace_attention(twin, global_layers(host.config), calibrated), length)
-    sparse = {name: extend(_twin(host), length) for name in SECTOR_STEPS}
-    for name, step in (FAR_STEPS | SECTOR_STEPS).items():
-        for core in tori((geared | sparse)[name]).values():
+    calibrated = TorusConfig(1, 0, period=period, exact_length=period, calibrated=True)
+    extended = {name: _twin(host) for name in EXTENDED}
+    for name, (has_sectors, step) in EXTENDED.items():
+        if not has_sectors:
+            lift_window(extended[name].config)
+            replace_attention(extended[name], global_layers(host.config), calibrated)
+        for core in tori(extend(extended[name], length)).values():
             assert core.calibration is not None
             core.config = replace(core.config, backend=torus.backend)
             reach = core.calibration.reach.detach()
             reach.copy_(torch.arange(len(reach)) % step == 0)
-    same = next(iter(conversions(geared["extended"]).values()))
+    same = next(iter(conversions(extended["extended"]).values()))
     rival = _twin(host)
     baseline("self_extend", [same.gear, same.collar], host.config).apply(rival)
-    return {HOST: host, "Self-Extend": rival, **geared, **sparse}
+    return {HOST: host, "Self-Extend": rival, **extended}
 
 
 def _twin(model: PreTrainedModel) -> PreTrainedModel:

@@ -4,7 +4,7 @@ import copy
 import json
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,6 @@ from tam.models.checkpoint import FORMAT_VERSION, HEADER
 from tam.support.digests import digest_of
 from tam.support.errors import TamError, check_nonnegative, check_size, check_whole
 from tam.support.internals.lightning import batch_number
-from tam.support.modes import swapped
 from tam.training.batches import Batch
 from tam.training.extension.asked import PeoplesQuestions
 from tam.training.extension.callbacks import CalibrationMaps, save_small
@@ -32,10 +31,11 @@ from tam.training.extension.data import LongTextData
 from tam.training.extension.footprint import footprint_of
 from tam.training.extension.heads import HeadChoice
 from tam.training.extension.lessons import Lessons
+from tam.training.extension.prefill import Prefill, using, weights_of
 from tam.training.extension.reading import Reading
 from tam.training.extension.start import migrate, start_of
 from tam.training.extension.validation import LABELS, Validation, table
-from tam.training.extension.whitening import WhitenedAdam, query_moments, whiteners
+from tam.training.extension.whitening import WhitenedAdam
 from tam.training.held_out import HeldOutRecord, Scores
 from tam.training.hosted import HostedModule
 from tam.training.memory import Footprint, Sizes
@@ -45,7 +45,6 @@ from tam.training.sharding import FSDP2Strategy
 RATES = {"log_sharpness": 1.0, "offset": 5.0, "lens": 1.0, "gate": 0.5}  # as multiples of lr
 # Questions want sectors loud, so β starts high, and the loss on plain text turns them down.
 FIRST_OFFSET = 1.0
-WHITENED = ("lens", "gate")  # a calibration has one of these
 
 
 class ContextExtension(HostedModule):
@@ -149,9 +148,7 @@ class ContextExtension(HostedModule):
         self.validation = Validation(trained, questions)
         self.people: PeoplesQuestions | None = None
         self.drawn: set[int] = set()  # the numbers of the questions trained on so far
-        self.reading: Reading | None = None
-        # Which text is prefilled, and with which calibration weights, for an exact resume.
-        self.read_as: dict[str, Any] = {"text": None}
+        self.prefill = Prefill()
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -198,7 +195,7 @@ class ContextExtension(HostedModule):
         self.model = convert(model, self.conversions)
         if not self.start_from:
             prepare_selectors(model, self.conversions, self.tokenizer)
-        self.teacher = self._present_weights()  # the weights that plain text is held to
+        self.teacher = weights_of(self)  # the weights that plain text is held to
         if any(config.sectors for config in self.conversions.values()):  # the local window alone
             self.teacher = {name: 0 * x for name, x in self.teacher.items() if "reach" in name}
         self.model.load_state_dict(self.start_from, strict=False)
@@ -234,11 +231,14 @@ class ContextExtension(HostedModule):
         self.heads.learn(selecting)
         self.heads.go_on()
 
-    def training_step(self, batch: Batch) -> dict[str, Tensor]:
-        self.model.eval()  # the frozen keys were computed without dropout
+    def on_train_start(self) -> None:
+        super().on_train_start()
         if not (self.global_step or self.start_from):
             for calibration in (x for x in self.calibrations if x.gate is not None):
                 calibration.offset.data.fill_(FIRST_OFFSET)
+
+    def training_step(self, batch: Batch) -> dict[str, Tensor]:
+        self.model.eval()  # the frozen keys were computed without dropout
         reading = self._reading_of(batch)
         done, world = batch_number(self.trainer), self.trainer.world_size
         steps = range(
@@ -249,7 +249,7 @@ class ContextExtension(HostedModule):
         numbers = torch.tensor([x.number for x in questions] + [-1] * self.lessons.questions)
         numbers = numbers[: self.lessons.questions].to(self.device)
         self.drawn.update(self.trainer.strategy.all_gather(numbers).flatten().tolist())
-        with torch.no_grad(), self._weights(self.teacher):
+        with torch.no_grad(), using(self, self.teacher):
             reference = reading.states(start, stop)
         hidden, answered = reading.passage(start, stop, questions)
         text, drift = reading.loss_and_drift(hidden, reference, start)
@@ -264,36 +264,15 @@ class ContextExtension(HostedModule):
         return self.lesson.tokens
 
     def _reading_of(self, batch: Batch) -> Reading:
-        """Return the batch's text, prefilled once per phase with that moment's calibration."""
-        place = batch["cursor"][:3]
-        text = [*place, self.phase.name]
-        if text != self.read_as["text"]:
-            self.reading, self.read_as = None, {"text": text, "weights": self._present_weights()}
-        if self.reading is None:
-            number = batch_number(self.trainer) // self.data.steps_per_text
+        """Return the batch's text, which is prefilled once in each phase."""
+        place, number = batch["cursor"][:3], batch_number(self.trainer) // self.data.steps_per_text
+
+        def build() -> Reading:
             planted = self.lessons.text(batch["tokens"][0], "train", number, self.rng_seed, *place)
-            reading = Reading(self.model, planted)
-            groups = self.trainer.optimizers[0].param_groups
-            matrices = next(group for group in groups if group["name"] in WHITENED)
-            is_first = "whiteners" not in matrices
-            watching: Any = query_moments(self.model) if is_first else nullcontext({})
-            with self._weights(self.read_as["weights"]), watching as queries:
-                if is_first or self.lessons.passage < self.text_length:
-                    reading.read()
-            if is_first:
-                matrices["whiteners"] = whiteners(self.model, queries, reading.stores)
-            self.reading = reading
-        return self.reading
+            return Reading(self.model, planted)
 
-    def _present_weights(self) -> dict[str, Tensor]:
-        return {name: p.detach().clone() for name, p in self.trained_parameters().items()}
-
-    @contextmanager
-    def _weights(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
-        with ExitStack() as stack:
-            for name, p in self.trained_parameters().items():
-                stack.enter_context(swapped(p, "data", weights.get(name, p.data).to(p.device)))
-            yield
+        is_needed = self.lessons.passage < self.text_length
+        return self.prefill.of(self, [*place, self.phase.name], build, is_needed)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         phase, step = self.phase, self.global_step + 1
@@ -310,7 +289,7 @@ class ContextExtension(HostedModule):
 
     def validation_step(self, batch: Batch) -> None:
         if self.global_step >= self.phases[-1].stop:
-            self.reading = None  # make room for the held-out text's keys and values
+            self.prefill.reading = None  # make room for the held-out text's keys and values
         number = int(batch["rows"][0])
         reading = Reading(self.model, self.lessons.text(batch["tokens"][0], "validation", number))
         self.validation.update(reading, float(batch["real"][0]))
@@ -348,7 +327,7 @@ class ContextExtension(HostedModule):
 
     def on_save_checkpoint(self, content: dict[str, Any]) -> None:
         super().on_save_checkpoint(content)
-        content["read_as"], content["head_order"] = self.read_as, self.head_order
+        content["read_as"], content["head_order"] = self.prefill.read_as, self.head_order
         content["unsettled"] = self.heads.unsettled
         content["drawn"] = {"numbers": sorted(self.drawn), "of": self._questions_digest()}
 
@@ -365,7 +344,7 @@ class ContextExtension(HostedModule):
         if (drawn := content.get("drawn")) and drawn["of"] == self._questions_digest():
             self.drawn = set(drawn["numbers"])
         if "read_as" in content:
-            self.reading, self.read_as = None, content["read_as"]
+            self.prefill = Prefill(content["read_as"])
         elif self.trainer.state.fn == "fit":
             raise TamError(
                 "--ckpt_path holds a calibration alone. Resume from the run's last.ckpt."

@@ -23,6 +23,8 @@ from tam.attention.rotary import in_float64, rotate
 from tam.hosts.conversions import tori
 from tam.hosts.rotary import rotary_of
 
+WHITENED = ("lens", "gate")  # a calibration has one of these
+
 
 class WhitenedAdam(torch.optim.AdamW):
     """AdamW that trains L as M in L = A M B, in groups that have "whiteners", the pairs (A, B)."""
