@@ -24,7 +24,3 @@ trainer:
   precision: 32-true
   gradient_clip_val: null # the raw gradient's norm says little about a whitened step
   log_every_n_steps: 1
-  callbacks:
-    - class_path: eval.EvaluatorCallback
-      init_args: {task: qa, settings: {lengths: [10240], documents: 1, questions: 24}, points: 2}
-    - callbacks/weat.yaml

@@ -165,7 +165,8 @@ def test_shipped_configs_run_on_a_tiny_host(tmp_path, hosts, text, path, monkeyp
     small += ["--data.source", text, "--data.validation_source", "null"]
     flags = ["--trainer.max_steps", 2, "--trainer.accelerator", "cpu"]
     runs.fit(path, *small, *flags, "--trainer.default_root_dir", tmp_path / "run")
-    assert by_name(runs.weights(tmp_path / "run"), "gate" if "phi" in path.stem else "lens").any()
+    matrix = "lens" if "pythia" in path.stem else "gate"
+    assert by_name(runs.weights(tmp_path / "run"), matrix).any()
     if "phi" in path.stem:
         for tag in ("qa/f1", "mmlu/accuracy", "weat/effect_size"):
             assert {0, 2} <= set(runs.scalars(tmp_path / "run", tag))
