@@ -200,12 +200,13 @@ def test_no_space_appears_where_the_parts_of_a_prompt_meet(squad):
     assert (text.count("\n\n"), text.count(" \n")) == (3, 0)
 
 
-def test_the_shipped_checkpoint_knows_its_articles():
-    record = training_record(runs.ROOT / "checkpoints/extended/phi-1_5.ckpt")
+@pytest.mark.parametrize(("name", "count"), [("phi-1_5", 201), ("smollm2-360m", 157)])
+def test_a_shipped_checkpoint_knows_its_articles(name, count):
+    record = training_record(runs.ROOT / f"checkpoints/extended/{name}.ckpt")
     # The run held out the last fifth of the text, which begins within the article on the Yuan.
     held_out = {"Yuan_dynasty", "Chloroplast", "Scottish_Parliament", "United_Methodist_Church"}
     assert Learned.of(None, record).articles == set(HALVES["tuning"]) - held_out
-    assert len(record["questions"]) == 201  # those of that article's first part
+    assert len(record["questions"]) == count  # those of that article's first part
     assert not set(HALVES["tuning"]) & set(HALVES["test"])
 
 

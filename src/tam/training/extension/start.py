@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tam.attention.config import TorusConfig
+from tam.attention.config import ORDINARY, TorusConfig
 from tam.attention.long.calibration import Calibration
 from tam.hosts.architectures import heads_of
 from tam.hosts.context import declare_length
@@ -18,6 +18,7 @@ from tam.models.opening import OpenedModel, open_model
 from tam.support.errors import TamError
 
 CALIBRATED = re.compile(r"\.torus\.(calibration|voter)\.")
+SHARED_BY_CONTROL = ("period", "collar", "anchors", "exact_length", "fusion_rank")
 
 
 class Start(NamedTuple):
@@ -72,8 +73,9 @@ def start_of(
             collar = own.collar if collar_share is None else config.collar
             config = replace(own, sectors=own.sectors and sectors, collar=collar)
         if control:
-            dense = replace(ungated(config), sectors=0, votes=False)
-            config = replace(dense, sector_size=TorusConfig.sector_size, gear=1, wrap=False)
+            config = replace(
+                ORDINARY, **{name: getattr(config, name) for name in SHARED_BY_CONTROL}
+            )
         return replace(config, calibrated=True)
 
     # A checkpoint saved while heads were being chosen has gates between 0 and 1.
@@ -82,15 +84,12 @@ def start_of(
     return Start(host, layers, weights, list(saved.head_order))
 
 
-def ungated(config: TorusConfig) -> TorusConfig:
-    return replace(config, sector_gate=False, sector_gap=None, sector_offset=None)
-
-
 def migrate(model: PreTrainedModel, version: int) -> Conversions:
     """Give a model the layers that a run of this checkpoint format had, and return them."""
     for torus in tori(model).values():
         if version < 5 and torus.config.sector_gate:
-            torus.config = ungated(torus.config)
+            ungated = replace(torus.config, sector_gate=False)
+            torus.config = replace(ungated, sector_gap=None, sector_offset=None)
             torus.calibration = Calibration(*heads_of(model.config)).to(model.device)
         if version < 4:  # it grouped positions from token 0 on
             torus.config = replace(torus.config, exact_length=0)
