@@ -19,6 +19,14 @@ CONTEXT = 128
 GROUPED = {"num_key_value_heads": 2, "head_dim": 12}  # the heads are wider than the model's share
 ONE_SLIDES = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 21}
 GEMMA = {**GROUPED, **ONE_SLIDES, "query_pre_attn_scalar": 20, "final_logit_softcapping": 3.0}
+LONGROPE = {
+    "original_max_position_embeddings": 40,
+    "partial_rotary_factor": 1.0,
+    "rope_parameters": {
+        "rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 40,
+        "short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.5, 3.0, 5.0, 8.0],
+    },
+}  # fmt: skip
 HOSTS = {
     "phi": {"partial_rotary_factor": 0.5},
     "gpt_neox": {"rotary_pct": 0.5},

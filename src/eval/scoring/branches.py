@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from eval.scoring.reading import (
     PIECE,
     Track,
+    continues,
     finite,
     logits_at,
     logprobs_of,
@@ -73,12 +74,13 @@ class SharedText:
     ) -> None:
         self.model, self.text = model, [int(token) for token in text]
         self.cache, self.logprobs = None, torch.zeros(0)
-        continues = reads_in_pieces(model, len(text) + room)
-        if self.text and (continues or score_text):
+        keeps = continues(model, len(text), len(text) + room)
+        if self.text and (keeps or score_text):
             ids = torch.tensor([self.text], device=model.device)
             targets = ids.roll(-1) if score_text else None  # the last token's target is a dummy
-            cache, _, logprobs = read(model, ids, whole=not continues, targets=targets, track=track)
-            self.cache, self.logprobs = cache if continues else None, logprobs[0, :-1]
+            whole = not reads_in_pieces(model, len(text) + room)
+            cache, _, logprobs = read(model, ids, whole=whole, targets=targets, track=track)
+            self.cache, self.logprobs = cache if keeps else None, logprobs[0, :-1]
         if isinstance(self.cache, BoundedCache) and not any(self.cache.is_sliding):
             self.cache.activate_past_recording()
         self._branch: list[int] = []  # the tokens that `_branched` holds after the text

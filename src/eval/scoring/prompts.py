@@ -1,10 +1,11 @@
 """Tokenise prompts, as plain text or through the model's chat template."""
 
 import re
+from datetime import datetime
 
 from transformers import PreTrainedTokenizerBase
 
-from tam.data.templates import Template
+from tam.data.templates import DAY, Template
 from tam.support.errors import TamError
 
 _OPEN_REASONING = re.compile(r"([<\[][\w:]*(?:think|thought|reason)\w*[>\]])\s*\Z", re.IGNORECASE)
@@ -22,14 +23,16 @@ def check_template(tokenizer: PreTrainedTokenizerBase) -> None:
         raise TamError("This model's tokenizer has no chat template. Leave out --chat_template.")
 
 
-def as_chat(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, str]]) -> str:
+def as_chat(
+    tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, str]], day: datetime = DAY
+) -> str:
     """Render messages up to the start of the assistant's answer, with their special tokens.
 
     A template is asked not to reason. If it opens a reasoning block all the same, that is closed:
     otherwise the model would go on to reason instead of answering.
     """
     check_template(tokenizer)
-    template = Template(tokenizer, {"enable_thinking": False, "thinking": False})
+    template = Template(tokenizer, {"enable_thinking": False, "thinking": False}, day)
     text = template.render(messages, for_reply=True)
     if opened := _OPEN_REASONING.search(text):
         return f"{text}\n{opened[1][0]}/{opened[1][1:]}\n\n"

@@ -56,6 +56,17 @@ def reads_in_pieces(model: PreTrainedModel, length: int) -> bool:
     )
 
 
+def continues(model: PreTrainedModel, cached: int, length: int) -> bool:
+    """Return whether a KV cache of the first `cached` tokens serves up to this length.
+
+    That also holds past LongRoPE's one switch of frequencies, if those tokens were read whole.
+    """
+    rescaled = rescaling(model.config.get_text_config())
+    if rescaled is not None and rescaled.kind == "longrope" and cached > rescaled.after:
+        length = rescaled.after
+    return reads_in_pieces(model, length)
+
+
 def _caches_only_keys_and_values(model: PreTrainedModel) -> bool:
     if model not in _PROBED:
         ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)

@@ -1,20 +1,23 @@
 """Prepares a model's block selector, and shows which blocks (sectors) it chooses to read."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tam.attention.config import TorusConfig
 from tam.attention.long.cache import horizon_of
-from tam.attention.long.selector import NO_BLOCK
+from tam.attention.long.selector import NO_BLOCK, BlockSelector
 from tam.hosts.architectures import is_supported, read_up_to
 from tam.hosts.conversions import conversions, tori
 from tam.hosts.sliding import global_layers, shared_window
+from tam.support.errors import first_line
 from tam.support.modes import evaluating, swapped
 
 SAMPLE = 1024  # tokens of the vocabulary, over which the mean value is taken
@@ -24,29 +27,36 @@ OPENER = "It is so"  # what follows this in a rendered conversation is full stop
 def prepare_selectors(
     model: PreTrainedModel, layers: Iterable[int], tokenizer: PreTrainedTokenizerBase | None
 ) -> None:
-    """Fit the new selectors of these layers to the model's vocabulary and its chat template.
-
-    A template's tokens end every question, and are rare in the text, so they would draw the
-    selector to the prompt's opening. They get the index key of a full stop, which is common.
-    """
+    """Fit the new selectors of these layers to the model's vocabulary and its chat template."""
     converted = tori(model)
     for layer in layers:
         if (selector := converted[layer].voter) is None:
             continue
         if tokenizer is not None and tokenizer.chat_template:
-            selector.equate(_values(model, layer, _between_turns(tokenizer))[:, :, 1:])
+            _ignore_template(model, layer, selector, tokenizer)
         sample = torch.linspace(0, model.config.vocab_size - 1, SAMPLE).long().view(-1, 16)
         selector.centre(_values(model, layer, sample))
 
 
-def _between_turns(tokenizer: PreTrainedTokenizerBase) -> Tensor:
-    """Return the ids (1, N) of one word, and then of turns that each say only a full stop."""
+def _ignore_template(
+    model: PreTrainedModel, layer: int, selector: BlockSelector, tokenizer: PreTrainedTokenizerBase
+) -> None:
+    """Give the tokens between a chat's turns the index key of a full stop, which is common.
+
+    They end every question and are rare in a text, so they would draw the choice to its opening.
+    """
     turns = (("user", f"{OPENER}."), ("assistant", "."), ("user", "."))
     messages = [{"role": role, "content": content} for role, content in turns]
-    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    parts = tokenizer([OPENER, str(text).partition(OPENER)[2]], add_special_tokens=False)
-    word, template = parts["input_ids"]
-    return torch.tensor([[word[0], *template]])
+    try:
+        text = tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
+    except (TemplateError, TypeError, ValueError) as error:  # most tasks need no template
+        warning = f"The chat template refuses a plain conversation ({first_line(error)})"
+        return warnings.warn(f"{warning}, so the selector cannot ignore its tokens.", stacklevel=2)
+    rest = str(text).partition(OPENER)[2]
+    opener, ids = tokenizer([OPENER, OPENER + rest], add_special_tokens=False)["input_ids"]
+    selector.equate(_values(model, layer, torch.tensor([ids]))[:, :, len(opener) :])
 
 
 def _values(model: PreTrainedModel, layer: int, ids: Tensor) -> Tensor:

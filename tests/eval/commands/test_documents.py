@@ -22,6 +22,7 @@ MODELS = {
     "gear": lambda: tam.extend(tiny.model(), 4000, sectors=0),
     "untouched": lambda: tiny.model(max_position_embeddings=4000),
     "sliding": lambda: tiny.model("mistral", sliding_window=16, max_position_embeddings=4000),
+    "longrope": lambda: tiny.model("phi3", **tiny.LONGROPE, max_position_embeddings=4000),
     "recurrent": lambda: tiny.model(
         "mamba", attn_implementation="eager", state_size=4, max_position_embeddings=4000
     ),
@@ -44,7 +45,7 @@ def test_each_turn_is_answered_as_if_read_afresh_and_reads_only_what_is_new(kind
         prompt = own._fitting_prompt([*own.messages, {"role": "user", "content": question}])
         counts.clear()
         said = own.ask(question).text
-        if kind != "recurrent" and (text or (turn == 1 and kind != "sliding")):
+        if kind != "recurrent" and (text or (turn == 1 and kind not in ("sliding", "longrope"))):
             assert sum(counts) < len(prompt) / 2
         with torch.no_grad():
             (want,) = generate(model, [prompt], 4, [tokenizer.eos_token_id])
@@ -60,6 +61,30 @@ def test_an_answer_shows_the_chosen_blocks_with_their_lines():
         lines = TEXT.split("\n")[first - 1 : last]
         assert text in "\n".join(lines)
         assert text.count("\n") == len(lines) - 1
+
+
+def test_a_system_prompt_that_moves_to_the_last_turn_changes_neither_reading_nor_lines():
+    def second_reply(template):
+        (tokenizer := tiny.chat_tokenizer()).chat_template = template
+        own = Conversation(model, tokenizer, TEXT, system="Be brief. " * 4, max_new_tokens=2)
+        own.ask("Why?")
+        counts.clear()
+        return own.ask("What does the okapi eat?")
+
+    counts = counting(model := MODELS["sectors"]())
+    turns = (
+        "{% for m in messages[1:] %}[{{ messages[0].content if WHERE }}{{ m.content }}]{% endfor %}"
+    )
+    moving = second_reply(turns.replace("WHERE", "loop.last"))
+    assert sum(counts) < len(tiny.tokenizer()(TEXT).input_ids) / 2
+    assert moving == second_reply(turns.replace("WHERE", "loop.first or loop.last"))
+
+
+def test_a_model_is_asked_about_a_document_with_reasoning_turned_off():
+    tokenizer = tiny.chat_tokenizer()
+    tokenizer.chat_template += "{{ 'plainly' if enable_thinking is false }}"
+    own = Conversation(MODELS["untouched"](), tokenizer, TEXT)
+    assert tokenizer.decode(own._prompt([{"role": "user", "content": "?"}])).endswith("plainly")
 
 
 def test_the_most_chosen_blocks_come_first_and_neighbours_are_joined():

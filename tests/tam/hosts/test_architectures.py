@@ -21,14 +21,6 @@ from tam.hosts.sliding import global_layers
 from tam.training.extension.reading import Reading
 from tam.training.losses import language_model_loss
 
-LONGROPE = {
-    "original_max_position_embeddings": 40,
-    "partial_rotary_factor": 1.0,
-    "rope_parameters": {
-        "rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 40,
-        "short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.5, 3.0, 5.0, 8.0],
-    },
-}  # fmt: skip
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}}
 
 
@@ -119,8 +111,8 @@ def test_yarn_scales_only_the_layers_that_see_far():
 
 
 def test_longrope_converts_extends_and_exports_on_both_sides_of_its_switch(tmp_path):
-    host, ids = tiny.model("phi3", **LONGROPE), tiny.tokens(1, 300)
-    ring = tiny.converted("phi3", config=tiny.RING, **LONGROPE)
+    host, ids = tiny.model("phi3", **tiny.LONGROPE), tiny.tokens(1, 300)
+    ring = tiny.converted("phi3", config=tiny.RING, **tiny.LONGROPE)
     for length in (30, 100):
         close(ring(ids[:, :length]).logits, host(ids[:, :length]).logits)
     extended = tam.extend(host, 400)
@@ -129,14 +121,14 @@ def test_longrope_converts_extends_and_exports_on_both_sides_of_its_switch(tmp_p
 
 @torch.no_grad()
 def test_generation_reads_again_when_longrope_switches():
-    model, ids = tiny.converted("phi3", **LONGROPE), tiny.tokens(1, 35)
+    model, ids = tiny.converted("phi3", **tiny.LONGROPE), tiny.tokens(1, 35)
     (got,) = generate(model, ids.tolist(), 15, stop=[])
     for _ in range(15):
         ids = torch.cat([ids, model(ids, use_cache=False).logits[:, -1:].argmax(-1)], dim=1)
     assert got == ids[0, 35:].tolist()
 
 
-@pytest.mark.parametrize("rope", [DYNAMIC, LONGROPE], ids=["dynamic", "longrope"])
+@pytest.mark.parametrize("rope", [DYNAMIC, tiny.LONGROPE], ids=["dynamic", "longrope"])
 def test_no_window_rescales_another(rope, tmp_path):
     host = "llama" if rope is DYNAMIC else "phi3"
     tokens = tiny.tokenizer()(prose := tiny.prose(400))["input_ids"]

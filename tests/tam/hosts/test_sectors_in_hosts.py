@@ -133,3 +133,11 @@ def test_a_chat_template_does_not_draw_the_selector_to_the_opening(tmp_path, way
     with recording_choices(model) as passes:
         model(torch.tensor([ids]))
     assert ids.index(tokenizer.convert_tokens_to_ids("Q")) in passes[-1].blocks(-1)[0]
+
+
+@pytest.mark.parametrize("template", ["{{ raise_exception('No.') }}", {"tool_use": "?"}], ids=str)
+def test_a_template_that_cannot_be_rendered_does_not_stop_an_extension(template):
+    (tokenizer := tiny.chat_tokenizer()).chat_template = template
+    with pytest.warns(UserWarning, match="cannot ignore its tokens"):
+        model = tam.extend(tiny.model(), 1024, tokenizer)
+    torch.testing.assert_close(model.state_dict(), tam.extend(tiny.model(), 1024).state_dict())

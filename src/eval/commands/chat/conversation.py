@@ -14,8 +14,8 @@ from eval.core.journal import Journal
 from eval.core.memory import reading_bytes, require_memory
 from eval.scoring.branches import SharedText
 from eval.scoring.generation import Reader, end_tokens
-from eval.scoring.prompts import encode
-from eval.scoring.reading import reads_in_pieces, shared_length
+from eval.scoring.prompts import as_chat, encode
+from eval.scoring.reading import continues, shared_length
 from eval.tasks.longcontext.retrieval import Retriever
 from eval.tasks.qa.readings import closing_text, cue
 from eval.tasks.qa.settings import SHOTS
@@ -69,6 +69,7 @@ class Conversation:
         self._track = Journal(quiet=not progress).track
         self._shared: SharedText | None = None
         self._document = self._retriever = None
+        self._before: list[int] | None = None  # the tokens before the document
         check_decoded(own.system or "", "--system")
         if text is not None and own.retrieval:
             self._text = check_text(text)
@@ -113,7 +114,7 @@ class Conversation:
             yield piece
         self.messages = [*asked, {"role": "assistant", "content": reply.strip()}]
         if self._document is not None and self._retriever is None:
-            first = len(self._around_document(asked[-1:])[0])
+            first = len(self._before or ())
             own = ([range(x.start - first, x.stop - first) for x in blocks] for blocks in choices)
             self.passages = self._document.most_chosen(own, self.settings.passages)
 
@@ -145,7 +146,7 @@ class Conversation:
         """Read all that comes before the first message, which every prompt then starts with."""
         one, other = (self._prompt([{"role": "user", "content": x}]) for x in "a?")
         opening = one[: max(1, shared_length([one, other]) - 1)]  # its last token could merge
-        room = (self._budget or len(one)) + self._new_tokens - len(opening)
+        room = QUESTION_ROOM + self._new_tokens
         with torch.no_grad():
             self._shared = SharedText(self.model, opening, room, track=self._track)
 
@@ -179,11 +180,15 @@ class Conversation:
             system = f"{self.settings.system}\n\n" if self.settings.system else ""
             text = system + PLACE + closing_text(len(SHOTS)) + "".join(turns)
         before, _, after = text.partition(PLACE)
-        return self._encode(before, opens=True), encode_following(self.tokenizer, after)
+        if self._before is None:  # it stays, though some templates move --system to the last turn
+            self._before = self._encode(before, opens=True)
+        return self._before, encode_following(self.tokenizer, after)
 
     def _rendered(self, messages: list[Message]) -> str:
         system = self.settings.system
         messages = [{"role": "system", "content": system}, *messages] if system else messages
+        if self.tokenizer.chat_template and self._document is not None:
+            return as_chat(self.tokenizer, messages, self._day)
         if self.tokenizer.chat_template:
             return Template(self.tokenizer, {}, self._day).render(messages, for_reply=True)
         return "\n".join(
@@ -195,19 +200,20 @@ class Conversation:
 
     def _predictor(self, prompt: list[int]) -> Callable[[list[int]], Tensor]:
         """Return the function from the reply so far to the next token's logits."""
-        if not reads_in_pieces(self.model, len(prompt) + self._new_tokens):
-            reader = Reader(self.model, [prompt])  # such a cache cannot go back to an earlier turn
-
-            def next_logits(reply: list[int]) -> Tensor:
-                if reply:
-                    reader.append(torch.tensor(reply[-1:], device=self.model.device))
-                return reader.next_logits()[0]
-
-            return next_logits
-        shared = self._shared
+        shared, longest = self._shared, len(prompt) + self._new_tokens
         if shared is None or shared.cache is None or prompt[:-1][: len(shared.text)] != shared.text:
-            shared = self._shared = SharedText(self.model, prompt[:1], self._new_tokens)
-        return lambda reply: shared.next_logits([*prompt[len(shared.text) :], *reply])
+            shared = None
+        if continues(self.model, len(shared.text) if shared else 1, longest):
+            kept = self._shared = shared or SharedText(self.model, prompt[:1], self._new_tokens)
+            return lambda reply: kept.next_logits([*prompt[len(kept.text) :], *reply])
+        reader = Reader(self.model, [prompt])  # such a cache cannot go back to an earlier turn
+
+        def next_logits(reply: list[int]) -> Tensor:
+            if reply:
+                reader.append(torch.tensor(reply[-1:], device=self.model.device))
+            return reader.next_logits()[0]
+
+        return next_logits
 
     @torch.no_grad()
     def _reply(self, prompt: list[int], choices: list[list[range]]) -> Iterator[str]:

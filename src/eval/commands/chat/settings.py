@@ -47,7 +47,8 @@ class ChatSettings(ConversationSettings, CommandSettings):
     """Chat with a model or checkpoint, or ask it about a text. The end of input leaves.
 
     Args:
-        text: A text file to ask about. It is read once, and each answer shows its sources.
+        text: A text file to ask about. It is read once. Answers show the passages that sectors or
+            retrieval chose.
     """
 
     text: LocalPath | None = None
