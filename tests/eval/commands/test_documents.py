@@ -40,7 +40,8 @@ def counting(model):
 @pytest.mark.parametrize("text", [TEXT, None], ids=["document", "plain"])
 def test_each_turn_is_answered_as_if_read_afresh_and_reads_only_what_is_new(kind, text):
     model, tokenizer = MODELS[kind](), tiny.chat_tokenizer()
-    own, counts = Conversation(model, tokenizer, text, max_new_tokens=4, window=3), counting(model)
+    own = Conversation(model, tokenizer, text, max_new_tokens=4, history=True, window=3)
+    counts = counting(model)
     for turn, question in enumerate(["Who said the ring?" * 5, "And then?", "Why?"]):
         prompt = own._fitting_prompt([*own.messages, {"role": "user", "content": question}])
         counts.clear()
@@ -66,7 +67,9 @@ def test_an_answer_shows_the_chosen_blocks_with_their_lines():
 def test_a_system_prompt_that_moves_to_the_last_turn_changes_neither_reading_nor_lines():
     def second_reply(template):
         (tokenizer := tiny.chat_tokenizer()).chat_template = template
-        own = Conversation(model, tokenizer, TEXT, system="Be brief. " * 4, max_new_tokens=2)
+        own = Conversation(
+            model, tokenizer, TEXT, system="Be. " * 9, max_new_tokens=2, history=True
+        )
         own.ask("Why?")
         counts.clear()
         return own.ask("What does the okapi eat?")
@@ -78,6 +81,19 @@ def test_a_system_prompt_that_moves_to_the_last_turn_changes_neither_reading_nor
     moving = second_reply(turns.replace("WHERE", "loop.last"))
     assert sum(counts) < len(tiny.tokenizer()(TEXT).input_ids) / 2
     assert moving == second_reply(turns.replace("WHERE", "loop.first or loop.last"))
+
+
+@pytest.mark.parametrize(("history", "is_sent"), [(None, False), (True, True)])
+def test_questions_about_a_document_are_independent_by_default(history, is_sent):
+    tokenizer = tiny.chat_tokenizer()
+    own = Conversation(MODELS["untouched"](), tokenizer, TEXT, max_new_tokens=1, history=history)
+    own.ask("Quagga?")
+    prompt = tokenizer.decode(
+        own._fitting_prompt([*own.messages, {"role": "user", "content": "Z"}])
+    )
+    assert ("Quagga" in prompt) == is_sent
+    assert "<assistant>Mercury<user>Question: What do bees" in prompt
+    assert prompt.endswith("<user>Question: Z<assistant>")
 
 
 def test_a_model_is_asked_about_a_document_with_reasoning_turned_off():

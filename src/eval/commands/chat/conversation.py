@@ -17,7 +17,7 @@ from eval.scoring.generation import Reader, end_tokens
 from eval.scoring.prompts import as_chat, encode
 from eval.scoring.reading import continues, shared_length
 from eval.tasks.longcontext.retrieval import Retriever
-from eval.tasks.qa.readings import closing_text, cue
+from eval.tasks.qa.readings import INSTRUCTION, closing_text, cue
 from eval.tasks.qa.settings import SHOTS
 from tam.data.templates import Template
 from tam.data.tokens import encode_following
@@ -29,7 +29,6 @@ from tam.support.text import check_decoded
 Message = dict[str, str]
 NEXT_TURN = "\nUser:"  # where a model with no chat template starts to speak for the user
 PLACE = "\U000f0000"  # stands for the document while a chat template is rendered
-INSTRUCTION = "Answer from the text above."
 PASSAGE_WORDS = 50
 QUESTION_ROOM = 64  # the tokens that must be left for a question
 
@@ -152,7 +151,10 @@ class Conversation:
 
     def _fitting_prompt(self, messages: list[Message]) -> list[int]:
         """Encode the recent messages that fit, starting at a user's."""
-        recent = messages[-self.settings.window if self.settings.history else -1 :]
+        history = self.settings.history
+        if history is None:  # a small model would copy one wrong answer into all the next
+            history = self._document is None
+        recent = messages[-self.settings.window if history else -1 :]
         for start in (i for i, message in enumerate(recent) if message["role"] == "user"):
             ids = self._prompt(recent[start:])
             if self._budget is None or len(ids) <= self._budget:
@@ -169,11 +171,10 @@ class Conversation:
         return [*before, *self._document.tokens, *after]
 
     def _around_document(self, messages: list[Message]) -> tuple[list[int], list[int]]:
-        """Return the tokens before and after the document, which opens the first message."""
+        """Return the tokens before and after the document, in `qa`'s prompt or its turns."""
         if self.tokenizer.chat_template:
-            first = f"{PLACE}\n\n{INSTRUCTION}\n\n{messages[0]['content']}"
-            text = self._rendered([{"role": "user", "content": first}, *messages[1:]])
-        else:  # a base model gets the prompt of `qa`, in which the shipped checkpoints were trained
+            text = self._rendered(_as_questions(messages))
+        else:
             turns = (
                 cue(x["content"]) if x["role"] == "user" else f" {x['content']}" for x in messages
             )
@@ -249,6 +250,15 @@ class Conversation:
         below_best = logits.cpu().double() - float(logits.max())  # so that none overflows
         chances = (below_best / self.settings.temperature).softmax(-1)
         return int(torch.multinomial(chances, 1, generator=self._rng))
+
+
+def _as_questions(messages: list[Message]) -> list[Message]:
+    """Put the document, `qa`'s instruction and its worked examples before a chat's messages."""
+    turns = [turn for shot in SHOTS for turn in zip(("user", "assistant"), shot, strict=True)]
+    turns += [(x["role"], x["content"]) for x in messages]
+    asked = [{"role": who, "content": "Question: " * (who == "user") + x} for who, x in turns]
+    asked[0]["content"] = f"{PLACE}\n\n{INSTRUCTION}\n\n{asked[0]['content']}"
+    return asked
 
 
 def _certain_length(text: str, ending: str) -> int:

@@ -15,7 +15,8 @@ class ConversationSettings(Settings):
             to this many tokens.
         passages: How many of the blocks that a model with sectors chose to show with each answer.
         system: A system prompt. It is always sent.
-        history: Send earlier turns too. False makes each turn independent.
+        history: Send earlier turns too. False makes each turn independent. None: true, except for
+            questions about a text.
         window: How many recent messages to send at most, counting the new one.
         max_new_tokens: The longest reply, in tokens. At most half of `max_length` is used.
         max_length: The token limit of messages plus reply. None: the model's context length.
@@ -26,7 +27,7 @@ class ConversationSettings(Settings):
     retrieval: int | None = None
     passages: int = 3
     system: str | None = None
-    history: bool = True
+    history: bool | None = None
     window: int = 10
     max_new_tokens: int = 256
     max_length: int | None = None
