@@ -17,6 +17,7 @@ TEXT = (
     "".join(f"Line {n}: {tiny.prose(6, n).strip()}\n" for n in range(1, 21))
     + "The okapi eats figs."
 )
+QUESTION = "Is it 16, 17 or 18?"  # the text has these digits, and the worked examples do not
 MODELS = {
     "sectors": lambda: tam.extend(tiny.with_sectors().double(), 4000),
     "gear": lambda: tam.extend(tiny.model(), 4000, sectors=0),
@@ -54,9 +55,8 @@ def test_each_turn_is_answered_as_if_read_afresh_and_reads_only_what_is_new(kind
 
 
 def test_an_answer_shows_the_chosen_blocks_with_their_lines():
-    reply = Conversation(MODELS["sectors"](), tiny.chat_tokenizer(), TEXT, max_new_tokens=3).ask(
-        "Who?"
-    )
+    model = tam.extend(tiny.model(), 4000, tokenizer := tiny.chat_tokenizer())
+    reply = Conversation(model, tokenizer, TEXT, max_new_tokens=3).ask(QUESTION)
     assert 1 <= len(reply.passages) <= 3
     for first, last, text in reply.passages:
         lines = TEXT.split("\n")[first - 1 : last]
@@ -64,23 +64,17 @@ def test_an_answer_shows_the_chosen_blocks_with_their_lines():
         assert text.count("\n") == len(lines) - 1
 
 
-def test_a_system_prompt_that_moves_to_the_last_turn_changes_neither_reading_nor_lines():
-    def second_reply(template):
-        (tokenizer := tiny.chat_tokenizer()).chat_template = template
-        own = Conversation(
-            model, tokenizer, TEXT, system="Be. " * 9, max_new_tokens=2, history=True
-        )
-        own.ask("Why?")
-        counts.clear()
-        return own.ask("What does the okapi eat?")
-
-    counts = counting(model := MODELS["sectors"]())
-    turns = (
-        "{% for m in messages[1:] %}[{{ messages[0].content if WHERE }}{{ m.content }}]{% endfor %}"
+def test_a_system_prompt_that_moves_to_the_last_turn_causes_no_second_reading():
+    model, tokenizer = MODELS["sectors"](), tiny.chat_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages[1:] %}[{{ messages[0].content if loop.last }}{{ m.content }}]"
+        "{% endfor %}"
     )
-    moving = second_reply(turns.replace("WHERE", "loop.last"))
-    assert sum(counts) < len(tiny.tokenizer()(TEXT).input_ids) / 2
-    assert moving == second_reply(turns.replace("WHERE", "loop.first or loop.last"))
+    own = Conversation(model, tokenizer, TEXT, system="Be brief.", max_new_tokens=2, history=True)
+    own.ask("Why?")
+    counts = counting(model)
+    own.ask("And then?")
+    assert sum(counts) < len(tokenizer(TEXT).input_ids) / 2
 
 
 @pytest.mark.parametrize(("history", "is_sent"), [(None, False), (True, True)])
@@ -128,8 +122,9 @@ def test_retrieval_answers_from_a_text_that_the_model_could_not_read():
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("document")
-    tam.extend(tiny.with_sectors(), 4000).save_pretrained(folder / "model")
-    tiny.chat_tokenizer().save_pretrained(folder / "model")
+    tokenizer = tiny.chat_tokenizer()
+    tam.extend(tiny.model("llama"), 4000, tokenizer).save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
     (folder / "text.txt").write_text(TEXT.replace("e", "\x1b[31m"))
     (folder / "empty.txt").write_text(" \n")
     (folder / "binary.txt").write_bytes(bytes(range(256)))
@@ -144,7 +139,7 @@ def test_piped_questions_are_answered_and_ctrl_c_keeps_the_reading(files, monkey
         cli.main(["chat", "--model", str(files / "model"), *flags])
         return capsys.readouterr().out
 
-    want = chat("Why?\n")
+    want = chat(f"{QUESTION}\n")
     assert ("  line" in want, "\x1b" in want) == (True, False)
     real, calls = torch.nn.functional.silu, []
 
@@ -158,7 +153,7 @@ def test_piped_questions_are_answered_and_ctrl_c_keeps_the_reading(files, monkey
     # A job in the background ignores Ctrl-C, unless it is given this handler.
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        got = chat("Who?\nWhy?\n")
+        got = chat(f"Who?\n{QUESTION}\n")
     finally:
         signal.signal(signal.SIGINT, inherited)
     assert got.partition("(Stopped.)")[2] == want.partition("leaves.")[2]

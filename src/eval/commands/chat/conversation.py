@@ -68,7 +68,6 @@ class Conversation:
         self._track = Journal(quiet=not progress).track
         self._shared: SharedText | None = None
         self._document = self._retriever = None
-        self._before: list[int] | None = None  # the tokens before the document
         check_decoded(own.system or "", "--system")
         if text is not None and own.retrieval:
             self._text = check_text(text)
@@ -113,7 +112,7 @@ class Conversation:
             yield piece
         self.messages = [*asked, {"role": "assistant", "content": reply.strip()}]
         if self._document is not None and self._retriever is None:
-            first = len(self._before or ())
+            first = len(self._around_document(asked[-1:])[0])
             own = ([range(x.start - first, x.stop - first) for x in blocks] for blocks in choices)
             self.passages = self._document.most_chosen(own, self.settings.passages)
 
@@ -143,7 +142,9 @@ class Conversation:
 
     def _read_opening(self) -> None:
         """Read all that comes before the first message, which every prompt then starts with."""
-        one, other = (self._prompt([{"role": "user", "content": x}]) for x in "a?")
+        # Some templates put the system prompt into the last turn, so these differ in turns too.
+        turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+        one, other = self._prompt([{"role": "user", "content": "?"}]), self._prompt(turns)
         opening = one[: max(1, shared_length([one, other]) - 1)]  # its last token could merge
         room = QUESTION_ROOM + self._new_tokens
         with torch.no_grad():
@@ -181,9 +182,7 @@ class Conversation:
             system = f"{self.settings.system}\n\n" if self.settings.system else ""
             text = system + PLACE + closing_text(len(SHOTS)) + "".join(turns)
         before, _, after = text.partition(PLACE)
-        if self._before is None:  # it stays, though some templates move --system to the last turn
-            self._before = self._encode(before, opens=True)
-        return self._before, encode_following(self.tokenizer, after)
+        return self._encode(before, opens=True), encode_following(self.tokenizer, after)
 
     def _rendered(self, messages: list[Message]) -> str:
         system = self.settings.system
