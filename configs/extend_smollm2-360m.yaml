@@ -5,7 +5,7 @@ model:
     host: HuggingFaceTB/SmolLM2-360M-Instruct
     length: 32768
     sectors: 6
-    collar_share: 0.25 # a local window of 2,048 tokens. A longer one is slower, and answers no better
+    collar_share: 0.25 # a local window of 2,048 tokens, for speed
     text_length: 10240 # sectors are read only past the trained 8,192
     steps: 48
     lr: 0.03
