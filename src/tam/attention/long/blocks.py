@@ -129,7 +129,7 @@ class BlockStore:
 
     def read(self, slots: Tensor, heads: Heads, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Return the keys and the values (heads, slots, size, E) of these blocks."""
-        parts = [buffer.held[0].index_select(1, slots) for buffer in (self._codes, self._ranges)]
+        parts = [buffer.take(slots)[0] for buffer in (self._codes, self._ranges)]
         codes, ranges = (x[heads if isinstance(self.heads, slice) else ALL] for x in parts)
         return Quantised(
             codes.unflatten(2, (self.size, -1)), ranges.unflatten(2, (4, -1))

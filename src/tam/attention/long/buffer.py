@@ -33,6 +33,10 @@ class Buffer:
     def nbytes(self) -> int:
         return self._all.nbytes
 
+    def take(self, places: Tensor) -> Tensor:
+        """Return a copy of these entries. Selecting from `held` would first copy all of them."""
+        return self._all.index_select(-2, places + self._start if self._start else places)
+
     def append(self, *sides: Tensor) -> None:
         count = sides[0].shape[-2]
         read_only = self._all.is_inference() and not torch.is_inference_mode_enabled()

@@ -228,8 +228,13 @@ class BlockSelector(nn.Module):
         match = self._match(cosines) * is_known
         rarity = ((n_known.clamp(min=0)[:, None] + 1) / (match.sum(1, keepdim=True) + 0.5)).log()
         # The filter has two inputs: a block's match, and the best match within one block of it.
-        both = torch.stack([match, F.max_pool1d(match, 3, 1, 1) * is_known], dim=1)
-        return F.conv1d(both, self.spread[None].to(both), padding=SPREAD // 2)[:, 0] * rarity
+        inputs, votes = (match, F.max_pool1d(match, 3, 1, 1) * is_known), torch.zeros_like(match)
+        for x, taps in zip(inputs, self.spread.to(match), strict=True):
+            # This is conv1d, which a CPU would compile anew for each length of text.
+            shifted = F.pad(x, (SPREAD // 2, SPREAD // 2)).unfold(1, x.shape[1], 1).unbind(1)
+            for neighbour, tap in zip(shifted, taps, strict=True):
+                votes.addcmul_(neighbour, tap)
+        return votes * rarity
 
 
 def by_token(v: Tensor) -> Tensor:
@@ -264,7 +269,11 @@ def _best(sums: Tensor, n_open: Tensor, count: int) -> tuple[Tensor, Tensor]:
     n_blocks = sums.shape[1]
     is_shut = torch.arange(n_blocks, device=sums.device) >= n_open[:, None]
     sums = sums.masked_fill(is_shut, -torch.inf)
-    top, order = (x[:, :count] for x in sums.flip(1).sort(descending=True, stable=True))
+    left, found = sums.flip(1), []
+    for _ in range(min(count, n_blocks)):  # topk breaks ties at random, and a sort is slow
+        found.append(left.max(1, keepdim=True))
+        left.scatter_(1, found[-1].indices, -torch.inf)
+    top, order = (torch.cat(x, dim=1) for x in zip(*found, strict=True))
     best, is_none = n_blocks - 1 - order, top.isneginf()
     log_shares = top - sums.logsumexp(1, keepdim=True)
     return best.masked_fill(is_none, NO_BLOCK), log_shares.masked_fill(is_none, 0)

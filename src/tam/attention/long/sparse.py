@@ -15,24 +15,24 @@ Rotations, masks and block indices are the same in every layer, so `_Layout` bui
 each pass. For one generated token, nothing here waits for the GPU.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from functools import cache, partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from tam.attention.backends import kernel
 from tam.attention.backends.dispatch import score
 from tam.attention.config import DEFAULT_PERIOD, TorusConfig
 from tam.attention.geometry.stretches import Stretch
 from tam.attention.long.blocks import Unquantised, rounded
+from tam.attention.long.by_block import Attend, ByBlock, Read
 from tam.attention.long.cache import Context
 from tam.attention.long.calibration import Calibration, Heads, centred, recomputed
-from tam.attention.long.selector import NO_BLOCK, BlockSelector, Chosen, TokenIndex, TopK
-from tam.attention.merge import Attended, end_to_end, merged
+from tam.attention.long.selector import BlockSelector, Chosen, TokenIndex, TopK
+from tam.attention.merge import Attended, merged
 from tam.attention.options import Options, Shared
 from tam.attention.ring.platters import Platters
 from tam.attention.rotary import Rotation, in_float64
@@ -42,7 +42,6 @@ from tam.support.errors import TamError
 T = TypeVar("T")
 Choose = Callable[[int], Chosen]  # from Nq to the blocks of the last Nq tokens
 SHARE_POWER = 0.5  # more is better for plain text, and less for questions
-TILE = {"cpu": 64, "cuda": 512}  # queries per kernel call. They share one set of blocks and a mask
 
 
 def gap_of(config: TorusConfig) -> int:
@@ -128,57 +127,56 @@ def attend(
         near = merged([near, attend_to(sink_q, sinks[0], sinks[1], layout.sink_bias)])
 
     heads = calibration.far_heads(q) if context.far_heads is None else context.far_heads
-    if not layout.tiles or (isinstance(heads, Tensor) and not len(heads)):
+    if layout.far is None or (isinstance(heads, Tensor) and not len(heads)):
         return near.out.flatten(1, 2).to(q.dtype)
     unrotated = layout.unrotate(q)
     far_q = by_kv_head(layout.to_blocks(calibration(unrotated)))[:, heads]
 
-    def attend_to_blocks() -> Attended:
-        blocks, parts = _read_blocks(context, layout, heads, far_q.dtype), []
-        for rows, places, bias in layout.tiles:
-            own = blocks if places is None else (x.index_select(1, places) for x in blocks)
-            k, v = (x.view(len(x), len(q), -1, x.shape[-1]).transpose(0, 1) for x in own)
-            tile_q = far_q[..., rows, :]
-            if tile_q.requires_grad and options.cap is None:
-                k, taken = centred(tile_q, k[:, :, None], scale)
-                out, lse = attend_to(tile_q, k[:, :, 0], v, bias)
-                parts.append(Attended(out, lse + taken))
-            else:
-                parts.append(attend_to(tile_q, k, v, bias))
-        return end_to_end(parts)
+    def attend_to_blocks(q: Tensor, k: Tensor, v: Tensor, bias: kernel.BuildBias) -> Attended:
+        if not q.requires_grad or options.cap is not None:
+            return attend_to(q, k, v, bias)
+        k, taken = centred(q, k[:, :, None], scale)
+        out, lse = attend_to(q, k[:, :, 0], v, bias)
+        return Attended(out, lse + taken)
 
-    far = recomputed(attend_to_blocks, far_q)
+    read = partial(_read_blocks, context, layout, heads, far_q.dtype)
+    far = recomputed(partial(layout.far, far_q, read, attend_to_blocks), far_q)
     return calibration.merge(near, far, heads, unrotated).flatten(1, 2).to(q.dtype)
 
 
 def _read_blocks(
-    context: Context, layout: "_Layout", heads: Heads, dtype: torch.dtype
-) -> tuple[Tensor, ...]:
-    """Return the keys and values (heads, slots, size, E) of all the blocks that a call reads.
+    context: Context, layout: "_Layout", heads: Heads, dtype: torch.dtype, groups: list[Tensor]
+) -> Iterable[tuple[Tensor, Tensor]]:
+    """Return the keys and values (heads, slots, size, E) of each group of slots.
 
     They come from the cache if it has them. Others are quantised now, so that a model computes the
     same with and without a cache.
     """
-    store, slots, size = context.blocks, layout.slots, layout.size
+    store, size = context.blocks, layout.size
     end = max(context.firsts) + context.k.shape[2]
     if store is not None and max(store.counts) == end // size:
-        return store.read(slots, heads, dtype)
+        return (store.read(slots, heads, dtype) for slots in groups)
     recent = Unquantised(context.k, context.v, context.firsts, layout.inv_freq)
+    slots = torch.cat(groups)  # all at once, since each cut has a gradient as large as all the keys
     if store is None or not store.counts[0]:
-        return tuple(x.to(dtype).contiguous() for x in rounded(*recent.blocks(slots, heads, size)))
-    is_stored = slots < store.counts[0]  # training continues a single text from its middle
-    order = (~is_stored).byte().argsort(stable=True).argsort()
-    stored = store.read(slots[is_stored], heads, dtype)
-    new = rounded(*recent.blocks(slots[~is_stored], heads, size))
-    return tuple(torch.cat(x, 1).index_select(1, order) for x in zip(stored, new, strict=True))
+        k, v = (x.to(dtype).contiguous() for x in rounded(*recent.blocks(slots, heads, size)))
+    else:
+        is_stored = slots < store.counts[0]  # training continues a single text from its middle
+        order = (~is_stored).byte().argsort(stable=True).argsort()
+        stored = store.read(slots[is_stored], heads, dtype)
+        new = rounded(*recent.blocks(slots[~is_stored], heads, size))
+        k, v = (torch.cat(x, 1).index_select(1, order) for x in zip(stored, new, strict=True))
+    counts = [len(x) for x in groups]
+    return zip(k.split(counts, 1), v.split(counts, 1), strict=True)
 
 
-class _Tile(NamedTuple):
-    """Some consecutive queries, and the U blocks in each row that any of them chose."""
-
-    rows: slice
-    places: Tensor | None  # (B · U,): where those are in `_Layout.slots`. None: all, in order
-    bias: kernel.BuildBias  # hides from each query the blocks that it did not choose
+def _attend_with_one(
+    slots: Tensor, bias: kernel.BuildBias, q: Tensor, read: Read, attend: Attend
+) -> Attended:
+    """Attend with one query in each row, whose blocks are simply laid end to end."""
+    (blocks,) = read([slots])
+    k, v = (x.view(len(x), len(q), -1, x.shape[-1]).transpose(0, 1) for x in blocks)
+    return attend(q, k, v, bias)
 
 
 class _Layout:
@@ -189,7 +187,7 @@ class _Layout:
         to_blocks: Rotates unrotated queries to position `offset_of(config)`. The blocks' keys are
             stored at position 0, so they then appear at that offset.
         to_sinks: Rotates the model's queries to position `collar`. The sinks are stored at 0 too.
-        slots: The blocks that any query reads, numbered as in `blocks.py`.
+        far: Attends to the chosen blocks. None while no block is far enough back.
     """
 
     def __init__(
@@ -221,60 +219,35 @@ class _Layout:
         if self.mask is not None or end - n_queries < self.collar + self.anchors - 1:
             j = torch.arange(self.anchors, device=device)[None]
             is_beyond = j <= self.i[..., None] - self.collar
-            self.sink_bias = cache(partial(self._bias, slice(None), j, is_beyond))
+            is_visible = self._unmasked(j[:, None], is_beyond)
+            self.sink_bias = cache(partial(kernel.Bias.hiding, is_visible, self.dtype))
 
-        self.tiles: list[_Tile] = []
-        if end - min(context.starts) > self.gap:  # or no block is far enough back
-            self._plan_tiles(choose(n_queries), device)
+        self.far = None
+        if end - min(context.starts) > self.gap:
+            self.far = self._plan(choose(n_queries).to(device))
 
     def _rotation(self, steps: Tensor, q: Tensor) -> Callable[[Tensor], Tensor]:
         if self.inv_freq is None:
             return partial(Tensor.to, dtype=self.dtype)
         return Rotation(steps.to(self.inv_freq.device)[:, None, :, None] * self.inv_freq, q)
 
-    def _plan_tiles(self, chosen: Chosen, device: torch.device) -> None:
-        batch, n_queries, _ = chosen.blocks.shape
-
-        def slots_of(blocks: Tensor) -> Tensor:
-            rows = torch.arange(batch, device=blocks.device)[:, None]
-            return (blocks.clamp(min=0) * batch + rows).flatten()
-
-        on_device = chosen.to(device)
-        if n_queries == 1:
-            self.slots = slots_of(blocks := on_device.blocks[:, 0])
-            bias: kernel.BuildBias = cache(
-                partial(self._block_bias, slice(None), on_device, blocks)
-            )
-            self.tiles.append(_Tile(slice(None), None, bias))
-            return
-        size, on_cpu = TILE.get(device.type, TILE["cpu"]), chosen.blocks.cpu()
-        tiles = [slice(start, start + size) for start in range(0, n_queries, size)]
-        unions = [
-            pad_sequence([row.unique() for row in on_cpu[:, rows]], True, NO_BLOCK)
-            for rows in tiles
-        ]
-        slots, places = torch.cat([*map(slots_of, unions)]).unique(return_inverse=True)
-        self.slots = upload(slots, device)
-        places = upload(places, device).split([blocks.numel() for blocks in unions])
-        for rows, blocks, own in zip(tiles, unions, places, strict=True):
-            # These are built anew in each layer, since all of them together could be very large.
-            bias = partial(self._block_bias, rows, on_device, upload(blocks, device))
-            self.tiles.append(_Tile(rows, own, bias))
-
-    def _block_bias(self, rows: slice, chosen: Chosen, blocks: Tensor) -> kernel.Bias:
+    def _plan(self, chosen: Chosen) -> Callable[[Tensor, Read, Attend], Attended]:
         """Show each query the blocks that it chose, without their sinks and their latest keys."""
-        j = blocks[..., None] * self.size + torch.arange(self.size, device=blocks.device)
-        is_chosen = chosen.blocks[:, rows, :, None] == blocks[:, None, None]  # (B, T, k, U)
-        is_far = j[:, None] <= self.i[:, rows, None, None] - self.gap
-        visible = is_chosen.any(2)[..., None] & is_far & (j >= self.anchors)[:, None]
-        values, blind = self._bias(rows, j.flatten(1), visible.flatten(2))
-        shifts = SHARE_POWER * (is_chosen * chosen.log_shares[:, rows, :, None]).sum(2)
-        values = values.unflatten(-1, (-1, self.size)) + shifts[:, None, ..., None].to(values)
-        return kernel.Bias(values.flatten(-2), blind)
+        blocks, device = chosen.blocks, chosen.blocks.device
+        j = (blocks[..., None] * self.size + torch.arange(self.size, device=device)).flatten(2)
+        is_visible = self._unmasked(j, (j >= self.anchors) & (j <= self.i[..., None] - self.gap))
+        shifts = SHARE_POWER * chosen.log_shares.to(self.dtype)[..., None]
+        bias = shifts.where(is_visible.unflatten(2, (-1, self.size)), -torch.inf)
+        rows = torch.arange(len(blocks), device=device)[:, None, None]
+        slots = blocks.clamp(min=0) * len(blocks) + rows
+        if slots.shape[1] > 1:
+            return ByBlock(slots, bias)
+        in_one_row = cache(partial(kernel.Bias.of, bias.flatten(2)[:, None]))
+        return partial(_attend_with_one, slots.flatten(), in_one_row)
 
-    def _bias(self, rows: slice, j: Tensor, visible: Tensor) -> kernel.Bias:
-        """Hide the keys at positions `j` (B or 1, K) that are not `visible`, or are masked."""
-        if self.mask is not None:
-            columns = (j + self.starts).clamp(0, self.mask.shape[-1] - 1)
-            visible = visible & self.mask[:, rows].take_along_dim(columns[:, None], dim=-1)
-        return kernel.Bias.hiding(visible, self.dtype)
+    def _unmasked(self, j: Tensor, is_visible: Tensor) -> Tensor:
+        """Also hide the keys at positions `j` (B or 1, Nq or 1, K) that the mask hides."""
+        if self.mask is None:
+            return is_visible
+        columns = (j + self.starts[..., None]).clamp(0, self.mask.shape[-1] - 1)
+        return is_visible & self.mask.take_along_dim(columns, dim=-1)
