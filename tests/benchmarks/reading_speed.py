@@ -4,11 +4,12 @@ python tests/benchmarks/reading_speed.py MODEL TEXT_FILE LENGTH
 """
 
 import sys
-import time
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from eval.core import measure
 from eval.scoring.reading import PIECE, read
 from tam.hosts.caches import cache_bytes
 from tam.hosts.context import trained_length
@@ -18,12 +19,14 @@ from tam.models.opening import open_model
 
 def timed_pieces(model, ids):
     """Return the seconds that each piece of a text takes, and the cache at its end."""
-    cache, seconds = None, []
-    for piece in ids.split(PIECE, dim=1):
-        start = time.perf_counter()
+    cache = None
+
+    def go_on(piece):
+        nonlocal cache
         cache = read(model, piece, cache).cache
-        seconds.append(time.perf_counter() - start)
-    return torch.tensor(seconds), cache
+
+    taken = [measure.seconds(partial(go_on, x), model.device) for x in ids.split(PIECE, dim=1)]
+    return torch.tensor(taken), cache
 
 
 @torch.no_grad()

@@ -86,6 +86,10 @@ class SharedText:
         self._branch: list[int] = []  # the tokens that `_branched` holds after the text
         self._branched = None
 
+    def opens(self, tokens: list[int]) -> bool:
+        """Say whether these tokens begin with the cached text, and go on after it."""
+        return self.cache is not None and tokens[:-1][: len(self.text)] == self.text
+
     def score(self, branch: Branch) -> Answer:
         return self._score(branch)[0]
 

@@ -72,7 +72,7 @@ class Reader:
     def next_logits(self) -> Tensor:
         """Return the next token's float32 logits (B, vocabulary)."""
         length, rescaled = self.ids.shape[1], self.rescaled
-        if rescaled and rescaled.kind == "longrope" and self.done <= rescaled.after < length:
+        if rescaled and rescaled.kind == "longrope" and rescaled.outdates(self.done, length):
             self.cache, self.done, self.whole = None, 0, True  # its keys have the short frequencies
         new, mask = self.ids[:, self.done :], self.mask if self.padded else None
         self.cache, logits, _ = read(self.model, new, self.cache, whole=self.whole, mask=mask)

@@ -62,9 +62,7 @@ def continues(model: PreTrainedModel, cached: int, length: int) -> bool:
     That also holds past LongRoPE's one switch of frequencies, if those tokens were read whole.
     """
     rescaled = rescaling(model.config.get_text_config())
-    if rescaled is not None and rescaled.kind == "longrope" and cached > rescaled.after:
-        length = rescaled.after
-    return reads_in_pieces(model, length)
+    return not (rescaled and rescaled.outdates(cached, length)) and reads_in_pieces(model, 1)
 
 
 def _caches_only_keys_and_values(model: PreTrainedModel) -> bool:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from tam.data.templates import Message, Template
+from tam.data.replies import ReplyFinder
 from tam.data.windows import PAD, Cursor, Stream, unlearned
 from tam.support.errors import TamError
 from tam.support.files import field, parse_json
+from tam.support.templates import Message
 
 FIELD = "messages"
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -107,7 +108,7 @@ def encode(
     """
     added = set(tokenizer.get_added_vocab().values()) if added is None else added
     try:
-        template = Template(tokenizer, conversation.variables)
+        template = ReplyFinder(tokenizer, conversation.variables)
         text, spans = template.replies(conversation.messages, _is_learned)
     except TamError as error:
         raise TamError(f"{conversation.place}: {error}") from error

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
+from transformers import BatchEncoding, PreTrainedTokenizerBase
 
 PIECE, CONTEXT, SEARCHED = 2**18, 64, 4096  # characters
 # Cuts that no token spans, best first: between words, before a line end, before punctuation.
@@ -23,6 +23,13 @@ def opening_of(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Return [BOS] if the tokenizer starts every text with it, as every window then must, or []."""
     bos = getattr(tokenizer, "bos_token_id", None)
     return [bos] if bos is not None and tokenizer("0")["input_ids"][:1] == [bos] else []
+
+
+def as_text(tokenizer: PreTrainedTokenizerBase, text: str, **options: Any) -> BatchEncoding:
+    """Tokenise a user's document. Whatever looks like a special token in it stays plain text."""
+    return tokenizer(
+        text, add_special_tokens=False, split_special_tokens=True, verbose=False, **options
+    )
 
 
 def encode_following(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:

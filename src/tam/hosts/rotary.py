@@ -53,6 +53,10 @@ class Rescaling(NamedTuple):
     kind: str  # longrope switches once, and dynamic changes with every further token
     after: int  # the longest input that keeps the original frequencies
 
+    def outdates(self, cached: int, length: int) -> bool:
+        """Say whether the first `cached` tokens have other frequencies in an input this long."""
+        return length > self.after and (self.kind == "dynamic" or cached <= self.after)
+
 
 def rescaling(config: PreTrainedConfig) -> Rescaling | None:
     """Return how the RoPE frequencies change with the input's length, or None if they do not."""

@@ -7,7 +7,6 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -17,11 +16,14 @@ from tam.attention.long.selector import NO_BLOCK, BlockSelector
 from tam.hosts.architectures import is_supported, read_up_to
 from tam.hosts.conversions import conversions, tori
 from tam.hosts.sliding import global_layers, shared_window
-from tam.support.errors import first_line
+from tam.support.errors import TamError
 from tam.support.modes import evaluating, swapped
+from tam.support.templates import after_reply
 
 SAMPLE = 1024  # tokens of the vocabulary, over which the mean value is taken
-OPENER = "It is so"  # what follows this in a rendered conversation is full stops and the template
+OPENER = (
+    "It is so"  # comes before the template's tokens, since a text's first token is like no other
+)
 
 
 def prepare_selectors(
@@ -32,37 +34,30 @@ def prepare_selectors(
     for layer in layers:
         if (selector := converted[layer].voter) is None:
             continue
-        if tokenizer is not None and tokenizer.chat_template:
-            _ignore_template(model, layer, selector, tokenizer)
+        values = partial(_values, model, layer, selector)
+        if tokenizer is not None and (between := _between_turns(tokenizer)):
+            opener, ids = tokenizer([OPENER, OPENER + between], add_special_tokens=False).input_ids
+            selector.equate(values(torch.tensor([ids]))[:, :, len(opener) :])
         sample = torch.linspace(0, model.config.vocab_size - 1, SAMPLE).long().view(-1, 16)
-        selector.centre(_values(model, layer, sample))
+        selector.centre(values(sample))
 
 
-def _ignore_template(
-    model: PreTrainedModel, layer: int, selector: BlockSelector, tokenizer: PreTrainedTokenizerBase
-) -> None:
-    """Give the tokens between a chat's turns the index key of a full stop, which is common.
+def _between_turns(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return a full stop, and what a chat template puts between turns. They get one index key.
 
-    They end every question and are rare in a text, so they would draw the choice to its opening.
+    A template's tokens end every question and are rare in a text, so they would draw the choice to
+    its opening. As full stops they are common, and count for little.
     """
-    turns = (("user", f"{OPENER}."), ("assistant", "."), ("user", "."))
-    messages = [{"role": role, "content": content} for role, content in turns]
     try:
-        text = tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
-        )
-    except (TemplateError, TypeError, ValueError) as error:  # most tasks need no template
-        warning = f"The chat template refuses a plain conversation ({first_line(error)})"
-        return warnings.warn(f"{warning}, so the selector cannot ignore its tokens.", stacklevel=2)
-    rest = str(text).partition(OPENER)[2]
-    opener, ids = tokenizer([OPENER, OPENER + rest], add_special_tokens=False)["input_ids"]
-    selector.equate(_values(model, layer, torch.tensor([ids]))[:, :, len(opener) :])
+        return "." + after_reply(tokenizer, ".") if tokenizer.chat_template else ""
+    except TamError as error:  # most tasks need no template
+        warnings.warn(f"The selector cannot ignore the template's tokens. {error}", stacklevel=2)
+        return ""
 
 
-def _values(model: PreTrainedModel, layer: int, ids: Tensor) -> Tensor:
+def _values(model: PreTrainedModel, layer: int, selector: BlockSelector, ids: Tensor) -> Tensor:
     """Return the values (B, Hkv, N, E) that a layer's selector gets for these tokens."""
-    selector, seen = tori(model)[layer].voter, []
-    assert selector is not None
+    seen: list[Tensor] = []
     with selector.register_forward_pre_hook(lambda _, args: seen.extend(args)), evaluating(model):
         read_up_to(model, layer, ids.to(model.device))
     return seen[0]

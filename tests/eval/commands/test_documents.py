@@ -94,7 +94,7 @@ def test_a_model_is_asked_about_a_document_with_reasoning_turned_off():
     tokenizer = tiny.chat_tokenizer()
     tokenizer.chat_template += "{{ 'plainly' if enable_thinking is false }}"
     own = Conversation(MODELS["untouched"](), tokenizer, TEXT)
-    assert tokenizer.decode(own._prompt([{"role": "user", "content": "?"}])).endswith("plainly")
+    assert tokenizer.decode(own._prompts.of([{"role": "user", "content": "?"}])).endswith("plainly")
 
 
 def test_the_most_chosen_blocks_come_first_and_neighbours_are_joined():

@@ -14,8 +14,8 @@ import tam
 import tiny
 from tam.data import chat
 from tam.data.chat import Conversation
-from tam.data.templates import Template
 from tam.data.windows import START
+from tam.support.templates import Template
 from tam.training import cli
 
 TURNS = "{% for m in messages %}<{{ m.role }}>\n{{ m.content | trim }}<end>\n{% endfor %}"

@@ -1,7 +1,6 @@
 """A conversation with a model, which keeps its KV cache from turn to turn."""
 
 from collections.abc import Callable, Iterator
-from datetime import datetime
 from typing import Any, NamedTuple
 
 import torch
@@ -9,26 +8,21 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from eval.commands.chat.document import Document, Passage, check_text
+from eval.commands.chat.prompts import Prompts
 from eval.commands.chat.settings import ConversationSettings
 from eval.core.journal import Journal
 from eval.core.memory import reading_bytes, require_memory
 from eval.scoring.branches import SharedText
 from eval.scoring.generation import Reader, end_tokens
-from eval.scoring.prompts import as_chat, encode
 from eval.scoring.reading import continues, shared_length
 from eval.tasks.longcontext.retrieval import Retriever
-from eval.tasks.qa.readings import INSTRUCTION, closing_text, cue
-from eval.tasks.qa.settings import SHOTS
-from tam.data.templates import Template
-from tam.data.tokens import encode_following
+from tam.data.tokens import as_text
 from tam.hosts.sectors import recording_choices
 from tam.models.lengths import length_limit
 from tam.support.errors import TamError
+from tam.support.templates import Message
 from tam.support.text import check_decoded
 
-Message = dict[str, str]
-NEXT_TURN = "\nUser:"  # where a model with no chat template starts to speak for the user
-PLACE = "\U000f0000"  # stands for the document while a chat template is rendered
 PASSAGE_WORDS = 50
 QUESTION_ROOM = 64  # the tokens that must be left for a question
 
@@ -64,17 +58,19 @@ class Conversation:
         limit = length_limit(model, own.max_length)
         self._new_tokens = min(own.max_new_tokens, limit // 2) if limit else own.max_new_tokens
         self._budget = limit and limit - self._new_tokens
-        self._rng, self._day = torch.Generator().manual_seed(own.seed), datetime.now()
+        self._rng = torch.Generator().manual_seed(own.seed)
         self._track = Journal(quiet=not progress).track
         self._shared: SharedText | None = None
-        self._document = self._retriever = None
+        self._prompts, self._retriever = Prompts(tokenizer, own.system), None
         check_decoded(own.system or "", "--system")
         if text is not None and own.retrieval:
             self._text = check_text(text)
-            self._retriever = Retriever(text, PASSAGE_WORDS, lambda x: len(self._encode(x)))
-            self._document = Document(tokenizer, ".")  # each question brings its own
+            self._retriever = Retriever(
+                text, PASSAGE_WORDS, lambda x: len(as_text(tokenizer, x).input_ids)
+            )
+            self._prompts.document = Document(tokenizer, ".")  # each question brings its own
         elif text is not None:
-            self._document = Document(tokenizer, check_text(text))
+            self._prompts.document = Document(tokenizer, check_text(text))
         elif own.retrieval:
             raise TamError("--retrieval needs a --text to search.")
         self._check_room()
@@ -102,7 +98,9 @@ class Conversation:
         if retriever.unmatched > unmatched:
             raise TamError("No word of that question is in the text. Ask in other words.")
         self.passages = [Passage.of(self._text, *span) for span in spans]
-        self._document = Document(self.tokenizer, "\n\n".join(x.text for x in self.passages))
+        self._prompts.document = Document(
+            self.tokenizer, "\n\n".join(x.text for x in self.passages)
+        )
 
     def _turn(self, asked: list[Message], prompt: list[int]) -> Iterator[str]:
         reply = ""
@@ -111,22 +109,22 @@ class Conversation:
             reply += piece
             yield piece
         self.messages = [*asked, {"role": "assistant", "content": reply.strip()}]
-        if self._document is not None and self._retriever is None:
-            first = len(self._around_document(asked[-1:])[0])
+        if self._prompts.document is not None and self._retriever is None:
+            first = self._prompts.document_start(asked[-1])
             own = ([range(x.start - first, x.stop - first) for x in blocks] for blocks in choices)
-            self.passages = self._document.most_chosen(own, self.settings.passages)
+            self.passages = self._prompts.document.most_chosen(own, self.settings.passages)
 
     def _check_room(self) -> None:
         """Raise if the system prompt, the template or the document would make every turn fail."""
-        needed, budget = len(self._prompt([{"role": "user", "content": "?"}])), self._budget
-        if self._document is not None:
+        needed, budget = len(self._prompts.of([{"role": "user", "content": "?"}])), self._budget
+        if self._prompts.document is not None:
             needed += QUESTION_ROOM + (self.settings.retrieval or 0)
         if budget is not None and needed > budget:
             what = "--system" if self.settings.system else "The chat template"
             advice = "Shorten it, or lower --max_new_tokens."
             if self._retriever is not None:
                 what, advice = "A question with its passages", "Lower --retrieval."
-            elif self._document is not None:
+            elif self._prompts.document is not None:
                 length = -(-(needed + self.settings.max_new_tokens) // 1024) * 1024
                 what, advice = (
                     "The text with a question",
@@ -144,7 +142,7 @@ class Conversation:
         """Read all that comes before the first message, which every prompt then starts with."""
         # Some templates put the system prompt into the last turn, so these differ in turns too.
         turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
-        one, other = self._prompt([{"role": "user", "content": "?"}]), self._prompt(turns)
+        one, other = self._prompts.of([{"role": "user", "content": "?"}]), self._prompts.of(turns)
         opening = one[: max(1, shared_length([one, other]) - 1)]  # its last token could merge
         room = QUESTION_ROOM + self._new_tokens
         with torch.no_grad():
@@ -154,10 +152,10 @@ class Conversation:
         """Encode the recent messages that fit, starting at a user's."""
         history = self.settings.history
         if history is None:  # a small model would copy one wrong answer into all the next
-            history = self._document is None
+            history = self._prompts.document is None
         recent = messages[-self.settings.window if history else -1 :]
         for start in (i for i, message in enumerate(recent) if message["role"] == "user"):
-            ids = self._prompt(recent[start:])
+            ids = self._prompts.of(recent[start:])
             if self._budget is None or len(ids) <= self._budget:
                 return ids
         raise TamError(
@@ -165,55 +163,15 @@ class Conversation:
             "reply. Shorten it, or lower --max_new_tokens."
         )
 
-    def _prompt(self, messages: list[Message]) -> list[int]:
-        if self._document is None:
-            return self._encode(self._rendered(messages), opens=True)
-        before, after = self._around_document(messages)
-        return [*before, *self._document.tokens, *after]
-
-    def _around_document(self, messages: list[Message]) -> tuple[list[int], list[int]]:
-        """Return the tokens before and after the document, in `qa`'s prompt or its turns."""
-        if self.tokenizer.chat_template:
-            text = self._rendered(_as_questions(messages))
-        else:
-            turns = (
-                cue(x["content"]) if x["role"] == "user" else f" {x['content']}" for x in messages
-            )
-            system = f"{self.settings.system}\n\n" if self.settings.system else ""
-            text = system + PLACE + closing_text(len(SHOTS)) + "".join(turns)
-        before, _, after = text.partition(PLACE)
-        return self._encode(before, opens=True), encode_following(self.tokenizer, after)
-
-    def _rendered(self, messages: list[Message]) -> str:
-        system = self.settings.system
-        messages = [{"role": "system", "content": system}, *messages] if system else messages
-        if self.tokenizer.chat_template and self._document is not None:
-            return as_chat(self.tokenizer, messages, self._day)
-        if self.tokenizer.chat_template:
-            return Template(self.tokenizer, {}, self._day).render(messages, for_reply=True)
-        return "\n".join(
-            [*(f"{x['role'].title()}: {x['content']}" for x in messages), "Assistant:"]
-        )
-
-    def _encode(self, text: str, opens: bool = False) -> list[int]:
-        return encode(self.tokenizer, text, special=opens and not self.tokenizer.chat_template)
-
     def _predictor(self, prompt: list[int]) -> Callable[[list[int]], Tensor]:
         """Return the function from the reply so far to the next token's logits."""
         shared, longest = self._shared, len(prompt) + self._new_tokens
-        if shared is None or shared.cache is None or prompt[:-1][: len(shared.text)] != shared.text:
-            shared = None
-        if continues(self.model, len(shared.text) if shared else 1, longest):
-            kept = self._shared = shared or SharedText(self.model, prompt[:1], self._new_tokens)
-            return lambda reply: kept.next_logits([*prompt[len(kept.text) :], *reply])
-        reader = Reader(self.model, [prompt])  # such a cache cannot go back to an earlier turn
-
-        def next_logits(reply: list[int]) -> Tensor:
-            if reply:
-                reader.append(torch.tensor(reply[-1:], device=self.model.device))
-            return reader.next_logits()[0]
-
-        return next_logits
+        if shared is None or not shared.opens(prompt):
+            shared = SharedText(self.model, prompt[:1], longest)
+        if shared.cache is None or not continues(self.model, len(shared.text), longest):
+            return _afresh(self.model, prompt)
+        self._shared, start = shared, len(shared.text)
+        return lambda reply: shared.next_logits([*prompt[start:], *reply])
 
     @torch.no_grad()
     def _reply(self, prompt: list[int], choices: list[list[range]]) -> Iterator[str]:
@@ -222,7 +180,7 @@ class Conversation:
         `choices` gets, for each of its tokens, the blocks of the prompt that the model chose.
         """
         predict, stop = self._predictor(prompt), end_tokens(self.model, self.tokenizer)
-        ending = "" if self.tokenizer.chat_template else "\n" if self._document else NEXT_TURN
+        ending = self._prompts.ending
         tokens: list[int] = []
         text, shown = "", 0
         for _ in range(self._new_tokens):
@@ -251,13 +209,16 @@ class Conversation:
         return int(torch.multinomial(chances, 1, generator=self._rng))
 
 
-def _as_questions(messages: list[Message]) -> list[Message]:
-    """Put the document, `qa`'s instruction and its worked examples before a chat's messages."""
-    turns = [turn for shot in SHOTS for turn in zip(("user", "assistant"), shot, strict=True)]
-    turns += [(x["role"], x["content"]) for x in messages]
-    asked = [{"role": who, "content": "Question: " * (who == "user") + x} for who, x in turns]
-    asked[0]["content"] = f"{PLACE}\n\n{INSTRUCTION}\n\n{asked[0]['content']}"
-    return asked
+def _afresh(model: PreTrainedModel, prompt: list[int]) -> Callable[[list[int]], Tensor]:
+    """Read the whole prompt, for a model whose cache cannot go back to an earlier turn."""
+    reader = Reader(model, [prompt])
+
+    def next_logits(reply: list[int]) -> Tensor:
+        if reply:
+            reader.append(torch.tensor(reply[-1:], device=model.device))
+        return reader.next_logits()[0]
+
+    return next_logits
 
 
 def _certain_length(text: str, ending: str) -> int:

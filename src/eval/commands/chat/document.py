@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from tam.data.tokens import as_text
 from tam.support.errors import TamError
 
 
@@ -31,16 +32,10 @@ def check_text(text: str, name: str = "The text") -> str:
 
 
 class Document:
-    """A text as tokens. Whatever looks like a special token in it stays plain text."""
+    """A text as tokens."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, text: str) -> None:
-        encoded = tokenizer(
-            text.rstrip(),
-            add_special_tokens=False,
-            split_special_tokens=True,
-            return_offsets_mapping=True,
-            verbose=False,
-        )
+        encoded = as_text(tokenizer, text.rstrip(), return_offsets_mapping=True)
         self.text, self.tokens, self._spans = text, encoded["input_ids"], encoded["offset_mapping"]
 
     def most_chosen(self, choices: Iterable[Sequence[range]], count: int) -> list[Passage]:

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from eval.base import PERCENT, Evaluator, Metric, Pairs, Scores, View
 from eval.core.journal import Journal, Row
 from eval.scoring.generation import end_tokens, generate
-from eval.scoring.prompts import check_template, encode, encode_prompt
+from eval.scoring.prompts import encode, encode_prompt
 from eval.scoring.reading import by_length
 from eval.tasks.longcontext import predictions, summaries
 from eval.tasks.longcontext.fitting import Example, Fitter
@@ -22,6 +22,7 @@ from tam.data.hub import local_copy
 from tam.models.lengths import check_positions, length_limit
 from tam.support.digests import digest_of
 from tam.support.errors import TamError
+from tam.support.templates import check_template
 
 
 class Job(NamedTuple):

@@ -13,7 +13,6 @@ from eval.base import POSITIVE, SHARE, Evaluator, Metric, Pairs, Scores, Table, 
 from eval.core.journal import Journal, Row, rank_and_world
 from eval.output.tables import printable, with_error
 from eval.scoring.choices import ChoiceScorer, Question, encode_questions
-from eval.scoring.prompts import as_chat, check_template
 from eval.scoring.reading import by_length
 from eval.tasks.mmlu import answers
 from eval.tasks.mmlu.data import LETTERS, REPOSITORY, Item, choose_subjects, read_split
@@ -24,6 +23,7 @@ from tam.data.tokens import opening_of
 from tam.models.lengths import check_positions, length_limit
 from tam.support.digests import digest_of
 from tam.support.errors import TamError
+from tam.support.templates import as_chat, check_template
 
 CHANCE = 1 / len(LETTERS)
 

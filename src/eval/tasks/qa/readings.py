@@ -1,7 +1,6 @@
 """Building the inputs of `qa`: a whole text, or the part a baseline keeps, and its questions."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +9,13 @@ from transformers import PreTrainedTokenizerBase
 from eval.scoring.branches import Branch
 from eval.scoring.prompts import encode
 from eval.tasks.longcontext.retrieval import Retriever, shared_words
-from eval.tasks.qa.settings import SHOTS, QASettings
+from eval.tasks.qa.prompt import Prompt
+from eval.tasks.qa.settings import QASettings
 from tam.data.questions import BREAK, Article, Passage, Question, joined
-from tam.data.tokens import encode_following
+from tam.data.tokens import as_text, encode_following
 from tam.support.errors import TamError
 
 NEW_TOKENS = 16
-INSTRUCTION = "Answer each question in a few words, from the text above where it tells."
 
 
 class Asked(NamedTuple):
@@ -40,17 +39,18 @@ class Reader:
     ) -> None:
         """Leave room for the answers of `must_fit`, unless the settings limit answer length."""
         self.tokenizer, self.settings, self.unmatched = tokenizer, settings, 0
+        self.frame = Prompt(tokenizer, settings.chat_template, settings.shots).frame()
         longest = max((len(self.branch(x).answer) for x in must_fit), default=0)
         self.max_new_tokens = settings.max_new_tokens or max(NEW_TOKENS, longest + 2)
-        self.opening = encode(tokenizer, "")
-        self.closing = self.plain(closing_text(settings.shots))
+        self.opening = encode(tokenizer, self.frame.opening, special=not settings.chat_template)
+        self.closing = self.plain(self.frame.closing)
 
     def plain(self, text: str) -> list[int]:
         return encode_following(self.tokenizer, text)
 
     def branch(self, question: Question) -> Branch:
-        asked = cue(question.text)
-        prompt, whole = self.plain(asked), self.plain(f"{asked} {question.answers[0]}")
+        asked, space = self.frame.cue(question.text), "" if self.settings.chat_template else " "
+        prompt, whole = self.plain(asked), self.plain(asked + space + question.answers[0])
         return Branch(prompt, whole[len(prompt) :])
 
     def room(self, questions: Sequence[Question]) -> int:
@@ -86,9 +86,7 @@ class Reader:
     def readings(self, text: Passage, length: int | None, name: str) -> Iterator[Reading]:
         """Yield inputs that together ask each question once. `length` defaults to the text's."""
         settings = self.settings
-        encoded = self.tokenizer(
-            text.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
+        encoded = as_text(self.tokenizer, text.text, return_offsets_mapping=True)
         ids, ends = encoded["input_ids"], np.array(encoded["offset_mapping"])[:, 1]
         length = length or len(ids) + self.room(text.questions)
         asked = []
@@ -123,7 +121,9 @@ class Reader:
     def _retrieved(
         self, text: str, asked: list[Asked], budget: int
     ) -> Iterator[tuple[list[int], list[Asked]]]:
-        start = partial(encode, self.tokenizer, special=False)  # they open the prompt
+        def start(passages: str) -> list[int]:
+            return as_text(self.tokenizer, passages).input_ids
+
         retriever = Retriever(text, self.settings.passage_words, lambda x: len(start(x)))
         by_passages: dict[str, list[Asked]] = {}
         for one in asked:
@@ -158,16 +158,6 @@ class Reader:
         return (
             (ids[at : at + size], self._placed(own, len(ids) - at, size)) for at, own in windows
         )
-
-
-def cue(question: str) -> str:
-    return f"{BREAK}Question: {question}\nAnswer:"
-
-
-def closing_text(shots: int) -> str:
-    """Return the instruction and the worked examples that follow a text."""
-    examples = "".join(f"{cue(asked)} {answer}" for asked, answer in SHOTS[:shots])
-    return f"{BREAK}{INSTRUCTION}{examples}" if examples else ""
 
 
 def _sample(text: Passage, count: int, rng: np.random.Generator) -> Passage:

@@ -4,15 +4,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from eval.core.settings import LocalPath, TaskSettings
+from eval.tasks.qa.prompt import SHOTS
 from tam.support.errors import MAX_LENGTH, TamError, check_size
 
 RIVALS = ("truncate", "retrieval", "reference")
-# Model-written. They show a base model that an answer is a few words, and ends its line.
-SHOTS = (
-    ("Which planet is closest to the sun?", "Mercury"),
-    ("What do bees collect from flowers?", "nectar and pollen"),
-    ("In what year did the Second World War end?", "1945"),
-)
 
 
 @dataclass(kw_only=True)
@@ -41,6 +36,7 @@ class QASettings(TaskSettings):
         passage_words: For retrieval: the maximum number of words in a passage.
         reference: Read only this many tokens around the answer, as if one knew where it is.
         shots: Worked examples between the text and the question, from 0 to 3.
+        chat_template: Ask through the model's chat template, as `chat --text` does.
         max_new_tokens: The token limit for an answer. None: 16, or under any_script as many as the
             longest right answer needs.
         max_length: The longest input to allow. None: what the model can read.
@@ -61,6 +57,7 @@ class QASettings(TaskSettings):
     passage_words: int = 100
     reference: int | None = None
     shots: int = len(SHOTS)
+    chat_template: bool = False
     max_new_tokens: int | None = None
     max_length: int | None = None
 

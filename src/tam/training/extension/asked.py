@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -14,10 +15,11 @@ from tam.data.answers import SEPARATOR
 from tam.data.facts import Question, cut
 from tam.data.learned import Learned, digests_of
 from tam.data.questions import Article, joined
-from tam.data.tokens import encode_following
+from tam.data.tokens import as_text, encode_following
 from tam.support.csv import to_csv
 from tam.support.errors import TamError
 from tam.support.files import write_text
+from tam.support.templates import after_reply
 
 PEOPLE = "people"  # the `probe` of these questions
 RUN = 512  # tokens. Runs are shuffled, so that one long text has many subjects
@@ -72,11 +74,9 @@ class PeoplesQuestions:
         self._check(SPARE, "training")
 
     def _runs(self, article: Article, size: int) -> list[Run]:
-        """Cut an article into runs, and attach its questions. Each answer ends with a newline."""
+        """Cut an article into runs, and attach its questions."""
         text, questions = joined(article.passages)
-        encoded = self.tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
+        encoded = as_text(self.tokenizer, text, return_offsets_mapping=True)
         ids, ends = encoded["input_ids"], np.array(encoded["offset_mapping"])[:, 1]
         pieces = cut(self.tokenizer, ids, len(ids) // size)
         starts = [0, *accumulate(map(len, pieces))]
@@ -85,19 +85,33 @@ class PeoplesQuestions:
             self.asked.append((article.title, question))
             if question.start is None:
                 continue
-            # Consecutive questions share a prompt format, as a user's would.
-            cue = "\n" + CUES[self._placed // 16 % len(CUES)].format(question.text)
-            prompt, whole = (
-                encode_following(self.tokenizer, x) for x in (cue, f"{cue} {question.answers[0]}\n")
-            )
+            prompt, answer = self._worded(question)
             first = int(ends.searchsorted(question.start, "right"))
             index = int(np.searchsorted(starts, first, "right")) - 1
-            at, answer = first - starts[index], whole[len(prompt) :]
+            at = first - starts[index]
             stop = min(at + len(answer), len(pieces[index]))
             number = len(self.asked) - 1
             runs[index].questions.append(Question(PEOPLE, prompt, answer, at, stop, number))
             self._placed += 1
         return runs
+
+    def _worded(self, question: written.Question) -> tuple[list[int], list[int]]:
+        """Return the tokens of the next question and of its answer, with what ends the answer.
+
+        Consecutive questions share a wording, as a user's would. An instruct model gets every
+        other one as a turn of its chat template.
+        """
+        encode = partial(encode_following, self.tokenizer)
+        cue, answer = (
+            CUES[self._placed // 16 % len(CUES)].format(question.text),
+            question.answers[0],
+        )
+        if self.tokenizer.chat_template and self._placed % 2:
+            turn = after_reply(self.tokenizer, cue)
+            end_of_turn, *prompt = encode(turn)
+            return prompt, [*encode(turn + answer)[1 + len(prompt) :], end_of_turn]
+        prompt = encode(f"\n{cue}")
+        return prompt, encode(f"\n{cue} {answer}\n")[len(prompt) :]
 
     def _check(self, status: str, purpose: str) -> None:
         if status not in self.status:

@@ -35,7 +35,7 @@ from tam.training.extension.prefill import Prefill, using, weights_of
 from tam.training.extension.reading import Reading
 from tam.training.extension.start import migrate, start_of
 from tam.training.extension.validation import LABELS, Validation, table
-from tam.training.extension.whitening import WhitenedAdam
+from tam.training.extension.whitening import WhitenedAdam, whiten_by
 from tam.training.held_out import HeldOutRecord, Scores
 from tam.training.hosted import HostedModule
 from tam.training.memory import Footprint, Sizes
@@ -269,10 +269,12 @@ class ContextExtension(HostedModule):
 
         def build() -> Reading:
             planted = self.lessons.text(batch["tokens"][0], "train", number, self.rng_seed, *place)
-            return Reading(self.model, planted)
+            whiten_by(reading := Reading(self.model, planted), self.trainer.optimizers[0])
+            if not reading.stores and self.lessons.passage < self.text_length:
+                reading.read()  # a step on the whole text needs no prefill
+            return reading
 
-        is_needed = self.lessons.passage < self.text_length
-        return self.prefill.of(self, [*place, self.phase.name], build, is_needed)
+        return self.prefill.of(self, [*place, self.phase.name], build)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         phase, step = self.phase, self.global_step + 1

@@ -1,15 +1,13 @@
 """Keep the training text's KV cache from step to step, and rebuild it exactly on resuming."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tam.support.modes import swapped
 from tam.training.extension.reading import Reading
-from tam.training.extension.whitening import WHITENED, query_moments, whiteners
 from tam.training.hosted import HostedModule
 
 
@@ -37,27 +35,11 @@ class Prefill:
         self.read_as = read_as or {"text": None}
         self.reading: Reading | None = None
 
-    def of(
-        self, module: HostedModule, text: list[Any], build: Callable[[], Reading], is_needed: bool
-    ) -> Reading:
-        """Return the text of this name. `is_needed` is False if each step reads all of it anyway.
-
-        A run's first text also gives the optimizer its whitening.
-        """
+    def of(self, module: HostedModule, text: list[Any], build: Callable[[], Reading]) -> Reading:
+        """Return the text of this name. If it is new, `build` is called with its weights."""
         if text != self.read_as["text"]:
             self.reading, self.read_as = None, {"text": text, "weights": weights_of(module)}
         if self.reading is None:
-            reading, matrices = build(), _whitened_group(module.trainer.optimizers[0])
-            is_first = "whiteners" not in matrices
-            watching: Any = query_moments(module.model) if is_first else nullcontext({})
-            with using(module, self.read_as["weights"]), watching as queries:
-                if is_first or is_needed:
-                    reading.read()
-            if is_first:
-                matrices["whiteners"] = whiteners(module.model, queries, reading.stores)
-            self.reading = reading
+            with using(module, self.read_as["weights"]):
+                self.reading = build()
         return self.reading
-
-
-def _whitened_group(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    return next(group for group in optimizer.param_groups if group["name"] in WHITENED)

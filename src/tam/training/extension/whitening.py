@@ -22,6 +22,7 @@ from tam.attention.long.sparse import offset_of
 from tam.attention.rotary import in_float64, rotate
 from tam.hosts.conversions import tori
 from tam.hosts.rotary import rotary_of
+from tam.training.extension.reading import Reading
 
 WHITENED = ("lens", "gate")  # a calibration has one of these
 
@@ -44,6 +45,15 @@ class WhitenedAdam(torch.optim.AdamW):
             for p, before, left, right in whitened:
                 p.copy_(before + left @ p @ right)
         return loss
+
+
+def whiten_by(reading: Reading, optimizer: torch.optim.Optimizer) -> None:
+    """Prefill this text and take the optimizer's whitening from it, unless it has one."""
+    group = next(x for x in optimizer.param_groups if x["name"] in WHITENED)
+    if "whiteners" not in group:
+        with query_moments(reading.model) as queries:
+            reading.read()
+        group["whiteners"] = whiteners(reading.model, queries, reading.stores)
 
 
 @contextmanager

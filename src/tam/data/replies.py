@@ -1,35 +1,23 @@
-"""Render messages with a chat template, and locate the assistant's replies in the result.
+"""Locate the assistant's replies in a conversation that a chat template has rendered.
 
 A reply is never searched for by its words. Either the template marks it, with {% generation %}, or
 it is what differs from the same conversation with a placeholder for each reply.
 """
 
-import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
-from datetime import datetime
+from collections.abc import Callable, Iterator
 from itertools import count, islice
 from os.path import commonprefix
-from typing import Any, NamedTuple
-
-from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerBase
+from typing import NamedTuple
 
 from tam.support.errors import TamError
+from tam.support.templates import CONTENT, PRIVATE_USE, Message, Template
 
-DAY = datetime(2025, 1, 1)  # some templates print the date, and no score may depend on that
-CONTENT = ("tools", "documents", "tool_calls", "reasoning_content")  # these must not be dropped
-PRIVATE_USE = 0xF0000  # the characters from here on serve as markers
-
-_CLOCK = re.compile(r"""strftime_now\s*\(\s*(['"])(.*?)\1\s*\)""")
 _MARK = re.compile(r"\{%([-+]?)\s*(?:end)?generation\s*([-+]?)%\}")
-_OPTIONS = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters.keys()
 _UNTOLD = (
     "The chat template does not keep the replies apart from the other messages, so they cannot be "
     "learned alone. Join replies that follow each other, or mark them with {% generation %}."
 )
-
-Message = dict[str, Any]
 
 
 class Reply(NamedTuple):
@@ -38,35 +26,8 @@ class Reply(NamedTuple):
     is_whole: bool = False  # the span may include the end-of-turn token
 
 
-class Template:
-    """A tokenizer's chat template. It gets all `variables` but options and special tokens."""
-
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, variables: Mapping[str, Any], day: datetime = DAY
-    ) -> None:
-        source = tokenizer.get_chat_template(tools=variables.get("tools"))
-        self.source = _CLOCK.sub(lambda call: repr(day.strftime(call[2])), source)
-        if re.search(r"strftime_now\s*\(", self.source):
-            raise TamError("The chat template reads the clock in a way that cannot be held still.")
-        self.tokenizer = tokenizer
-        self.variables = {
-            name: value
-            for name, value in variables.items()
-            if name in CONTENT or not (name in _OPTIONS or name.endswith("_token"))
-        }
-
-    def render(self, messages: list[Message], for_reply: bool = False, source: str = "") -> str:
-        """Render messages as text, which includes the template's own special tokens."""
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                chat_template=source or self.source,
-                tokenize=False,
-                add_generation_prompt=for_reply,
-                **self.variables,
-            )
-        except (TemplateError, TypeError, ValueError) as error:  # such as for a system prompt
-            raise TamError(f"The model's chat template refuses these messages: {error}") from error
+class ReplyFinder(Template):
+    """A chat template that also says where the replies are."""
 
     def replies(
         self, messages: list[Message], wanted: Callable[[Message], bool]

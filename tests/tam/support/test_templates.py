@@ -3,7 +3,7 @@
 import pytest
 
 import tiny
-from eval.scoring.prompts import as_chat
+from tam.support.templates import as_chat
 
 ASKED = [{"role": "user", "content": "she"}]
 
