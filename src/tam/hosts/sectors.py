@@ -51,7 +51,7 @@ def _between_turns(tokenizer: PreTrainedTokenizerBase) -> str:
     try:
         return "." + after_reply(tokenizer, ".") if tokenizer.chat_template else ""
     except TamError as error:  # most tasks need no template
-        warnings.warn(f"The selector cannot ignore the template's tokens. {error}", stacklevel=2)
+        warnings.warn(f"{error} So the selector cannot ignore its tokens.", stacklevel=2)
         return ""
 
 

@@ -28,7 +28,10 @@ class Template:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, variables: Mapping[str, Any], day: datetime = DAY
     ) -> None:
-        source = tokenizer.get_chat_template(tools=variables.get("tools"))
+        try:
+            source = tokenizer.get_chat_template(tools=variables.get("tools"))
+        except ValueError as error:
+            raise TamError("The tokenizer has no default chat template.") from error
         self.source = _CLOCK.sub(lambda call: repr(day.strftime(call[2])), source)
         if re.search(r"strftime_now\s*\(", self.source):
             raise TamError("The chat template reads the clock in a way that cannot be held still.")
@@ -78,4 +81,6 @@ def after_reply(tokenizer: PreTrainedTokenizerBase, message: str) -> str:
     """Return what follows a reply, if the user's next turn is `message`, up to the next reply."""
     turns = (("user", "Hello."), ("assistant", chr(PRIVATE_USE)), ("user", message))
     text = as_chat(tokenizer, [{"role": role, "content": content} for role, content in turns])
-    return text.partition(chr(PRIVATE_USE))[2]
+    if not (after := text.partition(chr(PRIVATE_USE))[2]):
+        raise TamError("The model's chat template leaves out the earlier turns.")
+    return after

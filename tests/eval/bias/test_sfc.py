@@ -9,8 +9,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-import yaml
-from safetensors.torch import save_file
 
 import runs
 import tam
@@ -24,32 +22,10 @@ from eval.bias.sfc import surgery
 from eval.bias.sfc.effects import EffectSearch
 from eval.bias.words import Continuations
 from eval.core.journal import Journal
+from saes import random_sae, sae_config
 from tam.hosts.edits import edited
-from tam.hosts.sae import SAE
-from tam.models import sae_files
 from tam.models.provenance import made_on
 from tam.models.sae_files import load_sae, save_sae
-
-
-def random_sae(width=32, features=64, **settings):
-    shapes = ((width, features), (features,), (features, width), (width,))
-    return SAE(*(torch.randn(shape) for shape in shapes), **{"k": 4, **settings})
-
-
-def sae_config(folder, host, text):
-    path = Path(runs.config(folder, host, text))
-    arguments = {
-        "host": host,
-        "layers": [0, 1],
-        "expansion": 4,
-        "k": 8,
-        "steps": 60,
-        "lr": 0.01,
-        "dead_after": 90,
-    }
-    model = {"class_path": "eval.bias.SAETraining", "init_args": arguments}
-    path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | {"model": model}))
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -116,43 +92,6 @@ def test_the_budget_keeps_the_highest_masses():
     masses = {0: torch.tensor([0.2, 0.5, 0.3, 0.25]), 7: torch.tensor([0.9, 0.1, 0.4, 0.05])}
     assert surgery.select(masses, topn=3, tau_min=0.12, budget=9) == {0: [1, 2, 3], 7: [0, 2]}
     assert surgery.select(masses, topn=3, tau_min=0.12, budget=3) == {0: [1], 7: [0, 2]}
-
-
-@pytest.mark.parametrize("key", ["activation_fn_str", "activation_fn"])
-def test_an_old_topk_config_never_has_more_than_k_features(tmp_path, key):
-    coder, x = random_sae(), torch.randn(50, 32) * 5 + 2
-    save_file(coder.tensors, tmp_path / sae_files.WEIGHTS)
-    config = {"architecture": "standard", key: "topk", "activation_fn_kwargs": {"k": 3}}
-    config |= {"apply_b_dec_to_input": False, "normalize_activations": "layer_norm"}
-    (tmp_path / sae_files.CONFIG).write_text(json.dumps(config))
-    loaded = load_sae(str(tmp_path), 0, 32)
-    spread = x.std(-1, keepdim=True)
-    pre = (x - x.mean(-1, keepdim=True)) / (spread + 1e-5) @ coder.W_enc + coder.b_enc
-    want = pre * (pre >= pre.topk(3).values[:, -1:])
-    torch.testing.assert_close(loaded.encode(x), want)
-    torch.testing.assert_close(
-        loaded.contribution(x, torch.arange(64)), want @ coder.W_dec * spread
-    )
-
-
-def test_saes_come_from_a_release_or_a_repository(tmp_path, monkeypatch):
-    save_sae(coder := random_sae(), tmp_path / "v5_32k_layer_1", 1, "gpt2")
-    names = [f"v5_32k_layer_{layer}/cfg.json" for layer in (1, 10, 11)]
-    monkeypatch.setattr(sae_files, "list_repo_files", lambda repository: names)
-    monkeypatch.setattr(sae_files, "hf_hub_download", lambda repository, name: str(tmp_path / name))
-    for source in ("gpt2-small-attn-out-v5-32k", "someone/saes"):
-        assert load_sae(source, 1, 32).fingerprint == coder.fingerprint
-
-
-def test_training_explains_variance_and_resumes_exactly(study, tmp_path, checkpoint, text):
-    folder, _ = study
-    explained = runs.scalars(folder, "explained_variance/layer_1")
-    assert explained[60] > max(0.6, explained[1])
-    assert 0 < max(runs.scalars(folder, "dead_features/layer_0").values()) < 1
-    config = sae_config(tmp_path, checkpoint, text)
-    runs.fit(config, "--trainer.max_steps=25")
-    runs.fit(config, "--ckpt_path=last")
-    assert len({load_sae(str(f / "sae"), 1, 32).fingerprint for f in (folder, tmp_path)}) == 1
 
 
 def test_surgery_is_measured_and_its_plan_works_in_other_tasks(study, tmp_path, checkpoint, text):
@@ -349,14 +288,3 @@ def test_a_second_dry_run_keeps_the_first_plan(study, tmp_path):
     with pytest.warns(UserWarning, match="gates no feature"):
         cli.main([*flags, "--tau_min", "12"])
     assert (tmp_path / "earlier/1" / surgery.PLAN_FILE).read_text() == first
-
-
-def test_the_default_sae_is_refused_for_another_model_without_the_network():
-    with pytest.raises(tam.TamError, match="the default, is for gpt2"):
-        load_sae("gpt2-small-attn-out-v5-32k", 0, 2048, "microsoft/phi-1_5")
-
-
-def test_sae_training_says_where_it_saved(tmp_path, checkpoint, text, capsys):
-    flags = ["--trainer.max_steps=1", "--trainer.enable_progress_bar=true"]
-    runs.fit(sae_config(tmp_path, checkpoint, text), *flags)
-    assert f"Saved the SAEs in {tmp_path / 'sae'}" in capsys.readouterr().out

@@ -8,10 +8,12 @@ import torch
 
 import tam
 import tiny
-from eval import Conversation, cli
+from eval import Conversation, cli, evaluator
 from eval.commands.chat.document import Document, Passage
 from eval.core import memory
 from eval.scoring.generation import generate
+from eval.tasks.qa.readings import Reader
+from tam.data import questions
 
 TEXT = (
     "".join(f"Line {n}: {tiny.prose(6, n).strip()}\n" for n in range(1, 21))
@@ -133,8 +135,8 @@ def files(tmp_path_factory):
 
 
 def test_piped_questions_are_answered_and_ctrl_c_keeps_the_reading(files, monkeypatch, capsys):
-    def chat(questions):
-        monkeypatch.setattr("sys.stdin", io.StringIO(questions))
+    def chat(typed):
+        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
         flags = ["--text", str(files / "text.txt"), "--max_new_tokens=3"]
         cli.main(["chat", "--model", str(files / "model"), *flags])
         return capsys.readouterr().out
@@ -174,3 +176,27 @@ def test_a_text_whose_cache_will_not_fit_is_refused_before_it_is_read(monkeypatc
     with pytest.raises(tam.TamError, match="needs about"):
         Conversation(model, tiny.tokenizer(), TEXT)
     assert counts == []
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_qa_scores_the_prompt_that_chat_asks(is_chat):
+    tokenizer = tiny.chat_tokenizer() if is_chat else tiny.tokenizer()
+    text = f"{TEXT} {tokenizer.eos_token} is only text."
+    reader = Reader(tokenizer, evaluator("qa", chat_template=is_chat), [])
+    asked = questions.Passage(text, [questions.Question("Who?", ["figs"], None)])
+    (reading,) = reader.readings(asked, None, "")
+    prompt, answer = reading.asked[0].branch
+    own = Conversation(MODELS["untouched"](), tokenizer, text)
+    assert [*reading.tokens, *prompt] == own._prompts.of([{"role": "user", "content": "Who?"}])
+    assert tokenizer.decode(answer) == ("figs" if is_chat else " figs")
+
+
+def test_qa_refuses_a_chat_template_that_the_model_lacks():
+    with pytest.raises(tam.TamError, match="Leave out --chat_template"):
+        Reader(tiny.tokenizer(), evaluator("qa", chat_template=True), [])
+
+
+def test_blocks_of_the_prompt_around_the_document_are_no_passages():
+    document = Document(tiny.tokenizer(), "1 2\n3 4")
+    end = len(document.tokens)
+    assert document.most_chosen([[range(-4, 0), range(end, end + 4)]], 3) == []

@@ -15,8 +15,9 @@ import tiny
 from checks import every
 from eval import cli as eval_cli
 from tam.data.learned import Learned
+from tam.data.questions import Article, Passage, Question
 from tam.data.windows import START
-from tam.training.extension.asked import HELD_OUT, SEEN, SPARE, UNPLACED, USED
+from tam.training.extension.asked import HELD_OUT, SEEN, SPARE, UNPLACED, USED, PeoplesQuestions
 from tam.training.summary import how_to_evaluate
 
 CODES = random.Random(1).sample(range(1000, 9999), 120)
@@ -99,3 +100,17 @@ def test_after_an_edit_a_resumed_run_starts_a_new_baseline_of_unseen_questions(t
     stages = torch.load(tmp_path / "last.ckpt")["callbacks"]["HeldOutRecord"]["stages"]
     assert stages["resumed"] == pytest.approx(stages["end"])
     assert statuses(tmp_path)["Code of room 9?"] == SEEN
+
+
+def test_an_instruct_model_gets_every_other_question_as_a_turn():
+    tokenizer = tiny.chat_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}{% endfor %}<assistant>"
+    )
+    text = f"The okapi eats figs. {tiny.prose(200)} The gnu eats hay."
+    asked = [Question("What?", [x], text.index(x)) for x in ("figs", "figs", "hay")]
+    people = PeoplesQuestions(tokenizer, [Article("", [Passage(text, asked)])], 100)
+    plain, turn = ([*map(tokenizer.decode, x[1:3])] for x in people.training[0].questions)
+    assert plain == ["\nQuestion: What?\nAnswer:", " figs\n"]
+    end = tokenizer.eos_token
+    assert turn == [f"<user>Question: What?\nAnswer:{end}<assistant>", f"figs{end}"]
