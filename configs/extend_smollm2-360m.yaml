@@ -16,6 +16,7 @@ data:
   init_args:
     source: openwebtext # or a file of text
     questions: squad_tuning # 16 articles. Or squad for its training set, or your own, or null
+    few_shot: true
     validation_source: wikitext # another kind of text, so that mere adaptation does not count
     steps_per_text: 16
 checkpoint:

@@ -21,7 +21,7 @@ from tam.attention.backends import kernel
 from tam.attention.merge import Attended, merged
 from tam.support.devices import upload
 
-PAIRS_AT_ONCE = {"cpu": 2**13, "cuda": 2**15}
+PAIRS_AT_ONCE = {"cpu": 3072, "cuda": 2**15}  # on a CPU, larger results cost page faults
 # Within a group, the blocks' numbers of pairs differ by this factor at most. A GPU prefers padding
 # to more calls.
 UNEVENNESS = {"cpu": 2, "cuda": 8}

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,7 +34,9 @@ CUES = (
     "Now tell me this. {}",
     "{}",
 )
+EXAMPLE_CUES = CUES[:3]
 USED, SPARE, HELD_OUT = "trained on", "for training, but not drawn", "held out"
+SHOWN = "shown in the training text as a worked example"
 UNPLACED = "left out, since no answer stands in the text"
 SEEN = "left out of those held out, since they were trained on"
 
@@ -113,6 +115,21 @@ class PeoplesQuestions:
         prompt = encode(f"\n{cue}")
         return prompt, encode(f"\n{cue} {answer}\n")[len(prompt) :]
 
+    def show_examples(self) -> None:
+        """End each training run with one of its questions and the answer, as in a few-shot prompt.
+
+        A question's cue draws the selector to every earlier cue. From these examples the gate
+        learns not to copy the answers that it finds there.
+        """
+        for index, run in enumerate(self.training):
+            if len(run.questions) > 1:
+                number = run.questions.pop(0).number
+                _, question = self.asked[number]
+                cue = EXAMPLE_CUES[index % len(EXAMPLE_CUES)].format(question.text)
+                example = f"\n{cue} {question.answers[0]}\n"
+                run.tokens.extend(encode_following(self.tokenizer, example))
+                self.status[number] = SHOWN
+
     def _check(self, status: str, purpose: str) -> None:
         if status not in self.status:
             raise TamError(
@@ -122,9 +139,9 @@ class PeoplesQuestions:
 
     @property
     def learned(self) -> Learned:
-        """A record of all the questions that training may draw."""
+        """A record of all the questions that training may draw or show."""
         whole = {x.title for x in self.training} - {x.title for x in self.held_out} - {""}
-        asked = (self.asked[x.number] for run in self.training for x in run.questions)
+        asked = compress(self.asked, (x in (SPARE, SHOWN) for x in self.status))
         digests = (x for title, own in asked if title not in whole for x in digests_of(own))
         return Learned(frozenset(whole), frozenset(digests))
 
@@ -146,6 +163,6 @@ class PeoplesQuestions:
         )
         write_text(path, to_csv(("article", "question", "answers", "status"), rows))
         counts = Counter(status)
-        shown = [x for x in (USED, SPARE, HELD_OUT, UNPLACED, SEEN) if counts[x] or x != SEEN]
+        kinds = (USED, SPARE, HELD_OUT, UNPLACED, *(x for x in (SHOWN, SEEN) if counts[x]))
         heading = f"Of the {len(status):,} questions, which {path} lists:"
-        return [heading, *(f"  {counts[x]:>7,} {x}" for x in shown)]
+        return [heading, *(f"  {counts[x]:>7,} {x}" for x in kinds)]

@@ -33,6 +33,8 @@ class LongTextData(TextData):
             are trained on, or a file in SQuAD's JSON. With `questions_text`: a CSV or JSON Lines
             file of question and answer. The last fifth of their text is held out. None: text alone.
         questions_text: Your own text, which holds those answers.
+        few_shot: Write some of the questions into the text as worked examples, and ask others
+            straight after their passage, so that earlier examples do not mislead the model.
     """
 
     length_option = "--model.length"
@@ -50,6 +52,7 @@ class LongTextData(TextData):
         seed: int = 0,
         questions: str | None = None,
         questions_text: str | None = None,
+        few_shot: bool = False,
     ) -> None:
         check_whole("data.validation_texts", validation_texts)
         check_whole("data.steps_per_text", steps_per_text)
@@ -59,6 +62,7 @@ class LongTextData(TextData):
         )  # fmt: skip
         self.steps_per_text = steps_per_text
         self.questions, self.questions_text = questions, questions_text
+        self.few_shot = few_shot
         self.articles: list[Article] = []
         self.kept_out = np.empty(0, np.uint64)  # hashes of what no training filler may hold
         if questions is None and questions_text is not None:

@@ -21,6 +21,7 @@ QUESTIONS: dict[Split, dict[Probe, int]] = {
     "validation": dict.fromkeys(get_args(Probe), 16),
 }
 PLANTED_SHARE = 1 / 4  # of a text and of a step's questions, when data.questions is given
+NEAR_SHARE = 1 / 4  # of a step's questions at most, with data.few_shot
 HELD_OUT_QUESTIONS = 48  # the most of data.questions that are scored on each held-out text
 GOLDEN = (5**0.5 - 1) / 2  # its multiples cover the text evenly, however few the steps
 
@@ -40,13 +41,17 @@ class Lessons:
     tokenizer: PreTrainedTokenizerBase
     length: int
     trained_length: int
-    gap: int  # tokens between a question and what it asks about, at least
+    gap: int  # tokens between a far question and what it asks about, at least
     passage: int  # tokens
     questions: int
     runs: dict[Split, list[Run]] = field(default_factory=dict)
+    near_questions: int = 0  # the most of a step's questions that ask about the last `gap` tokens
 
-    def learn_from(self, articles: list[Article], seed: int) -> PeoplesQuestions:
+    def learn_from(self, articles: list[Article], seed: int, few_shot: bool) -> PeoplesQuestions:
         people = PeoplesQuestions(self.tokenizer, articles, min(RUN, self.length // 8))
+        if few_shot:
+            people.show_examples()
+            self.near_questions = round(NEAR_SHARE * self.questions)
         parts: dict[Split, list[Run]] = {"train": people.training, "validation": people.held_out}
         for split, own in parts.items():
             self.runs[split] = [own[i] for i in np.random.default_rng(seed).permutation(len(own))]
@@ -86,21 +91,25 @@ class Lessons:
 
     def draw(self, total: int, questions: list[Question], steps: range) -> Lesson:
         """Draw the passage and questions for the last of `steps`, least-asked questions first."""
-        known = sorted(question.known_at for question in questions)
-        enough = known[: self.questions][-1] + self.gap
+        known_at = np.array([question.known_at for question in questions])
+        enough = int(np.sort(known_at)[: self.questions][-1]) + self.gap
         earliest = min(total, max(enough, self.trained_length + self.passage))
         is_planted = np.array([question.probe != PEOPLE for question in questions])
         times = np.zeros(len(questions))
         for step in steps:
             rng = np.random.default_rng([total, step])
             stop = total - round(step * GOLDEN % 1 * (total - earliest))
-            far = np.flatnonzero([x.known_at <= max(known[0], stop - self.gap) for x in questions])
+            is_far = known_at <= max(known_at.min(), stop - self.gap)
+            far = np.flatnonzero(is_far)
             far = far[np.argsort(times[far] + rng.random(len(far)))]
             planted, people = far[is_planted[far]], far[~is_planted[far]]
             people = people[: self.questions - round(PLANTED_SHARE * self.questions)]
             chosen = rng.permutation([*people, *planted[: self.questions - len(people)]])
             times[chosen] += 1
-        return Lesson(max(0, stop - self.passage), stop, [questions[index] for index in chosen])
+        near = np.flatnonzero(~is_far & ~is_planted & (known_at <= stop))
+        near = rng.permutation(near)[: self.near_questions]
+        asked = [questions[index] for index in (*near, *chosen[len(near) :])]
+        return Lesson(max(0, stop - self.passage), stop, asked)
 
 
 def _end_to_end(runs: Sequence[Run]) -> Run:

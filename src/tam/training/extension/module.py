@@ -158,7 +158,7 @@ class ContextExtension(HostedModule):
             raise TamError("ContextExtension trains too little to shard. Use strategy ddp.")
         self.data = data
         if data.articles:
-            self.people = people = self.lessons.learn_from(data.articles, data.seed)
+            self.people = people = self.lessons.learn_from(data.articles, data.seed, data.few_shot)
             parts = (people.training, people.held_out)
             data.keep_apart(*([token for run in own for token in run.tokens] for own in parts))
             self.note_learned(people.learned.record())
