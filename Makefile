@@ -64,8 +64,11 @@ gpu-name: install
 gpu-sdpa:
 	$(BIN)/pytest --quiet -m gpu -k 'not triton and not flash2'
 
-gpu-triton: # most of its time goes on compiling, which many cores share
-	$(BIN)/pytest --quiet -m gpu -k triton --numprocesses auto --maxprocesses 8
+# Most of its time goes on compiling, which processes share. Each takes 4 GB of the GPU, and one
+# up to 17 GB.
+GPU_PROCESSES ?= 1
+gpu-triton:
+	$(BIN)/pytest --quiet -m gpu -k triton --numprocesses $(GPU_PROCESSES)
 
 gpu-flash2:
 	$(BIN)/pytest --quiet -m gpu -k flash2

@@ -188,6 +188,7 @@ def checked_scores(q, k, v, bias, scale):
     for x in (q, k, v) if bias is None else (q, k, v, bias):
         assert x.stride(3) == 1, "the last dimension must be contiguous"
         assert not any(n % word for n in (x.storage_offset(), *x.stride()[:3])), "not aligned"
+        assert x is bias or max(x.stride()[1:]) < 2**31, "a stride overflows"
     if bias is None:
         return q.float() @ k.float().mT * scale
     assert (bias.dtype, bias.shape) == (q.dtype, (*q.shape[:3], k.shape[2])), "invalid bias"

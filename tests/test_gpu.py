@@ -166,11 +166,12 @@ def test_backward_replays_the_dropout_of_forward(backend):
 
 
 @backends
-def test_the_layer_compiles(backend):
+@pytest.mark.parametrize("length", [1, 100])
+def test_the_layer_compiles(backend, length):
     layer = (
         ToroidalAttention(256, 4, TorusConfig(period=64, collar=8, backend=backend)).cuda().half()
     )
-    x = torch.randn(2, 100, 256, device="cuda").half().requires_grad_()
+    x = torch.randn(2, length, 256, device="cuda").half().requires_grad_()
     outputs = (torch.compile(layer, backend="aot_eager")(x), layer(x))
     got, want = ((out, *torch.autograd.grad(out.sum(), x)) for out in outputs)
     torch.testing.assert_close(got, want, atol=1e-2, rtol=1e-2)

@@ -18,6 +18,7 @@ import tam
 import tiny
 from eval import cli as eval_cli
 from eval.core.registry import TASKS
+from reference import Case
 from simulated_gpu import Card
 from tam.hosts.caches import CACHE
 from tam.hosts.conversions import tori
@@ -157,6 +158,12 @@ def test_the_real_gpus_test_of_sectors_passes(tmp_path):
 
     for dtype in (torch.float32, torch.bfloat16):
         test_gpu.test_sectors_read_and_learn_as_on_the_cpu("sdpa", dtype)
+
+
+@simulated
+def test_a_token_is_decoded_at_a_gear_whose_lap_is_past_32_bits(tmp_path):
+    case = Case(tam.TorusConfig(1, 0.0, period=1, collar=0, gear=2**30), n_q=1, n_k=1, width=8)
+    assert case.errors("sdpa", torch.float32, "cuda").max() < 2e-5
 
 
 class StrictRotary(torch.nn.Module):

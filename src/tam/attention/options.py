@@ -1,6 +1,7 @@
 """What one call of the attention takes besides its queries, keys and values."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -9,7 +10,8 @@ from torch import Tensor
 Shared = dict[Any, Any]
 
 
-class Options(NamedTuple):
+@dataclass(frozen=True)  # torch 2.11 empties a changed NamedTuple that crosses a graph break
+class Options:
     """The arguments that come from the model around a layer, and not from its `TorusConfig`.
 
     Attributes:

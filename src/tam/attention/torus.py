@@ -1,6 +1,7 @@
 """`Torus`, the module that sits between an attention layer's projections."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -182,11 +183,11 @@ def checked(
                 f"inv_freq of shape {tuple(inv_freq.shape)} does not fit platters of {width} "
                 f"channels. Pass a vector of at most {width // 2} frequencies."
             )
-        options = options._replace(
-            inv_freq=inv_freq.detach() if inv_freq.requires_grad else inv_freq
+        options = replace(
+            options, inv_freq=inv_freq.detach() if inv_freq.requires_grad else inv_freq
         )
     if options.mask is not None:
-        options = options._replace(mask=_token_mask(options.mask, q, n_cached + k.shape[2]))
+        options = replace(options, mask=_token_mask(options.mask, q, n_cached + k.shape[2]))
     # Under autocast, rotary positions can leave q and k in float32 while v is half.
     dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
     if dtype != torch.float64 and torch.is_autocast_enabled(q.device.type):

@@ -131,6 +131,13 @@ def test_the_layer_compiles_to_one_graph(backend, compiler):
     torch.testing.assert_close(got, want, atol=1e-5, rtol=1e-4)
 
 
+def test_a_compiled_layer_decodes_across_its_graph_break():
+    layer = ToroidalAttention(32, 4, TorusConfig(period=32, collar=8))
+    x = torch.randn(2, 1, 32)
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(layer, backend="eager")(x), layer(x))
+
+
 @pytest.mark.parametrize(
     "bad",
     [

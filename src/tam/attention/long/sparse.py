@@ -119,7 +119,7 @@ def attend(
         k, v = (x[:, :, -layout.collar :] for x in (context.k, context.v))
         near = attend_to(by_kv_head(q), k, v, layout.window_bias)
     else:
-        x = Platters.of(q, context.k, context.v, config, options._replace(mask=layout.mask))
+        x = Platters.of(q, context.k, context.v, config, replace(options, mask=layout.mask))
         out, lse = score(Stretch.window(replace(x, inv_freq=None), context.firsts), config.backend)
         near = Attended(out[:, :, 0], lse[:, :, 0])
     if (sinks := context.all_sinks(config, layout.inv_freq)) is not None:

@@ -97,7 +97,8 @@ def _call(
     """Attend to these columns and their like in `laps` − 1 nearer laps. The last has `shift`."""
     ring, size, (batch, groups, depth) = stretch.ring, stop - start, rows.q.shape[:3]
     length, inv_freq = ring.period - ring.collar, stretch.inv_freq
-    step = length * stretch.gear
+    # CUDA refuses a stride past 32 bits, even on an axis of one lap, where any stride will do.
+    step = length * stretch.gear if laps > 1 else kernel.ALIGNMENT
     columns = slice(start, stop + (laps - 1) * step)
     k, v = (x.flatten(0, 3)[:, columns].unfold(1, size, step).mT for x in (rows.k, rows.v))
     q = rows.q.reshape(batch, groups * depth, 1, -1, rows.q.shape[-1])
