@@ -4,6 +4,7 @@ import csv
 import json
 import random
 import shlex
+from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -17,7 +18,16 @@ from eval import cli as eval_cli
 from tam.data.learned import Learned
 from tam.data.questions import Article, Passage, Question
 from tam.data.windows import START
-from tam.training.extension.asked import HELD_OUT, SEEN, SPARE, UNPLACED, USED, PeoplesQuestions
+from tam.training.extension.asked import (
+    HELD_OUT,
+    PEOPLE,
+    SEEN,
+    SHOWN,
+    SPARE,
+    UNPLACED,
+    USED,
+    PeoplesQuestions,
+)
 from tam.training.summary import how_to_evaluate
 
 CODES = random.Random(1).sample(range(1000, 9999), 120)
@@ -114,3 +124,40 @@ def test_an_instruct_model_gets_every_other_question_as_a_turn():
     assert plain == ["\nQuestion: What?\nAnswer:", " figs\n"]
     end = tokenizer.eos_token
     assert turn == [f"<user>Question: What?\nAnswer:{end}<assistant>", f"figs{end}"]
+
+
+@pytest.fixture(scope="module")
+def few_shot(tmp_path_factory, hosts):
+    folder = tmp_path_factory.mktemp("few_shot")
+    flags = ["--data.few_shot=true", "--model.sectors=3", "--model.text_length=1200"]
+    return fit(folder, hosts("phi"), *flags, "--trainer.max_steps=1").model, statuses(folder)
+
+
+def test_a_worked_example_is_in_the_text_and_is_never_asked_or_scored(few_shot):
+    module, status = few_shot
+    people, decode = module.people, module.tokenizer.decode
+    training, held_out = (
+        "".join(decode(run.tokens) for run in own) for own in (people.training, people.held_out)
+    )
+    asked = {x.number for run in people.training + people.held_out for x in run.questions}
+    shown = [(i, x) for i, (_, x) in enumerate(people.asked) if status[x.text] == SHOWN]
+    assert len(shown) == training.count("Code of room") > 0
+    assert "Code of room" not in held_out
+    for number, question in shown:
+        assert f": {question.answers[0]}\n" in training.partition(question.text)[2][:15]
+        assert number not in asked
+        assert module.learned.holds(question)
+
+
+def test_only_few_shot_training_asks_about_the_last_tokens(few_shot):
+    lessons = replace(few_shot[0].lessons, gap=100)
+    text = lessons.text(torch.tensor(few_shot[0].data.held_out[0]), "train", 0)
+
+    def near(lessons):
+        drawn = (lessons.draw(len(text.tokens), text.questions, range(n)) for n in range(1, 30))
+        asked = [(x.stop - q.known_at, q.probe) for x in drawn for q in x.questions]
+        assert min(asked)[0] >= 0
+        return {probe for back, probe in asked if back < lessons.gap}
+
+    assert near(lessons) == {PEOPLE}
+    assert not near(replace(lessons, near_questions=0))
