@@ -21,9 +21,7 @@ from tam.support.modes import evaluating, swapped
 from tam.support.templates import after_reply
 
 SAMPLE = 1024  # tokens of the vocabulary, over which the mean value is taken
-OPENER = (
-    "It is so"  # comes before the template's tokens, since a text's first token is like no other
-)
+OPENER = "It is so"  # precedes the template's tokens, since a first token is like no other
 
 
 def prepare_selectors(

@@ -98,9 +98,8 @@ class Conversation:
         if retriever.unmatched > unmatched:
             raise TamError("No word of that question is in the text. Ask in other words.")
         self.passages = [Passage.of(self._text, *span) for span in spans]
-        self._prompts.document = Document(
-            self.tokenizer, "\n\n".join(x.text for x in self.passages)
-        )
+        text = "\n\n".join(x.text for x in self.passages)
+        self._prompts.document = Document(self.tokenizer, text)
 
     def _turn(self, asked: list[Message], prompt: list[int]) -> Iterator[str]:
         reply = ""

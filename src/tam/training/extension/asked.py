@@ -104,10 +104,8 @@ class PeoplesQuestions:
         other one as a turn of its chat template.
         """
         encode = partial(encode_following, self.tokenizer)
-        cue, answer = (
-            CUES[self._placed // 16 % len(CUES)].format(question.text),
-            question.answers[0],
-        )
+        cue = CUES[self._placed // 16 % len(CUES)].format(question.text)
+        answer = question.answers[0]
         if self.tokenizer.chat_template and self._placed % 2:
             turn = after_reply(self.tokenizer, cue)
             end_of_turn, *prompt = encode(turn)
