@@ -6,16 +6,11 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from eval.tasks.qa.settings import SHOTS
 from tam.data.questions import BREAK
 from tam.support.templates import DAY, PRIVATE_USE, Message, as_chat
 
 INSTRUCTION = "Answer each question in a few words, from the text above where it tells."
-# Model-written. They show a base model that an answer is a few words, and ends its line.
-SHOTS = (
-    ("Which planet is closest to the sun?", "Mercury"),
-    ("What do bees collect from flowers?", "nectar and pollen"),
-    ("In what year did the Second World War end?", "1945"),
-)
 LABEL = "Question: "
 TEXT, QUESTION = chr(PRIVATE_USE), chr(PRIVATE_USE + 1)  # stand for them in a rendered prompt
 

@@ -4,10 +4,15 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from eval.core.settings import LocalPath, TaskSettings
-from eval.tasks.qa.prompt import SHOTS
 from tam.support.errors import MAX_LENGTH, TamError, check_size
 
 RIVALS = ("truncate", "retrieval", "reference")
+# Model-written. They show a base model that an answer is a few words, and ends its line.
+SHOTS = (
+    ("Which planet is closest to the sun?", "Mercury"),
+    ("What do bees collect from flowers?", "nectar and pollen"),
+    ("In what year did the Second World War end?", "1945"),
+)
 
 
 @dataclass(kw_only=True)
