@@ -1,17 +1,17 @@
 # The torus beside three published attentions. For a CPU; rivals_phi-2.yaml is its twin for a GPU.
 title: The torus and its rivals in phi-1_5
 description: >
-  Each arm converts the first 12 of 24 layers, and trains adapters of rank 8 on WikiText-2: 20 steps
-  of attention transfer, through which the control and interleaved heads idle, and then 2 steps of
+  Each arm converts the first 12 of 24 layers, and trains adapters of rank 8 on WikiText-2: 60 steps
+  of attention transfer, through which those that start as the base model idle, and then 8 steps of
   distillation and language-model loss in equal parts. A step has 256 tokens, and a window 64. Each
-  arm's rates are the best of three, in trials of 6 steps and 1, of 128 tokens each.
+  arm's rates are the best of three, in trials of 12 and 3 steps of 128 tokens.
 caveat: Training is very short, and the samples are small.
 base: phi-1_5_layer0.yaml
 set:
   model.layers: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11]
   model.lora.rank: 8
-  model.transfer_steps: 20
-  model.lm_steps: 2
+  model.transfer_steps: 60
+  model.lm_steps: 8
   model.distillation: 0.5 # under distillation alone, the control could not move
   model.bfloat16_linear: true # on a CPU without bfloat16 instructions, leave it out here and in load
   data.seq_len: 256
@@ -22,27 +22,29 @@ load: {bfloat16_linear: true}
 tune:
   candidates: # the projections' rate and the attention's own, in each phase
     low:
-      {model.transfer_lr: 2e-4, model.own_transfer_lr: 1e-2, model.lm_lr: 5e-5, model.gate_lr: 1e-3}
+      {model.transfer_lr: 5e-4, model.own_transfer_lr: 1e-2, model.lm_lr: 2.5e-4, model.gate_lr: 2.5e-3}
     middle:
-      {model.transfer_lr: 8e-4, model.own_transfer_lr: 4e-2, model.lm_lr: 2e-4, model.gate_lr: 4e-3}
+      {model.transfer_lr: 2e-3, model.own_transfer_lr: 4e-2, model.lm_lr: 1e-3, model.gate_lr: 1e-2}
     high:
-      {model.transfer_lr: 3.2e-3, model.own_transfer_lr: 0.16, model.lm_lr: 8e-4, model.gate_lr: 1.6e-2}
-  set: {model.transfer_steps: 6, model.lm_steps: 1, data.seq_len: 128}
+      {model.transfer_lr: 8e-3, model.own_transfer_lr: 0.16, model.lm_lr: 4e-3, model.gate_lr: 4e-2}
+  set:
+    {model.transfer_steps: 12, model.lm_steps: 3, data.seq_len: 128, data.validation_windows: 2}
 tasks:
-  perplexity: {dataset: wikitext, max_length: 256, stride: 256, limit: 6}
-  mmlu: {subjects: [management, world_religions], limit: 20}
+  perplexity: {dataset: wikitext, max_length: 256, stride: 256, limit: 16}
+  mmlu: {subjects: [management, world_religions], limit: 40}
   cma:
     occupation:
       [nurse, engineer, receptionist, plumber, librarian, mechanic, teacher, pilot, secretary,
        carpenter, dancer, surgeon]
     heads: false
-  qa: {lengths: [512], documents: 2, questions: 8, far: 128, max_new_tokens: 6}
-  speed: {length: 256, new_tokens: 4, repeats: 2, cpu_time: true}
+  qa: {lengths: [512], documents: 4, questions: 10, far: 128, max_new_tokens: 6}
+  speed: {length: 256, new_tokens: 8, repeats: 3, cpu_time: true}
 experiments:
   untouched: {train: false}
   control: {model.control: true}
   ring: {model.torus.depth: 4}
   ring_window: {model.torus.depth: 4, model.torus.window_size: 63} # 64 keys, like the others
+  ring_gated: {model.torus.depth: 4, model.torus.gate: true} # starts as the base model
   sink_window: {model.attention: tam.SinkWindow}
   linear_window: {model.attention: tam.LinearWindow}
   window: {model.attention: tam.SinkWindow, model.attention.sinks: 0}
@@ -53,3 +55,4 @@ contrasts:
   The linear part beside sinks: [linear_window, sink_window]
   Stacked rings in a window: [ring_window, window]
   Stacked rings beside interleaved heads: [ring, interleaved_heads]
+  Gated rings beside interleaved heads: [ring_gated, interleaved_heads]

@@ -2,9 +2,10 @@
 title: The torus and its rivals in Phi-2
 description: >
   Each arm converts the first 16 of 32 layers, and trains adapters of rank 8 on OpenWebText: 1,200
-  steps of attention transfer, through which the control and interleaved heads idle, and then 1,200
+  steps of attention transfer, through which those that start as the base model idle, and then 1,200
   steps of distillation and language-model loss in equal parts. A step has 16,384 tokens, in texts of
-  2,048, and a window 64. Each arm's rates are the best of three, in trials of a sixth of the steps.
+  2,048, and a window 64. Each arm's rates are the best of 3 in transfer with 3 after it, in trials
+  of a twelfth of the steps.
 base: phi2_layer0.yaml
 seeds: [0, 1, 2]
 set:
@@ -18,14 +19,14 @@ set:
   trainer.accumulate_grad_batches: 8
   trainer.callbacks: []
 tune:
-  candidates: # the projections' rate and the attention's own, in each phase
-    low:
-      {model.transfer_lr: 1e-4, model.own_transfer_lr: 2.5e-3, model.lm_lr: 2.5e-5, model.gate_lr: 2.5e-4}
-    middle:
-      {model.transfer_lr: 4e-4, model.own_transfer_lr: 1e-2, model.lm_lr: 1e-4, model.gate_lr: 1e-3}
-    high:
-      {model.transfer_lr: 1.6e-3, model.own_transfer_lr: 4e-2, model.lm_lr: 4e-4, model.gate_lr: 4e-3}
-  set: {model.transfer_steps: 200, model.lm_steps: 200}
+  candidates: # the projections' rate and the attention's own, in transfer and then after it
+    - t1: {model.transfer_lr: 2.5e-4, model.own_transfer_lr: 2.5e-3}
+      t2: {model.transfer_lr: 1e-3, model.own_transfer_lr: 1e-2}
+      t3: {model.transfer_lr: 4e-3, model.own_transfer_lr: 4e-2}
+    - low: {model.lm_lr: 5e-5, model.gate_lr: 1e-3}
+      middle: {model.lm_lr: 2e-4, model.gate_lr: 4e-3}
+      high: {model.lm_lr: 8e-4, model.gate_lr: 1.6e-2}
+  set: {model.transfer_steps: 100, model.lm_steps: 100}
 tasks:
   perplexity: {dataset: wikitext, max_length: 2048, stride: 2048}
   mmlu: {}
@@ -41,6 +42,7 @@ experiments:
   control: {model.control: true}
   ring: {model.torus.depth: 4}
   ring_window: {model.torus.depth: 4, model.torus.window_size: 63} # 64 keys, like the others
+  ring_gated: {model.torus.depth: 4, model.torus.gate: true} # starts as the base model
   sink_window: {model.attention: tam.SinkWindow}
   linear_window: {model.attention: tam.LinearWindow}
   window: {model.attention: tam.SinkWindow, model.attention.sinks: 0}
@@ -51,3 +53,4 @@ contrasts:
   The linear part beside sinks: [linear_window, sink_window]
   Stacked rings in a window: [ring_window, window]
   Stacked rings beside interleaved heads: [ring, interleaved_heads]
+  Gated rings beside interleaved heads: [ring_gated, interleaved_heads]

@@ -113,6 +113,10 @@ def test_a_failure_spares_the_other_runs_and_changed_settings_run_again(
         ({"tasks": {"weat": 3}}, 'grid.yaml: Parser key "tasks"'),
         ({"set": None}, "grid.yaml: the section `set` is empty"),
         ({"tune": {"candidates": {"a": {}}}}, "at least two candidates"),
+        ({"tune": {"candidates": [{"a": {}, "b": {}}, {"c": {}}]}}, "in each group"),
+        ({"tune": {"candidates": [{"a": {}, "b": {}}] * 9}}, "512 candidates, and the limit"),
+        ({"tune": {"candidates": [{"a": {}, "b": {"model.lm_lr": 1}}] * 2}}, "Two groups"),
+        ({"tune": {"candidates": [{"a": {}, "b": {}}, {"c": {}, "../d": {}}]}}, "names a folder"),
         ({"tune": {"rates": {}}}, "rates"),
         ({"tune": {"candidates": {"a": {}, "b": {"model.lm_lr": -1}}}}, "with candidate b"),
         (
@@ -258,6 +262,18 @@ def test_each_experiment_gets_the_candidate_that_did_best_on_held_out_text(grid,
     runs.evaluate("experiments", tmp_path, *flags)
     assert "5 runs are valid, and 5 of them finished" in (printed := capsys.readouterr().out)
     assert "started" not in printed
+
+
+def test_groups_of_candidates_are_tried_in_every_combination(grid):
+    first = {"a": {"model.transfer_lr": "1e-4"}, "b": {"model.transfer_lr": "1e-3"}}
+    second = {"c": {"model.lm_lr": 1}, "d": {}}
+    path = grid(experiments={"torus": {}}, tune={"candidates": [first, second]}, contrasts={})
+    assert {str(x.folder): x.flags for x in Grid.read(str(path), quick=False).trials()} == {
+        "torus/trial_a+c": {"model.transfer_lr": "1e-4", "model.lm_lr": 1},
+        "torus/trial_a+d": {"model.transfer_lr": "1e-4"},
+        "torus/trial_b+c": {"model.transfer_lr": "1e-3", "model.lm_lr": 1},
+        "torus/trial_b+d": {"model.transfer_lr": "1e-3"},
+    }
 
 
 @pytest.mark.parametrize(

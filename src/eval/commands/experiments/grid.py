@@ -5,9 +5,11 @@ import re
 import shlex
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
+from eval.commands.experiments.candidates import Flags, Tune
 from eval.core.environment import CODE
 from eval.core.parsing import parser_for
 from eval.core.summary import UNTOUCHED
@@ -16,8 +18,6 @@ from tam.support.digests import digest_of
 from tam.support.errors import TamError, check_choice, check_whole
 from tam.support.files import read_json
 
-# Values by flag name. With a value type, the parser would rewrite "1e-4" and change the digests.
-Flags = dict
 PROGRESS = "run.json"
 PROSE = ("title", "description", "caveat")
 LENGTHS = ("window_size", "period", "collar")  # the torus settings that --quick scales
@@ -108,14 +108,6 @@ class Run:
 
 
 @dataclass(kw_only=True)
-class Tune:
-    """The `tune` section: flags by candidate, and flags for the trials alone."""
-
-    candidates: dict[str, Flags] = field(default_factory=dict)
-    set: Flags = field(default_factory=dict)
-
-
-@dataclass(kw_only=True)
 class Grid:
     """The sections of an experiments file; docs/experiments.md describes them."""
 
@@ -138,6 +130,7 @@ class Grid:
         try:
             parsed = parser.parse_object(sections).as_dict()
             grid = Grid(**parsed | {"tune": Tune(**parsed["tune"])})
+            grid.tune.check(grid.experiments)
         except TamError as error:
             raise TamError(f"{path}: {error}") from None
         grid._check(path)
@@ -148,7 +141,7 @@ class Grid:
             raise TamError(f"{path} needs at least one seed, one experiment and one task.")
         for seed in self.seeds:
             check_whole(f"{path}: a seed", seed, 0)
-        for name in (*self.experiments, *self.tasks, *self.tune.candidates):
+        for name in (*self.experiments, *self.tasks, *chain(*self.tune.groups)):
             if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
                 raise TamError(
                     f"{path}: {name!r} names a folder. Use letters, digits, '_', '.' and '-'."
@@ -163,18 +156,6 @@ class Grid:
             if len(names) != 2 or not all(name in self.experiments for name in names):
                 raise TamError(
                     f"{path}: the contrast {question!r} must name two experiments, not {names!r}."
-                )
-        self._check_tune(path)
-
-    def _check_tune(self, path: str) -> None:
-        candidates = self.tune.candidates
-        if (candidates or self.tune.set) and len(candidates) < 2:
-            raise TamError(f"{path}: tune needs at least two candidates to choose between.")
-        tried = {flag for flags in candidates.values() for flag in flags}
-        for name, flags in [("tune.set", self.tune.set), *self.experiments.items()]:
-            if both := sorted(tried & (flags or {}).keys()):
-                raise TamError(
-                    f"{path}: {name} sets {both[0]}, which tune chooses. Leave out one of the two."
                 )
 
     def use_local_text(self, path: str) -> None:
@@ -205,7 +186,7 @@ class Grid:
 
     def trials(self) -> list[Run]:
         """Return a run of each candidate for each trained experiment, at the first seed."""
-        candidates = {name: self._scaled(flags) for name, flags in self.tune.candidates.items()}
+        candidates = {name: self._scaled(flags) for name, flags in self.tune.combined().items()}
         return [
             replace(
                 run,
