@@ -78,14 +78,18 @@ def test_two_processes_match_one_also_when_resumed(config, alone, tmp_path, stra
         torch.testing.assert_close(got, want, atol=2e-3, rtol=0)
 
 
+def fit_on_one_process_and_on_two(folder, host, text, model, strategy):
+    one, two = (runs.config(folder / name, host, text, model) for name in ("one", "two"))
+    runs.fit(one)
+    flags = ["--trainer.devices=2", f"--trainer.strategy={strategy}", "--data.batch_size=2"]
+    runs.check(runs.forked("train.py", "fit", "--config", two, *flags, ranks=2))
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 def test_gates_and_lora_on_two_processes_give_the_losses_of_one(tmp_path, host, text, strategy):
     torus = {"depth": 2, "period": 12, "gate": True}
     model = {"torus": torus, "lora": {"rank": 2}, "gate_penalty": 1e-3, "lm_steps": 4}
-    one, two = (runs.config(tmp_path / name, host, text, model) for name in ("one", "two"))
-    runs.fit(one)
-    flags = ["--trainer.devices=2", f"--trainer.strategy={strategy}", "--data.batch_size=2"]
-    runs.check(runs.forked("train.py", "fit", "--config", two, *flags, ranks=2))
+    fit_on_one_process_and_on_two(tmp_path, host, text, model, strategy)
     for tag in ("train/lm_loss", "train/grad_norm", "val/loss", "gates/mean_size"):
         got, want = (runs.scalars(tmp_path / name, tag) for name in ("two", "one"))
         assert got == pytest.approx(want, rel=1e-3), tag
@@ -105,10 +109,7 @@ def test_gates_and_lora_on_two_processes_give_the_losses_of_one(tmp_path, host, 
 def test_distillation_on_two_processes_gives_the_losses_of_one(
     tmp_path, host, text, strategy, model
 ):
-    one, two = (runs.config(tmp_path / name, host, text, model) for name in ("one", "two"))
-    runs.fit(one)
-    flags = ["--trainer.devices=2", f"--trainer.strategy={strategy}", "--data.batch_size=2"]
-    runs.check(runs.forked("train.py", "fit", "--config", two, *flags, ranks=2))
+    fit_on_one_process_and_on_two(tmp_path, host, text, model, strategy)
     for tag in ("train/loss", "train/grad_norm", "val/loss", "val/divergence"):
         got, want = (runs.scalars(tmp_path / name, tag) for name in ("two", "one"))
         assert got == pytest.approx(want, rel=1e-3, abs=1e-6), tag

@@ -1,7 +1,6 @@
 """Layer replacement: convert a pretrained model's layers, and train only those."""
 
 import copy
-from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, Literal
 
@@ -29,17 +28,15 @@ from tam.models.adapters import Lora
 from tam.models.lengths import check_positions
 from tam.models.linear import pack_frozen
 from tam.support.errors import TamError, check_nonnegative, check_whole
-from tam.support.metrics import WeightedMean
 from tam.support.modes import evaluating
 from tam.training import transfer
-from tam.training.base import FROZEN_DTYPES, LanguageModelModule
-from tam.training.batches import Batch, batch_of, held_out_weights
+from tam.training.base import FROZEN_DTYPES
+from tam.training.batches import Batch, batch_of
+from tam.training.distillation import DistillingModule
+from tam.training.footprint import advice_for, footprint_of
 from tam.training.gates import has_gates, shrink_gates
-from tam.training.held_out import Scores
-from tam.training.hosted import HostedModule
 from tam.training.layers import control_of, plan_layers
-from tam.training.losses import distillation_losses
-from tam.training.memory import ADAM, Footprint, Sizes, fits_easily
+from tam.training.memory import Footprint, Sizes, fits_easily
 from tam.training.schedule import Optimizer
 from tam.training.sharding import FSDP2Strategy, shard
 
@@ -60,7 +57,7 @@ def recompute_blocks(model: PreTrainedModel) -> None:
     model.disable_input_require_grads()  # backward can stop at the first converted layer
 
 
-class LayerReplacement(HostedModule, LanguageModelModule):
+class LayerReplacement(DistillingModule):
     """Convert layers of a pretrained model, then train their projections, fusion and gates.
 
     Attention transfer first teaches each converted layer to reproduce the original layer's output.
@@ -124,11 +121,9 @@ class LayerReplacement(HostedModule, LanguageModelModule):
             check_nonnegative(f"model.{name}", value)
         if not 0 <= distillation <= 1:
             raise TamError(f"model.distillation must lie between 0 and 1, not {distillation}.")
-        super().__init__([("lm", 1, lm_lr)], optimizer)
+        super().__init__([("lm", 1, lm_lr)], optimizer, distillation if lm_steps else 0.0)
         self.attention = None if attention is None else Custom.of(attention)
         self.open_host(host, revision, self.attention)
-        self.distillation = distillation if lm_steps else 0.0
-        self.held_out_divergence = WeightedMean()
         self.bfloat16_linear = bfloat16_linear
         self.lora = lora if lora.rank else None
         self.layers: Conversions = {}
@@ -192,13 +187,8 @@ class LayerReplacement(HostedModule, LanguageModelModule):
         return all(self.layers[layer].is_ordinary for layer in self.added)
 
     @property
-    def stays_untouched(self) -> bool:
-        """True if the model starts as its teacher, and has nothing else to learn from.
-
-        Such a control takes no step. Adam would scale rounding errors up to whole steps, and a
-        control that they had spoiled would flatter the run that it is compared with.
-        """
-        return self.distillation == 1 and not self.harmed
+    def starts_as_teacher(self) -> bool:
+        return not self.harmed
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -222,49 +212,10 @@ class LayerReplacement(HostedModule, LanguageModelModule):
         check_can_run(self.conversions.values(), device, dtype)
 
     def footprint(self, sizes: Sizes) -> Footprint:
-        trainer: Any = self.trainer
-        data, phases = trainer.datamodule, {phase.name for phase in self.phases}
-        tokens = getattr(data, "batch_size", 1) * getattr(data, "seq_len", 1)
-        originals = sizes.attention * len(self.layers)
-        trained = sizes.adapters(self.lora) if self.lora else originals
-        frozen = sizes.parameters + (originals if self.lora else 0)
-        first = 0 if self.lora else min(self.layers)
-        passed = sizes.layers - first if "lm" in phases else 0  # blocks that backward goes through
-        weights = frozen * sizes.item + 4 * trained
-        weights -= self.packing_saves(sizes, sizes.layers - passed)
-        optimizer = ADAM * trained
-        if isinstance(trainer.strategy, FSDP2Strategy):  # callbacks still gather the weights
-            optimizer = optimizer // trainer.world_size + 4 * trained // trainer.world_size
-        elif trainer.world_size > 1:
-            optimizer += 4 * trained  # DDP's buckets
-
-        own = [sizes.attention_bytes(x.kept_copies) for x in self.samples.values()] or [0]
-        block = sizes.block_bytes() + (3 * sizes.width * sizes.item if self.lora else 0)
-        targets = len(self.harmed) * sizes.width * (4 + sizes.item) * ("transfer" in phases)
-        if self.gradient_checkpointing:
-            kept = max(passed * sizes.width * sizes.item, targets)
-        else:
-            kept = max(passed * block, targets + len(self.harmed) * block / 2) + sum(own)
-        at_work = (block + max(own)) * (0.4 + self.gradient_checkpointing)  # a block in backward
-        logits = sizes.logit_bytes(tokens) * ("lm" in phases)
-        if self.distillation:  # the teacher's last hidden states, and its side of each chunk
-            kept, logits = kept + 4 * sizes.width, logits * 5 / 3
-        return Footprint(weights, optimizer, tokens * kept + max(tokens * at_work, logits))
+        return footprint_of(self, sizes)
 
     def memory_advice(self) -> str:
-        data, trainer = self.trainer.datamodule, self.trainer  # type: ignore[attr-defined]
-        is_wide = trainer.precision == "32-true" and trainer.strategy.root_device.type == "cuda"
-        options = {
-            "--model.gradient_checkpointing true": not self.gradient_checkpointing,
-            "a lower --data.batch_size with a higher --trainer.accumulate_grad_batches": (
-                getattr(data, "batch_size", 1) > 1
-            ),
-            "--trainer.precision bf16-mixed": is_wide,
-            "--model.lora.rank 16": self.lora is None,
-            "fewer --model.layers": len(self.layers) > 1,
-        }
-        helpful = ", ".join(option for option, helps in options.items() if helps)
-        return f"To need less, give {helpful + ', or ' if helpful else ''}a lower --data.seq_len."
+        return advice_for(self)
 
     def configure_model(self) -> None:
         if hasattr(self, "model"):
@@ -300,11 +251,9 @@ class LayerReplacement(HostedModule, LanguageModelModule):
     def _is_tight(self) -> bool:
         """Say whether any rank might run out of memory if it kept every block's activations."""
         trainer, strategy = self.trainer, self.trainer.strategy
-        needed = self.footprint(Sizes(self.source.skeleton(), FROZEN_DTYPES[trainer.precision]))
-        is_tight = not fits_easily(needed, strategy.root_device, trainer.num_devices)
-        if (
-            is_tight := strategy.reduce_boolean_decision(is_tight, all=False)
-        ) and trainer.is_global_zero:
+        fits = fits_easily(self.expected_memory(), strategy.root_device, trainer.num_devices)
+        is_tight = strategy.reduce_boolean_decision(not fits, all=False)
+        if is_tight and trainer.is_global_zero:
             print("Memory is tight, so this run uses gradient checkpointing.", flush=True)
         return is_tight
 
@@ -367,65 +316,12 @@ class LayerReplacement(HostedModule, LanguageModelModule):
             }
 
     def training_step(self, batch: Batch) -> dict[str, Tensor]:
-        if self.phase.name == "transfer":
-            return self._transfer_step(batch)
-        return self._distillation_step(batch) if self.distillation else super().training_step(batch)
-
-    def _transfer_step(self, batch: Batch) -> dict[str, Tensor]:
+        if self.phase.name != "transfer":
+            return super().training_step(batch)
         errors = self.transfer_errors(batch["tokens"][:, :-1], batch.get("present"))
-        loss = sum(errors.values(), self._zero_loss()) / max(1, len(errors))
+        loss = sum(errors.values(), self.zero_loss()) / max(1, len(errors))
         logged = {f"transfer_error/layer_{i}": error.detach() for i, error in errors.items()}
         return {"loss": loss, "train/transfer_loss": loss.detach(), **logged}
-
-    def _distillation_step(self, batch: Batch) -> dict[str, Tensor]:
-        if self.stays_untouched:
-            return {"loss": (zero := self._zero_loss()), "train/loss": zero.detach()}
-        self.switch_dropout_on()
-        text, divergence = (x.mean() for x in self._distillation_losses(batch))
-        loss = self._mixed(text, divergence)
-        logged = {"train/loss": loss, "train/divergence": divergence, "train/lm_loss": text}
-        return {"loss": loss} | {name: x.detach() for name, x in logged.items()}
-
-    def _zero_loss(self) -> Tensor:
-        """Return a 0 that gives each trained weight a gradient, since DDP waits for them all."""
-        zero = torch.zeros((), device=self.device, requires_grad=True)
-        if isinstance(self.trainer.strategy, FSDP2Strategy):
-            return zero + 0
-        return sum((p.flatten()[0] * 0 for p in self.trained_parameters().values()), zero)
-
-    def _distillation_losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        tokens, learned = batch["tokens"], batch.get("learned")
-        return distillation_losses(self.model, self.untouched(), tokens, learned)
-
-    def _mixed(self, text: Any, divergence: Any) -> Any:
-        return (1 - self.distillation) * text + self.distillation * divergence
-
-    def validation_step(self, batch: Batch) -> None:
-        if not self.distillation:
-            return super().validation_step(batch)
-        text, divergence = self._distillation_losses(batch)
-        self.held_out_loss.update(text, held_out_weights(batch))
-        self.held_out_divergence.update(divergence, held_out_weights(batch))
-
-    def pop_scores(self) -> Scores:
-        scores = super().pop_scores()
-        if self.distillation:  # rounding can take it just below 0
-            scores["divergence"] = max(0.0, self.pop_loss(self.held_out_divergence))
-        return scores
-
-    def objective(self, scores: Scores) -> float:
-        return self._mixed(scores["loss"], scores.get("divergence", 0.0))
-
-    def scoring_conditions(self) -> list[object]:
-        return [*super().scoring_conditions(), float(self.distillation)]
-
-    def held_out_table(self, stages: Mapping[str, Scores]) -> list[str]:
-        title, *rows = super().held_out_table(stages)
-        if not self.distillation:
-            return [title, *rows]
-        scores = zip(rows, stages.values(), strict=True)
-        title += ", and KL divergence from the untouched model"
-        return [title, *(f"{row}{x['divergence']:10.4f}" for row, x in scores)]
 
     def transfer_errors(self, tokens: Tensor, present: Tensor | None = None) -> dict[int, Tensor]:
         """Return each harmed layer's relative error on the `tokens` (B, N) that are `present`."""
@@ -447,14 +343,9 @@ class LayerReplacement(HostedModule, LanguageModelModule):
     def on_save_checkpoint(self, content: dict[str, Any]) -> None:
         super().on_save_checkpoint(content)
         content["transfer_rates"], content["transfer_lr"] = self.transfer_rates, self.transfer_lr
-        content["distillation"] = self.distillation
-        if self.distillation:
-            content["training"]["runs"][-1]["distillation"] = self.distillation
 
     def on_load_checkpoint(self, content: dict[str, Any]) -> None:
         super().on_load_checkpoint(content)
-        if self.trainer.state.fn == "fit":
-            self._check_same_loss(content)
         if self.transfer_lr is None:
             first, given = self.phases[0], content.get("transfer_lr")
             transfers = first.name == "transfer" and 0 < content["global_step"] < first.stop
@@ -467,20 +358,3 @@ class LayerReplacement(HostedModule, LanguageModelModule):
         for saved in content.get("optimizer_states", ()):  # format 1 has two groups, in this order
             groups = saved["param_groups"]
             saved["param_groups"] = [g | {"params": [i]} for g in groups for i in g["params"]]
-
-    def _check_same_loss(self, content: Mapping[str, Any]) -> None:
-        """Raise if the second phase has begun with another loss.
-
-        A checkpoint that records no weight is held to 0 even during transfer: its run never chose
-        distillation, and its config file may have gained that setting since.
-        """
-        saved = content.get("distillation", 0.0)
-        has_begun = content.get("global_step", 0) > self.phases[-1].start
-        if saved != self.distillation and (
-            (has_begun and self.phases[-1].name == "lm") or "distillation" not in content
-        ):
-            raise TamError(
-                f"--ckpt_path is of a run with model.distillation {saved:g}, not "
-                f"{self.distillation:g}. Add --model.distillation {saved:g} to resume it, or start "
-                "a new run without --ckpt_path."
-            )

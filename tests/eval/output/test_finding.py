@@ -65,6 +65,13 @@ def test_check_says_its_finding_before_its_table(tmp_path, checkpoint, text, cap
     assert page.index(finding) < page.index("<table>")
 
 
+def test_check_names_a_baseline_that_it_was_given(tmp_path, host, checkpoint, text):
+    flags = ["--model", host, "--host", checkpoint, "--tasks=perplexity", "--data", text]
+    (finding,) = runs.evaluate("check", tmp_path, *flags, "--size=tiny")["finding"]
+    assert finding.startswith(f"Against {checkpoint}, the model ")
+    assert "its host" not in (tmp_path / "check.html").read_text()
+
+
 def test_models_with_other_tokenizers_are_shown_by_bits_per_byte(tmp_path, host, text, capsys):
     tiny.bos_tokenizer().save_pretrained(other := tiny.save(tmp_path / "other"))
     for name, model in (("a", host), ("b", other)):

@@ -46,7 +46,7 @@ class Check(CheckSettings):
             if len(self.not_run) == len(self.tasks):
                 raise TamError(f"No task can be run. {' '.join(self.not_run.values())}")
             self.leave_out = [x.name for x in (before, after) if Learned.of(x.source.config)]
-            self.against = before.name
+            self.against, self.is_against_host = before.name, not before.is_given
             failed = self._run(after, is_first=True)
             self.notes = [paired.ONE_SEED] * paired.is_trained(self.record["model"])
             context = declared_length(before.source.config) or known_offsets(before.source.config)
@@ -138,14 +138,15 @@ class Check(CheckSettings):
         notes = [*self.notes, lines.COSTS_NOTE]
         if max(self.record["plan"].get("recall", {}).get("lengths", [extended_to])) < extended_to:
             notes.append(f"It reads {extended_to:,} tokens: give a larger --size to test that far.")
-        names = {"The host": "before", "The model": "after"}
+        baseline = "its host" if self.is_against_host else self.against
+        names = {"The host" if self.is_against_host else baseline: "before", "The model": "after"}
         results: Iterator[dict[str, paired.Seeds]] = (
             {name: {0: read_results(self.folder / side)[part]} for name, side in names.items()}
             for part in paired_parts
         )
-        comparison = Comparison([Against("the model", "its host", found)], remarks(results), notes)
+        comparison = Comparison([Against("the model", baseline, found)], remarks(results), notes)
         title, page = name_of(self.record["model"]), self.folder / "check.html"
-        comparison.write(page, "What changed from the host?", title, [lines.METHOD])
+        comparison.write(page, f"How does the model differ from {baseline}?", title, [lines.METHOD])
         records = [line.record() for line in found]
         self._save(finding=comparison.finding(), lines=records, notes=self.notes)
         print()

@@ -20,6 +20,7 @@ class Side(NamedTuple):
     options: ModelOptions
     name: str
     source: OpenedModel
+    is_given: bool = False  # by --host, so that it may be any model, such as a control
 
 
 def sides(options: ModelOptions, name: str, folder: Path) -> tuple[Side, Side]:
@@ -37,7 +38,7 @@ def sides(options: ModelOptions, name: str, folder: Path) -> tuple[Side, Side]:
         attention=options.trusted["attention"],  # the base model may be an export that has it too
     )
     try:
-        before = Side(folder / "before", plain, host, plain.open(host))
+        before = Side(folder / "before", plain, host, plain.open(host), is_given=bool(given))
     except TamError as error:
         if given:
             raise TamError(f"--host: {error}") from error
