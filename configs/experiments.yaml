@@ -61,6 +61,7 @@ quick:
     model.lm_steps: 2
     model.lm_lr: 1e-4
     model.distillation: 0
+    model.transfer_noise: 0
   tasks:
     perplexity: {dataset: pydoc, max_length: 64, stride: 64, limit: 4}
     recall: {probes: [copy], lengths: [128], depths: [0.1], documents: 2}

@@ -6,9 +6,10 @@ model:
     layers: [0]
     torus:
       depth: 4
-    transfer_steps: 200
-    lm_steps: 60
-    lm_lr: 8e-5
+    transfer_steps: 400
+    transfer_noise: 0.25 # the text has only a ninth of the vocabulary
+    lm_steps: 40
+    lm_lr: 3e-5
     distillation: 0.95 # 0 fits the model to the text instead, at a cost on other texts
 data:
   class_path: tam.training.TextData
@@ -18,7 +19,7 @@ data:
     batch_size: 4
     validation_windows: 16
 trainer:
-  val_check_interval: 120
+  val_check_interval: 220
   callbacks: # the measures of bias that need no data set
     - class_path: eval.EvaluatorCallback
       init_args:

@@ -89,6 +89,8 @@ class LayerReplacement(DistillingModule):
             second phase's loss. The language-model loss has the rest.
         own_transfer_lr: Peak learning rate of an attention's own parameters in transfer. They are
             new, and may need a far higher one than the projections. None: their layer's rate.
+        transfer_noise: The share of tokens, from 0 to 1, that transfer replaces by random ones, so
+            that the layers are also repaired for tokens that the training text lacks.
     """
 
     def __init__(
@@ -112,6 +114,7 @@ class LayerReplacement(DistillingModule):
         attention: str | dict[str, Any] | None = None,
         distillation: float = 0.0,
         own_transfer_lr: float | None = None,
+        transfer_noise: float = 0.0,
     ) -> None:
         check_whole("model.transfer_steps", transfer_steps or 0, 0)
         check_whole("model.lm_steps", lm_steps, 0)
@@ -119,8 +122,9 @@ class LayerReplacement(DistillingModule):
         rates |= {"own_transfer_lr": own_transfer_lr or 0, "gate_penalty": gate_penalty}
         for name, value in rates.items():
             check_nonnegative(f"model.{name}", value)
-        if not 0 <= distillation <= 1:
-            raise TamError(f"model.distillation must lie between 0 and 1, not {distillation}.")
+        for name, value in {"distillation": distillation, "transfer_noise": transfer_noise}.items():
+            if not 0 <= value <= 1:
+                raise TamError(f"model.{name} must lie between 0 and 1, not {value}.")
         super().__init__([("lm", 1, lm_lr)], optimizer, distillation if lm_steps else 0.0)
         self.attention = None if attention is None else Custom.of(attention)
         self.open_host(host, revision, self.attention)
@@ -155,7 +159,7 @@ class LayerReplacement(DistillingModule):
             )
         self.conversions = self.source.conversions | self.layers
         self.transfer_lr, self.gate_lr, self.gate_penalty = transfer_lr, gate_lr, gate_penalty
-        self.own_transfer_lr = own_transfer_lr
+        self.own_transfer_lr, self.transfer_noise = own_transfer_lr, transfer_noise
         # All layers share one rate until their errors are measured, and in checkpoint format 1.
         rate = transfer.FULL_RATE if transfer_lr is None else transfer_lr
         self.transfer_rates = dict.fromkeys(self.harmed, rate)
@@ -318,7 +322,11 @@ class LayerReplacement(DistillingModule):
     def training_step(self, batch: Batch) -> dict[str, Tensor]:
         if self.phase.name != "transfer":
             return super().training_step(batch)
-        errors = self.transfer_errors(batch["tokens"][:, :-1], batch.get("present"))
+        tokens = batch["tokens"][:, :-1]
+        if self.transfer_noise:
+            vocabulary = min(len(self.tokenizer), self.source.config.vocab_size)
+            tokens = transfer.with_random_tokens(tokens, self.transfer_noise, vocabulary)
+        errors = self.transfer_errors(tokens, batch.get("present"))
         loss = sum(errors.values(), self.zero_loss()) / max(1, len(errors))
         logged = {f"transfer_error/layer_{i}": error.detach() for i, error in errors.items()}
         return {"loss": loss, "train/transfer_loss": loss.detach(), **logged}

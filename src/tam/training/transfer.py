@@ -28,6 +28,15 @@ def safe_rate(error: float, width: int) -> float:
     return FULL_RATE * min(1, FULL_RATE_WIDTH / width) * min(1, error / RUINED)
 
 
+def with_random_tokens(tokens: Tensor, share: float, vocabulary: int) -> Tensor:
+    """Replace about this share of the tokens by ids that are drawn evenly from the vocabulary.
+
+    Transfer's target is the original layer's output, which exists for any input, sensible or not.
+    """
+    is_replaced = torch.rand(tokens.shape, device=tokens.device) < share
+    return torch.where(is_replaced, torch.randint_like(tokens, vocabulary), tokens)
+
+
 def transfer_errors(
     model: PreTrainedModel,
     originals: Mapping[int, nn.Module],

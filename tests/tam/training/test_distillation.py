@@ -168,6 +168,7 @@ def test_a_released_checkpoint_resumes_only_with_its_own_loss(tmp_path, monkeypa
         ("--model.distillation 1.5", "between 0 and 1"),
         ("--model.distillation -0.1", "between 0 and 1"),
         ("--model.distillation .nan", "between 0 and 1"),
+        ("--model.transfer_noise 25", "transfer_noise must lie between 0 and 1"),
         ("--model.torus.gate true", "nothing to teach"),
         ("--model.layers [] --model.lora.rank 2", "nothing to teach"),
         ("--model.transfer_steps 0 --data.seq_len 129", "set model.distillation to 0"),

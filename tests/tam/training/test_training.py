@@ -1,5 +1,7 @@
 """What training computes and changes."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,7 +12,7 @@ import tiny
 from checks import every
 from tam.hosts.architectures import attention_of, blocks_of
 from tam.hosts.conversions import conversions
-from tam.training import losses
+from tam.training import base, losses, transfer
 from tam.training.schedule import Optimizer, lay_out
 
 
@@ -148,3 +150,33 @@ def test_an_attention_s_own_parameters_can_have_their_own_rate_in_transfer(
         finished.model.group_names, finished.trainer.optimizers[0].param_groups, strict=True
     )
     assert {(".torus." in name, x["lr"]) for name, x in groups} == {(True, rate), (False, 1e-3)}
+
+
+def test_noise_replaces_its_share_of_tokens_in_transfer_alone(tmp_path, host, text):
+    def read(noise):
+        model = {"transfer_noise": noise, "transfer_lr": 1e-3}
+        config = runs.config(tmp_path / str(noise), host, text, model, {"batch_size": 16})
+        with (
+            mock.patch.object(transfer, "transfer_errors", wraps=transfer.transfer_errors) as first,
+            mock.patch.object(base, "language_model_loss", wraps=base.language_model_loss) as later,
+        ):
+            runs.fit(config)
+        return (
+            torch.cat([call.args[3] for call in first.call_args_list]),
+            torch.cat([call.args[1] for call in later.call_args_list]),
+        )
+
+    (clean, clean_later), (noisy, noisy_later) = read(0), read(0.25)
+    assert (clean != noisy).float().mean() == pytest.approx(0.25, abs=0.04)
+    assert len(noisy.unique()) > 1.5 * len(clean.unique())
+    assert torch.equal(clean_later, noisy_later)  # in the second phase, and in validation
+
+
+def test_a_run_with_noise_resumes_exactly(tmp_path, host, text):
+    whole, broken = (
+        runs.config(tmp_path / name, host, text, {"transfer_noise": 0.5}) for name in "ab"
+    )
+    runs.fit(whole)
+    runs.fit(broken, "--trainer.max_steps=1")
+    runs.fit(broken, "--ckpt_path=last")
+    torch.testing.assert_close(*(runs.weights(tmp_path / name) for name in "ab"), atol=0, rtol=0)
