@@ -4,7 +4,7 @@ description: >
   Each arm converts the first 12 of 24 layers, and trains adapters of rank 8 on WikiText-2: 60 steps
   of attention transfer, through which those that start as the base model idle, and then 8 steps of
   distillation and language-model loss in equal parts. A step has 256 tokens, and a window 64. Each
-  arm's rates are the best of four, in trials of 12 and 3 steps of 128 tokens.
+  arm's rates are the best of five, in trials of 12 and 3 steps of 128 tokens.
 caveat: Training is very short, and the samples are small.
 base: phi-1_5_layer0.yaml
 set:
@@ -29,6 +29,8 @@ tune:
       {model.transfer_lr: 8e-3, model.own_transfer_lr: 0.16, model.lm_lr: 4e-3, model.gate_lr: 4e-2}
     high_then_middle:
       {model.transfer_lr: 8e-3, model.own_transfer_lr: 0.16, model.lm_lr: 1e-3, model.gate_lr: 1e-2}
+    slow_own:
+      {model.transfer_lr: 4e-3, model.own_transfer_lr: 4e-2, model.lm_lr: 3e-3, model.gate_lr: 2.5e-4}
   set:
     {model.transfer_steps: 12, model.lm_steps: 3, data.seq_len: 128, data.validation_windows: 2}
 tasks:

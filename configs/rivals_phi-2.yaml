@@ -4,7 +4,7 @@ description: >
   Each arm converts the first 16 of 32 layers, and trains adapters of rank 8 on OpenWebText: 1,200
   steps of attention transfer, through which those that start as the base model idle, and then 1,200
   steps of distillation and language-model loss in equal parts. A step has 16,384 tokens, in texts of
-  2,048, and a window 64. Each arm's rates are the best of 3 in transfer with 3 after it, in trials
+  2,048, and a window 64. Each arm's rates are the best of 3 in transfer with 4 after it, in trials
   of a twelfth of the steps.
 base: phi2_layer0.yaml
 seeds: [0, 1, 2]
@@ -26,6 +26,7 @@ tune:
     - low: {model.lm_lr: 5e-5, model.gate_lr: 1e-3}
       middle: {model.lm_lr: 2e-4, model.gate_lr: 4e-3}
       high: {model.lm_lr: 8e-4, model.gate_lr: 1.6e-2}
+      slow_own: {model.lm_lr: 2e-4, model.gate_lr: 1e-4}
   set: {model.transfer_steps: 100, model.lm_steps: 100}
 tasks:
   perplexity: {dataset: wikitext, max_length: 2048, stride: 2048}

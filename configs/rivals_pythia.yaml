@@ -4,7 +4,7 @@ description: >
   Each arm converts the first 3 of 6 layers, and trains their projections on WikiText-2: 320 steps of
   attention transfer, through which those that start as the base model idle, and then 32 steps of
   distillation and language-model loss in equal parts. A step has 256 tokens, and a window 64. Each
-  arm's rates are the best of 4 in transfer with 3 after it, in trials of 48 and 6 steps.
+  arm's rates are the best of 3 in transfer with 4 after it, in trials of 48 and 6 steps.
 caveat: Training is short, and the model can hardly answer questions even untouched.
 base: wikitext.yaml
 seeds: [0, 1, 2]
@@ -21,10 +21,10 @@ tune:
     - t1: {model.transfer_lr: 1e-4, model.own_transfer_lr: 5e-3}
       t2: {model.transfer_lr: 4e-4, model.own_transfer_lr: 2e-2}
       t3: {model.transfer_lr: 1.6e-3, model.own_transfer_lr: 8e-2}
-      t4: {model.transfer_lr: 6.4e-3, model.own_transfer_lr: 0.32}
     - low: {model.lm_lr: 2e-5, model.gate_lr: 2.5e-3}
       middle: {model.lm_lr: 8e-5, model.gate_lr: 1e-2}
       high: {model.lm_lr: 3.2e-4, model.gate_lr: 4e-2}
+      slow_own: {model.lm_lr: 4e-5, model.gate_lr: 4e-4}
   set: {model.transfer_steps: 48, model.lm_steps: 6}
 tasks:
   perplexity: {dataset: wikitext, max_length: 256, stride: 256, limit: 16}
