@@ -118,6 +118,7 @@ def test_a_failure_spares_the_other_runs_and_changed_settings_run_again(
         ({"tune": {"candidates": [{"a": {}, "b": {"model.lm_lr": 1}}] * 2}}, "Two groups"),
         ({"tune": {"candidates": [{"a": {}, "b": {}}, {"c": {}, "../d": {}}]}}, "names a folder"),
         ({"tune": {"rates": {}}}, "rates"),
+        ({"experiments": {"torus": {"tune": "never"}}, "contrasts": {}}, "true or false"),
         ({"tune": {"candidates": {"a": {}, "b": {"model.lm_lr": -1}}}}, "with candidate b"),
         (
             {"tune": {"candidates": {"a": {}, "b": {"model.transfer_steps": 1}}}},
@@ -262,6 +263,33 @@ def test_each_experiment_gets_the_candidate_that_did_best_on_held_out_text(grid,
     runs.evaluate("experiments", tmp_path, *flags)
     assert "5 runs are valid, and 5 of them finished" in (printed := capsys.readouterr().out)
     assert "started" not in printed
+
+
+def test_the_report_names_a_run_that_was_tuned_to_another_rate_than_its_control(finished, tmp_path):
+    out = shutil.copytree(finished[1], tmp_path / "out")
+
+    def report(**rates):
+        tuning = {
+            name: {"a": {"flags": {"model.lm_lr": rate}, "objective": 1.0, "chosen": True}}
+            for name, rate in rates.items()
+        }
+        tiny.edit(out, "experiments.json", tuning=tuning)
+        cli.main(["report", str(out)])
+        return (out / "report.md").read_text()
+
+    assert "Tuning gave torus another" in report(control=1e-4, torus=1e-3)
+    assert "Tuning gave" not in report(control=1e-3, torus=1e-3)
+
+
+def test_an_experiment_may_keep_its_own_rate(grid):
+    experiments = {"torus": {}, "fixed": {"tune": False, "model.lm_lr": 0.5}}
+    path = grid(experiments=experiments, tune={"candidates": RATES}, seeds=[0], contrasts={})
+    read = Grid.read(str(path), quick=False)
+    assert {trial.experiment for trial in read.trials()} == {"torus"}
+    assert [(run.undecided, run.flags) for run in read.runs()] == [
+        (True, {}),
+        (False, {"model.lm_lr": 0.5}),
+    ]
 
 
 def test_groups_of_candidates_are_tried_in_every_combination(grid):

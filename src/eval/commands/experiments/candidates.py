@@ -43,7 +43,8 @@ class Tune:
         for one, other in combinations(tried, 2):
             if both := sorted(one & other):
                 raise TamError(f"Two groups of tune.candidates set {both[0]}. Keep it in one.")
-        for name, flags in [("tune.set", self.set), *experiments.items()]:
+        tuned = [(name, x) for name, x in experiments.items() if (x or {}).get("tune", True)]
+        for name, flags in [("tune.set", self.set), *tuned]:
             if both := sorted({flag for own in tried for flag in own} & (flags or {}).keys()):
                 raise TamError(
                     f"{name} sets {both[0]}, which tune chooses. Leave out one of the two."

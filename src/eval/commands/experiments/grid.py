@@ -152,6 +152,9 @@ class Grid:
                 raise TamError(f"{path}: the tasks of {name} must be a list of labels.")
             for label in labels:
                 check_choice(f"{path}: a task of {name}", label, self.tasks)
+            for switch in ("train", "tune"):
+                if not isinstance((entry or {}).get(switch, True), bool):
+                    raise TamError(f"{path}: `{switch}` of {name} must be true or false.")
         for question, names in self.contrasts.items():
             if len(names) != 2 or not all(name in self.experiments for name in names):
                 raise TamError(
@@ -170,11 +173,11 @@ class Grid:
     def runs(self) -> list[Run]:
         tasks = {label: {"task": label, **(entry or {})} for label, entry in self.tasks.items()}
         make = partial(Run, base=self.base, model=self.load)
-        tunes = bool(self.tune.candidates)
         runs = []
         for name, entry in self.experiments.items():
             flags = dict(entry or {})
             seeds = dict.fromkeys(self.seeds) if flags.pop("train", True) else [None]
+            tunes = flags.pop("tune", True) and bool(self.tune.candidates)
             own = {label: tasks[label] for label in flags.pop("tasks", tasks)}
             shared = self.set.copy()
             if name == UNTOUCHED and seeds == [None]:
@@ -197,7 +200,7 @@ class Grid:
                 undecided=False,
             )
             for run in self.runs()
-            if run.seed == self.seeds[0]
+            if run.undecided and run.seed == self.seeds[0]
             for name, flags in candidates.items()
         ]
 

@@ -19,6 +19,10 @@ BASELINES = (
     "A run's baseline is its control, if that was trained alike, and otherwise the untouched "
     "model. Where there is neither, it is the first model."
 )
+OTHER_RATES = (
+    "Tuning gave {} another model.lm_lr than the control, which alone can make a difference. To "
+    "tell, compare with a control at that rate, in an experiment with `tune: false`."
+)
 
 Changes = Mapping[str, Change]  # by label
 
@@ -32,7 +36,25 @@ def finding(study: Study, measures: list[Measure]) -> list[str]:
             if name in measure.runs and (baseline := study.baseline_of(name, measure.runs)):
                 by_baseline.setdefault(baseline, []).append(measure)
         runs += [against(own, name, baseline) for baseline, own in by_baseline.items()]
-    return Comparison(runs, remarks(study.results.values())).finding()
+    return Comparison(runs, remarks(study.results.values()) + _other_rates(study)).finding()
+
+
+def _other_rates(study: Study) -> list[str]:
+    """Name the runs for which tuning chose another rate after transfer than for their control.
+
+    Under distillation a higher rate gains perplexity and loses closeness to the untouched model.
+    Tuning weighs both, so a run can beat its control in perplexity by its rate alone.
+    """
+    rates = {
+        name: next(x["flags"].get("model.lm_lr") for x in trials.values() if x["chosen"])
+        for name, trials in study.tuning.items()
+    }
+    others = [
+        name
+        for name in study.contenders
+        if name in rates and rates.get(study.control_of(name) or name, rates[name]) != rates[name]
+    ]
+    return [OTHER_RATES.format(", ".join(others))] * bool(others)
 
 
 def opening(studies: Sequence[tuple[Study, list[Measure]]]) -> Iterator[Block]:
