@@ -50,6 +50,7 @@ experiments:
   interleaved_heads: {model.attention: tam.InterleavedHeads}
 contrasts:
   Stacked rings at an equal rate: [ring, same_rate]
+  Rings in a window at an equal rate: [ring_window, same_rate]
   A window at an equal rate: [window, same_rate]
   Linear attention at an equal rate: [linear_window, same_rate]
   Sinks at an equal rate: [sink_window, same_rate]
