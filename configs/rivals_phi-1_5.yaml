@@ -60,6 +60,7 @@ contrasts:
   Rings in a window at an equal rate: [ring_window, same_rate]
   A window at an equal rate: [window, same_rate]
   Linear attention at an equal rate: [linear_window, same_rate]
+  Sinks at an equal rate: [sink_window, same_rate]
   The linear part: [linear_window, window]
   The sinks: [sink_window, window]
   The linear part beside sinks: [linear_window, sink_window]

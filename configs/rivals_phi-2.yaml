@@ -41,6 +41,8 @@ tasks:
 experiments:
   untouched: {train: false}
   control: {model.control: true}
+  same_rate: # the control again. Give it the rates that the other arms choose after transfer
+    {model.control: true, tune: false, model.lm_lr: 2e-4, model.gate_lr: 4e-3, tasks: [perplexity]}
   ring: {model.torus.depth: 4}
   ring_window: {model.torus.depth: 4, model.torus.window_size: 63} # 64 keys, like the others
   ring_gated: {model.torus.depth: 4, model.torus.gate: true} # starts as the base model
@@ -49,6 +51,11 @@ experiments:
   window: {model.attention: tam.SinkWindow, model.attention.sinks: 0}
   interleaved_heads: {model.attention: tam.InterleavedHeads}
 contrasts:
+  Stacked rings at an equal rate: [ring, same_rate]
+  Rings in a window at an equal rate: [ring_window, same_rate]
+  A window at an equal rate: [window, same_rate]
+  Linear attention at an equal rate: [linear_window, same_rate]
+  Sinks at an equal rate: [sink_window, same_rate]
   The linear part: [linear_window, window]
   The sinks: [sink_window, window]
   The linear part beside sinks: [linear_window, sink_window]

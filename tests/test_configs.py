@@ -92,7 +92,8 @@ def test_a_shipped_debiasing_config_saves_a_plan_and_is_watched(tmp_path, small,
 def test_the_studies_of_the_rivals_have_the_same_arms_and_train_them_alike():
     grids = [Grid.read(str(path), False) for path in sorted(CONFIGS.glob("rivals_*.yaml"))]
     assert len(grids) == 3
-    for grid in grids:
+    fixed = [grid.experiments.pop("same_rate") for grid in grids]
+    for grid, control in zip(grids, fixed, strict=True):
         assert (grid.experiments, grid.contrasts) == (grids[0].experiments, grids[0].contrasts)
         assert list(grid.tasks) == ["perplexity", "mmlu", "cma", "qa", "speed"]
         own = {
@@ -103,4 +104,7 @@ def test_the_studies_of_the_rivals_have_the_same_arms_and_train_them_alike():
         }
         assert own == {"control", "torus", "attention"}
         assert 0 < grid.set["model.distillation"] < 1
-        assert len(grid.trials()) == 3 * 7
+        candidates = grid.tune.combined().values()
+        assert len(grid.trials()) == len(candidates) * 8 >= 5 * 8
+        assert (control["model.control"], control["tune"]) == (True, False)
+        assert control["model.lm_lr"] in [flags["model.lm_lr"] for flags in candidates]
