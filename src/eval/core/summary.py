@@ -29,6 +29,11 @@ class TrialSummary(TypedDict):
 Tuning = dict[str, dict[str, TrialSummary]]  # by experiment, then by candidate
 
 
+def chosen_of(trials: dict[str, TrialSummary]) -> str:
+    """Return the name of the candidate that an experiment's trials chose."""
+    return next(name for name, trial in trials.items() if trial["chosen"])
+
+
 class Summary(TypedDict):
     title: str
     description: str

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from eval.commands.experiments.grid import Run
-from eval.core.summary import TrialSummary
+from eval.core.summary import TrialSummary, chosen_of
 from tam.support.errors import TamError
 
 
@@ -39,10 +39,7 @@ def _judged(trials: list[Run], out: Path) -> dict[str, TrialSummary]:
 
 def tuned(runs: Iterable[Run], trials: list[Run], out: Path) -> list[Run]:
     """Give each run its experiment's best candidate. One that has none yet stays `undecided`."""
-    chosen = {
-        name: next(x["flags"] for x in own.values() if x["chosen"])
-        for name, own in outcomes(trials, out).items()
-    }
+    chosen = {name: own[chosen_of(own)]["flags"] for name, own in outcomes(trials, out).items()}
     return [
         replace(run, flags=run.flags | chosen[run.experiment], undecided=False)
         if run.experiment in chosen

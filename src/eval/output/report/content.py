@@ -9,7 +9,7 @@ import numpy as np
 from eval.base import Table
 from eval.core.naming import span
 from eval.core.paired import chance_of, first_of, level, same_examples, same_tokens
-from eval.core.summary import CONTROL
+from eval.core.summary import CONTROL, chosen_of
 from eval.output import plots
 from eval.output.report.formats import Block, Bullets, Commands, Heading, Picture
 from eval.output.report.measures import Measure, measures_of
@@ -113,7 +113,7 @@ def _points(measure: Measure, sizes: Mapping[str, float]) -> dict[str, plots.Poi
 def _tuning(study: Study) -> Table:
     candidates = next(iter(study.tuning.values()))
     rows = [
-        (name, *(x["objective"] for x in own.values()), next(k for k in own if own[k]["chosen"]))
+        (name, *(x["objective"] for x in own.values()), chosen_of(own))
         for name, own in study.tuning.items()
     ]
     note = "Each cell is what training minimises, on held-out text, after a trial. " + " ".join(

@@ -9,6 +9,7 @@ from typing import get_args
 
 from eval.base import Table
 from eval.core.paired import METHOD, ONE_SEED, Change, Verdict, first_of, is_trained
+from eval.core.summary import chosen_of
 from eval.output.report.finding import Comparison, remarks
 from eval.output.report.formats import Block, Bullets, Heading
 from eval.output.report.measures import Measure, against
@@ -46,7 +47,7 @@ def _other_rates(study: Study) -> list[str]:
     Tuning weighs both, so a run can beat its control in perplexity by its rate alone.
     """
     rates = {
-        name: next(x["flags"].get("model.lm_lr") for x in trials.values() if x["chosen"])
+        name: trials[chosen_of(trials)]["flags"].get("model.lm_lr")
         for name, trials in study.tuning.items()
     }
     others = [
